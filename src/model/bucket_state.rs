@@ -1,0 +1,78 @@
+use serde::{Deserialize, Serialize};
+
+use super::{Epoch, NodeId, Offset, SessionId};
+
+/// What the coordinator has decided about one bucket.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct BucketState {
+    /// The assignment, preferred leader first.
+    pub replicas: Vec<NodeId>,
+    pub leader: Option<NodeId>,
+    /// The only session under which the leader may use its read lease.
+    pub leader_session: SessionId,
+    pub standby: Option<NodeId>,
+    pub isr: Vec<NodeId>,
+    /// Outside the ISR, yet known to hold every committed record.
+    pub eligible: Vec<NodeId>,
+    /// Replicas that reported a failure. They neither lead nor join the ISR.
+    pub offline: Vec<NodeId>,
+    /// Replicas that a move is adding. Their catch-up is throttled.
+    pub joining: Vec<NodeId>,
+    pub min_in_sync: u32,
+    pub leader_epoch: Epoch,
+    pub bucket_epoch: Epoch,
+    /// The leader must stop serving, so that another can be elected before its session ends.
+    pub step_down: bool,
+    /// An operator accepted data loss: a leader whose log ends before the snapshot starts from that.
+    pub accept_loss: bool,
+    /// Oldest first.
+    pub snapshots: Vec<SnapshotRef>,
+}
+
+impl BucketState {
+    pub fn below_min_in_sync(&self) -> bool {
+        self.isr.len() < self.min_in_sync as usize
+    }
+
+    /// Whether `server` is trusted to hold every committed record.
+    pub fn counts_on(&self, server: NodeId) -> bool {
+        self.isr.contains(&server) || self.eligible.contains(&server)
+    }
+}
+
+/// A KV snapshot in remote storage.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SnapshotRef {
+    /// Rises with each attempt; close to the time it was taken, in milliseconds.
+    pub id: u64,
+    /// The epoch of the leader that took it.
+    pub leader_epoch: Epoch,
+    /// It holds every change below this offset.
+    pub offset: Offset,
+    pub size_bytes: u64,
+}
+
+/// What a replica is doing, as its server tells the coordinator.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ReplicaStatus {
+    #[default]
+    Following,
+    Promoting,
+    Leading,
+    StandbyLoading,
+    StandbyReady,
+    /// It could not become or stay leader, but its log is whole.
+    Failed,
+    /// Its log lost committed records.
+    Damaged,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ReplicaReport {
+    pub leader_epoch: Epoch,
+    pub status: ReplicaStatus,
+    pub reason: String,
+    /// A snapshot that turned out to be incomplete or corrupt.
+    pub broken_snapshot: Option<u64>,
+}

@@ -1,0 +1,36 @@
+//! The vocabulary of the product: ids, types, values, schemas, tables and errors.
+
+mod bucket_state;
+mod data_type;
+mod errors;
+mod ids;
+pub mod json;
+mod options;
+mod partition;
+mod schema;
+mod table;
+pub mod text;
+mod type_syntax;
+mod value;
+
+pub use bucket_state::{BucketState, ReplicaReport, ReplicaStatus, SnapshotRef};
+pub use data_type::{DataType, Field, TypeKind};
+pub use errors::{Error, ErrorCode, Result};
+pub(crate) use errors::{IoContext, bail, error};
+pub use ids::{BucketId, Epoch, NodeId, Offset, PartitionId, SessionId, TableId, TablePath};
+pub use options::{Aggregate, DeleteBehavior, MergeEngine, TableOptions, nearest};
+pub use schema::Schema;
+pub use table::{Table, TableDescriptor};
+pub use value::Value;
+
+/// The stated limits. A request past one is refused before it changes anything.
+pub mod limits {
+    pub const ROW_BYTES: usize = 16 << 20;
+    pub const KEY_BYTES: usize = 64 << 10;
+    pub const REQUEST_BYTES: usize = 100 << 20;
+    pub const COLUMNS: usize = 4096;
+    pub const TYPE_DEPTH: usize = 32;
+    pub const NAME_CHARS: usize = 200;
+    pub const BUCKETS_PER_PARTITION: u32 = 4096;
+    pub const BUCKETS_PER_TABLE: usize = 32_768;
+}

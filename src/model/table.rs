@@ -1,0 +1,159 @@
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::text::quote;
+use super::{Error, ErrorCode, Field, Result, Schema, TableId, TableOptions, TablePath, TypeKind, bail, limits};
+
+/// A table as its creator describes it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct TableDescriptor {
+    pub schema: Schema,
+    pub partition_key: Vec<String>,
+    /// Empty means the primary key without the partition columns.
+    pub bucket_key: Vec<String>,
+    /// Buckets in each partition. Zero means 1.
+    pub bucket_count: u32,
+    pub options: BTreeMap<String, String>,
+    pub comment: String,
+}
+
+impl TableDescriptor {
+    pub fn new(schema: Schema) -> Self {
+        Self { schema, ..Self::default() }
+    }
+
+    /// Fills in everything that the creator left to us.
+    pub(crate) fn with_defaults(mut self, replication_factor: u32) -> Self {
+        let Schema { columns, primary_key } = &mut self.schema;
+        for column in columns.iter_mut().filter(|column| primary_key.contains(&column.name)) {
+            column.data_type.nullable = false;
+        }
+        if self.bucket_key.is_empty() {
+            self.bucket_key = primary_key.iter().filter(|name| !self.partition_key.contains(name)).cloned().collect();
+        }
+        self.bucket_count = self.bucket_count.max(1);
+        TableOptions::fill_defaults(&mut self.options, replication_factor);
+        self
+    }
+}
+
+/// A checked table, with its column names resolved to positions.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(into = "StoredTable", try_from = "StoredTable")]
+pub struct Table {
+    pub id: TableId,
+    pub path: TablePath,
+    pub schema_id: u16,
+    pub descriptor: TableDescriptor,
+    pub options: TableOptions,
+    pub primary_key: Vec<usize>,
+    /// The primary key without the partition columns: what RocksDB is keyed by.
+    pub stored_key: Vec<usize>,
+    pub bucket_key: Vec<usize>,
+    pub partition_key: Vec<usize>,
+}
+
+impl Table {
+    pub fn new(id: TableId, path: TablePath, schema_id: u16, descriptor: TableDescriptor) -> Result<Self> {
+        let schema = &descriptor.schema;
+        schema.check()?;
+        let positions = |role, names| schema.positions(role, names).map_err(|e| e.with_code(ErrorCode::InvalidTable));
+        let primary_key = positions("primary key", &schema.primary_key)?;
+        let partition_key = positions("partition key", &descriptor.partition_key)?;
+        let bucket_key = positions("bucket key", &descriptor.bucket_key)?;
+        let stored_key: Vec<_> = primary_key.iter().copied().filter(|c| !partition_key.contains(c)).collect();
+        let name = |column: &usize| quote(&schema.columns[*column].name);
+        if let Some(column) = partition_key.iter().find(|column| !primary_key.contains(column)) {
+            bail!(InvalidTable, "the partition column {} must be part of the primary key", name(column));
+        }
+        if let Some(column) =
+            partition_key.iter().find(|c| matches!(schema.columns[**c].data_type.kind, TypeKind::Decimal { .. }))
+        {
+            bail!(InvalidTable, "the partition column {} cannot be a DECIMAL", name(column));
+        }
+        if stored_key.is_empty() || bucket_key.is_empty() {
+            bail!(InvalidTable, "the primary key needs a column besides the partition columns");
+        }
+        if let Some(column) = bucket_key.iter().find(|column| !stored_key.contains(column)) {
+            bail!(
+                InvalidTable,
+                "the bucket key column {} must be in the primary key and not partition it",
+                name(column)
+            );
+        }
+        if let Some(column) = primary_key.iter().find(|column| schema.columns[**column].data_type.nullable) {
+            bail!(InvalidTable, "the key column {} must be NOT NULL", name(column));
+        }
+        if !(1..=limits::BUCKETS_PER_PARTITION).contains(&descriptor.bucket_count) {
+            bail!(InvalidTable, "the bucket count must be 1 to {}", limits::BUCKETS_PER_PARTITION);
+        }
+        let options = TableOptions::parse(&descriptor.options, schema)?;
+        Ok(Self { id, path, schema_id, descriptor, options, primary_key, stored_key, bucket_key, partition_key })
+    }
+
+    pub fn columns(&self) -> &[Field] {
+        &self.descriptor.schema.columns
+    }
+
+    pub fn is_partitioned(&self) -> bool {
+        !self.partition_key.is_empty()
+    }
+
+    /// A table made from a column list, for tests of the layers above.
+    #[cfg(test)]
+    pub fn example(columns: &str, key: &[&str], options: &[(&str, &str)]) -> Result<Self> {
+        let key = key.iter().map(|name| name.to_string()).collect();
+        let mut descriptor = TableDescriptor::new(Schema::new(Field::parse_list(columns)?, key));
+        descriptor.options = options.iter().map(|(k, v)| (k.to_string(), v.to_string())).collect();
+        Self::new(1, "example".parse()?, 1, descriptor.with_defaults(1))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredTable {
+    id: TableId,
+    path: TablePath,
+    schema_id: u16,
+    descriptor: TableDescriptor,
+}
+
+impl From<Table> for StoredTable {
+    fn from(Table { id, path, schema_id, descriptor, .. }: Table) -> Self {
+        Self { id, path, schema_id, descriptor }
+    }
+}
+
+impl TryFrom<StoredTable> for Table {
+    type Error = Error;
+
+    fn try_from(stored: StoredTable) -> Result<Self> {
+        Self::new(stored.id, stored.path, stored.schema_id, stored.descriptor)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_that_would_be_ignored_are_refused_by_name() {
+        for (key, value, expected) in [
+            ("table.merge-engin", "first_row", "did you mean \"table.merge-engine\"?"),
+            ("table.datalake.format", "iceberg", "only paimon is"),
+            ("table.merge-engine", "versioned", "needs table.merge-engine.versioned.ver-column"),
+            ("fields.name.agg", "sum", "sum does not work on STRING"),
+            ("fields.id.agg", "sum", "a key column cannot be aggregated"),
+            ("fields.nam.agg", "max", "did you mean \"name\"?"),
+            ("fields.name.agg", "median", "expected one of sum, product"),
+            ("fields.name.sorted", "true", "\"fields.name.sorted\" is not supported"),
+            ("table.log.ttl", "soon", "expected a duration"),
+        ] {
+            let error = Table::example("id INT, name STRING", &["id"], &[(key, value)]).unwrap_err();
+            assert_eq!(error.code, ErrorCode::InvalidConfig);
+            assert!(error.message.contains(expected), "{key}={value}: {error}");
+        }
+    }
+}
