@@ -1,1 +1,9 @@
+pub mod cluster;
+pub mod kv;
+pub mod log;
 pub mod model;
+pub mod proto;
+pub mod record;
+pub mod remote;
+pub mod replica;
+pub mod runtime;

@@ -102,6 +102,13 @@ impl Table {
         !self.partition_key.is_empty()
     }
 
+    pub fn check_schema_id(&self, schema_id: u16) -> Result<()> {
+        if schema_id != self.schema_id {
+            bail!(SchemaNotExist, "table {} has schema {}, not {schema_id}", self.path, self.schema_id);
+        }
+        Ok(())
+    }
+
     /// A table made from a column list, for tests of the layers above.
     #[cfg(test)]
     pub fn example(columns: &str, key: &[&str], options: &[(&str, &str)]) -> Result<Self> {

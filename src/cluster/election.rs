@@ -1,0 +1,316 @@
+//! Who leads a bucket, who stands by and who is in sync.
+//!
+//! An event edits the bucket; [`Bucket::settle`] then draws every consequence from the bucket and
+//! the servers alone. So no order of events can leave a vacancy unfilled.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::state::ServerEntry;
+use super::{BucketCommand, IsrProposal};
+use crate::model::{BucketState, Epoch, NodeId, Result, SessionId, SnapshotRef, bail};
+
+const SNAPSHOTS_KEPT: usize = 2;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Bucket {
+    pub state: BucketState,
+    pub phase: Phase,
+    /// The assignment that a move will end with.
+    pub target: Option<Vec<NodeId>>,
+    /// Who is being readied to take over from the leader.
+    pub successor: Option<NodeId>,
+    /// In sync or eligible until a crash that may have cost them their tail. If nobody better is
+    /// left, the one with the best log leads.
+    pub last_known: Vec<NodeId>,
+    pub failures: BTreeMap<NodeId, Failure>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Phase {
+    /// Never led, so empty: any replica may lead.
+    New,
+    #[default]
+    Running,
+    /// Restored from a backup. It gets no orders until its replicas' logs have been compared.
+    Restored,
+    /// Restored after the loss of every server: any replica may lead, from the snapshot.
+    FromSnapshot,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub damaged: bool,
+    pub reason: String,
+}
+
+pub(super) struct Roster<'a> {
+    pub servers: &'a BTreeMap<NodeId, ServerEntry>,
+    pub standby_enabled: bool,
+}
+
+impl Roster<'_> {
+    fn session(&self, id: NodeId) -> Option<SessionId> {
+        self.servers.get(&id)?.session
+    }
+
+    fn is_staying(&self, id: NodeId) -> bool {
+        self.servers.get(&id).is_some_and(|server| server.session.is_some() && !server.shutting_down)
+    }
+}
+
+fn half_rounded_up(replicas: &[NodeId]) -> u32 {
+    replicas.len().div_ceil(2) as u32
+}
+
+impl Bucket {
+    pub(super) fn new(replicas: Vec<NodeId>, epoch: Epoch) -> Self {
+        let min_in_sync = half_rounded_up(&replicas);
+        let state =
+            BucketState { replicas, min_in_sync, leader_epoch: epoch, bucket_epoch: epoch, ..Default::default() };
+        Self { state, phase: Phase::New, ..Self::default() }
+    }
+
+    pub(super) fn restore(&mut self, epoch: Epoch, servers_lost: bool, snapshots: Vec<SnapshotRef>) {
+        let replicas = self.state.replicas.iter().copied().filter(|id| !self.state.joining.contains(id)).collect();
+        *self = Self {
+            phase: if servers_lost { Phase::FromSnapshot } else { Phase::Restored },
+            ..Self::new(replicas, epoch)
+        };
+        self.state.snapshots = snapshots;
+    }
+
+    /// Whether servers may be told its state.
+    pub fn has_orders(&self) -> bool {
+        self.phase == Phase::Running
+    }
+
+    /// Whether only comparing logs can find it a leader.
+    pub fn awaits_logs(&self) -> bool {
+        self.phase == Phase::Restored
+            || (self.state.isr.is_empty() && self.state.eligible.is_empty() && !self.last_known.is_empty())
+    }
+
+    fn is_usable(&self, id: NodeId, roster: &Roster) -> bool {
+        roster.is_staying(id) && !self.failures.contains_key(&id)
+    }
+
+    /// The followers that could lead now, in assignment order.
+    fn candidates(&self, roster: &Roster) -> Vec<NodeId> {
+        let could_lead =
+            |id: &NodeId| self.state.isr.contains(id) && self.is_usable(*id, roster) && Some(*id) != self.state.leader;
+        self.state.replicas.iter().copied().filter(could_lead).collect()
+    }
+
+    /// `before` is the bucket as it was before the event.
+    pub(super) fn settle(&mut self, before: &Bucket, roster: &Roster) {
+        self.replace_leader(roster);
+        if self.state.joining.iter().any(|id| roster.session(*id).is_none()) {
+            self.cancel_move();
+        }
+        self.finish_move();
+        if !self.state.below_min_in_sync() {
+            self.state.eligible.clear();
+            self.last_known.clear();
+        }
+        let candidates = self.candidates(roster);
+        self.successor = self.successor.filter(|id| candidates.contains(id));
+        let leaving = self.state.leader.is_some_and(|leader| !roster.is_staying(leader));
+        self.state.step_down =
+            (leaving && !candidates.is_empty()) || (self.state.step_down && self.successor.is_some());
+        let kept = self.state.standby.filter(|id| candidates.contains(id));
+        self.state.standby = self.successor.or(kept).or(candidates.first().copied()).filter(|_| roster.standby_enabled);
+        self.state.offline = self.failures.keys().copied().collect();
+
+        if before.phase != Phase::New && self.state != before.state {
+            let term = |state: &BucketState| (state.leader, state.leader_session);
+            self.state.leader_epoch = before.state.leader_epoch + u64::from(term(&self.state) != term(&before.state));
+            self.state.bucket_epoch = before.state.bucket_epoch + 1;
+        }
+    }
+
+    fn replace_leader(&mut self, roster: &Roster) {
+        let gone = |id| roster.session(id) != Some(self.state.leader_session) || self.failures.contains_key(&id);
+        if self.state.leader.is_some_and(gone) {
+            self.depose();
+        }
+        let unusable = |id: &NodeId| !self.is_usable(*id, roster) && Some(*id) != self.state.leader;
+        let leaving: Vec<_> = self.state.isr.iter().copied().filter(unusable).collect();
+        self.leave_isr(&leaving);
+        if self.state.leader.is_some() {
+            return;
+        }
+        let usable: Vec<_> = self.state.replicas.iter().copied().filter(|id| self.is_usable(*id, roster)).collect();
+        let candidates = self.candidates(roster);
+        let standby = self.successor.or(self.state.standby).filter(|id| candidates.contains(id));
+        if let Some(leader) = standby.or(candidates.first().copied()) {
+            self.crown(leader, roster);
+        } else if let Some(&leader) = usable.iter().find(|id| self.state.eligible.contains(id)) {
+            let former = std::mem::replace(&mut self.state.isr, vec![leader]);
+            self.state.eligible.retain(|id| *id != leader);
+            self.state.eligible.extend(former);
+            self.crown(leader, roster);
+        } else if let Some(&leader) = usable.first().filter(|_| matches!(self.phase, Phase::New | Phase::FromSnapshot))
+        {
+            self.state.accept_loss = self.phase == Phase::FromSnapshot;
+            self.state.isr = if self.state.accept_loss { vec![leader] } else { usable };
+            self.crown(leader, roster);
+        }
+    }
+
+    fn depose(&mut self) {
+        (self.state.leader, self.state.leader_session, self.state.step_down) = (None, 0, false);
+    }
+
+    fn crown(&mut self, leader: NodeId, roster: &Roster) {
+        (self.state.leader, self.state.leader_session) = (Some(leader), roster.session(leader).unwrap_or(0));
+        (self.state.standby, self.successor, self.phase) = (None, None, Phase::Running);
+    }
+
+    /// The last member stays. Below the minimum the high watermark is frozen, so those who leave
+    /// then go on holding every committed record.
+    fn leave_isr(&mut self, leaving: &[NodeId]) {
+        let leaving =
+            if leaving.len() == self.state.isr.len() { leaving.get(1..).unwrap_or_default() } else { leaving };
+        self.state.isr.retain(|id| !leaving.contains(id));
+        if self.state.below_min_in_sync() {
+            self.state.eligible.extend(leaving);
+        }
+    }
+
+    /// The replica may lack committed records, so it goes even as the last member.
+    fn distrust(&mut self, id: NodeId) {
+        self.state.isr.retain(|member| *member != id);
+        self.state.eligible.retain(|member| *member != id);
+        self.last_known.retain(|member| *member != id);
+    }
+
+    pub(super) fn on_return(&mut self, id: NodeId, new_disk: bool, may_have_lost_writes: bool) {
+        self.failures.remove(&id);
+        if new_disk {
+            self.distrust(id);
+        } else if may_have_lost_writes && self.state.counts_on(id) {
+            self.distrust(id);
+            self.last_known.push(id);
+        }
+    }
+
+    pub(super) fn adjust_isr(&mut self, leader: NodeId, proposal: &IsrProposal, roster: &Roster) -> Result<()> {
+        let (state, members) = (&self.state, Vec::from_iter(proposal.members.iter().map(|(id, _)| *id)));
+        if proposal.leader_epoch > state.leader_epoch || proposal.bucket_epoch > state.bucket_epoch {
+            bail!(InvalidCoordinator, "the proposal's epochs are ahead of this coordinator's");
+        }
+        let assigned = members.iter().all(|id| state.replicas.contains(id));
+        if proposal.leader_epoch < state.leader_epoch || state.leader != Some(leader) || !assigned {
+            bail!(FencedLeaderEpoch, "server {leader} does not lead {members:?} at epoch {}", proposal.leader_epoch);
+        }
+        if proposal.bucket_epoch < state.bucket_epoch {
+            bail!(InvalidUpdateVersion, "bucket epoch {} is older than {}", proposal.bucket_epoch, state.bucket_epoch);
+        }
+        if !members.contains(&leader) {
+            bail!(IneligibleReplica, "the ISR must hold its leader");
+        }
+        for &(id, session) in proposal.members.iter().filter(|(id, _)| *id != leader) {
+            let vouched_for = roster.session(id) == Some(session) || (session == 0 && state.isr.contains(&id));
+            if !vouched_for || !self.is_usable(id, roster) {
+                bail!(IneligibleReplica, "server {id} is dead, shutting down, offline or in another session");
+            }
+        }
+        let leaving: Vec<_> = state.isr.iter().copied().filter(|id| !members.contains(id)).collect();
+        self.state.isr =
+            state.replicas.iter().copied().filter(|id| members.contains(id) || leaving.contains(id)).collect();
+        self.state.eligible.retain(|id| !members.contains(id));
+        self.last_known.retain(|id| !members.contains(id));
+        self.leave_isr(&leaving);
+        // Even a proposal that changes nothing is settled by a newer order.
+        self.state.bucket_epoch += 1;
+        self.state.accept_loss = false;
+        Ok(())
+    }
+
+    pub(super) fn commit_snapshot(&mut self, snapshot: SnapshotRef, base: Option<u64>) -> Result<()> {
+        let kept = &mut self.state.snapshots;
+        if kept.contains(&snapshot) {
+            return Ok(());
+        }
+        if snapshot.leader_epoch != self.state.leader_epoch {
+            bail!(FencedLeaderEpoch, "leader epoch {} is not {}", snapshot.leader_epoch, self.state.leader_epoch);
+        }
+        if kept.last().is_some_and(|newest| newest.id >= snapshot.id)
+            || base.is_some_and(|b| kept.iter().all(|k| k.id != b))
+        {
+            bail!(InvalidUpdateVersion, "snapshot {} is outdated, or shares files with one that is gone", snapshot.id);
+        }
+        kept.push(snapshot);
+        kept.drain(..kept.len().saturating_sub(SNAPSHOTS_KEPT));
+        self.state.accept_loss = false;
+        Ok(())
+    }
+
+    pub(super) fn perform(&mut self, bucket_epoch: Epoch, command: BucketCommand, roster: &Roster) -> Result<()> {
+        if bucket_epoch != self.state.bucket_epoch {
+            bail!(InvalidUpdateVersion, "the bucket has changed meanwhile");
+        }
+        match command {
+            BucketCommand::MarkOffline { server, damaged, reason } => {
+                let others = self.state.isr.iter().chain(&self.state.eligible).chain(&self.last_known);
+                if damaged && others.copied().any(|other| other != server) {
+                    self.distrust(server);
+                }
+                self.failures.insert(server, Failure { damaged, reason });
+            }
+            BucketCommand::MarkOnline { server } => drop(self.failures.remove(&server)),
+            BucketCommand::DiscardSnapshot { id } => self.state.snapshots.retain(|snapshot| snapshot.id != id),
+            BucketCommand::PrepareHandover { successor } => self.successor = Some(successor),
+            BucketCommand::StepDown => self.state.step_down = true,
+            BucketCommand::CompleteHandover if self.state.step_down => self.depose(),
+            BucketCommand::CompleteHandover => {}
+            BucketCommand::Move { target } if self.target.is_none() => {
+                self.state.joining = target.iter().copied().filter(|id| !self.state.replicas.contains(id)).collect();
+                self.state.replicas.extend(&self.state.joining);
+                self.target = Some(target);
+            }
+            BucketCommand::Move { .. } => {}
+            BucketCommand::Appoint { leader, replicas, accept_loss } => {
+                if self.state.leader.is_some() || !roster.is_staying(leader) {
+                    bail!(IneligibleReplica, "the bucket has a leader, or server {leader} has gone");
+                }
+                let snapshots = std::mem::take(&mut self.state.snapshots);
+                *self = Self::new(replicas, self.state.leader_epoch);
+                (self.state.isr, self.state.snapshots, self.state.accept_loss) = (vec![leader], snapshots, accept_loss);
+                self.crown(leader, roster);
+            }
+        }
+        Ok(())
+    }
+
+    /// Turns the move around. It ends like any other, so a new replica that leads hands over first.
+    pub(super) fn cancel_move(&mut self) {
+        if self.target.is_some() {
+            let joining = std::mem::take(&mut self.state.joining);
+            if !joining.is_empty() {
+                self.target = Some(self.state.replicas.iter().copied().filter(|id| !joining.contains(id)).collect());
+            }
+        }
+    }
+
+    /// The move's target, once enough of it is in sync to carry the bucket alone.
+    pub(super) fn ready_target(&self) -> Option<&Vec<NodeId>> {
+        self.target.as_ref().filter(|target| {
+            let in_sync = target.iter().filter(|id| self.state.isr.contains(id)).count();
+            in_sync >= half_rounded_up(target) as usize
+                && self.state.joining.iter().all(|id| self.state.isr.contains(id))
+        })
+    }
+
+    fn finish_move(&mut self) {
+        let leads = |target: &&Vec<NodeId>| self.state.leader.is_some_and(|leader| target.contains(&leader));
+        let Some(target) = self.ready_target().filter(leads).cloned() else { return };
+        self.state.isr = target.iter().copied().filter(|id| self.state.isr.contains(id)).collect();
+        self.failures.retain(|id, _| target.contains(id));
+        self.state.joining.clear();
+        (self.state.min_in_sync, self.state.replicas, self.target) = (half_rounded_up(&target), target, None);
+    }
+}

@@ -1,0 +1,108 @@
+//! Where replicas go: over as many racks as there are, then to the least loaded servers.
+
+use std::collections::HashMap;
+
+use super::ClusterState;
+use crate::model::NodeId;
+
+impl ClusterState {
+    /// The servers that take new replicas.
+    pub fn placeable_servers(&self) -> impl Iterator<Item = NodeId> {
+        self.servers.iter().filter(|(_, s)| s.session.is_some() && !s.shutting_down && !s.draining).map(|(id, _)| *id)
+    }
+}
+
+/// What each server will hold once the moves under way have ended.
+pub(super) struct Loads<'a> {
+    cluster: &'a ClusterState,
+    servers: Vec<NodeId>,
+    replicas: HashMap<NodeId, i64>,
+    leaders: HashMap<NodeId, i64>,
+    /// How often one server is second to another, and so inherits its leaders.
+    heirs: HashMap<(NodeId, NodeId), i64>,
+}
+
+fn load<K: std::hash::Hash + Eq>(loads: &HashMap<K, i64>, key: K) -> i64 {
+    loads.get(&key).copied().unwrap_or(0)
+}
+
+impl<'a> Loads<'a> {
+    pub fn new(cluster: &'a ClusterState, servers: Vec<NodeId>) -> Self {
+        let mut loads =
+            Self { cluster, servers, replicas: HashMap::new(), leaders: HashMap::new(), heirs: HashMap::new() };
+        for bucket in cluster.buckets.values() {
+            loads.count(bucket.target.as_ref().unwrap_or(&bucket.state.replicas), 1);
+        }
+        loads
+    }
+
+    pub fn count(&mut self, assignment: &[NodeId], change: i64) {
+        for id in assignment {
+            *self.replicas.entry(*id).or_default() += change;
+        }
+        if let Some(leader) = assignment.first() {
+            *self.leaders.entry(*leader).or_default() += change;
+        }
+        if let [leader, heir, ..] = assignment {
+            *self.heirs.entry((*leader, *heir)).or_default() += change;
+        }
+    }
+
+    fn rack_mates(&self, id: NodeId, others: &[NodeId]) -> usize {
+        let rack =
+            |id: &NodeId| self.cluster.servers.get(id).map(|s| &s.registration.rack).filter(|rack| !rack.is_empty());
+        others.iter().filter(|other| **other != id && rack(&id).is_some() && rack(other) == rack(&id)).count()
+    }
+
+    /// Extends `assignment` to `size` servers, or as far as there are any, and counts it.
+    pub fn place(&mut self, mut assignment: Vec<NodeId>, size: usize) -> Vec<NodeId> {
+        while assignment.len() < size {
+            let rank = |id: &NodeId| match assignment.first() {
+                None => (0, load(&self.leaders, *id), load(&self.replicas, *id)),
+                Some(leader) => {
+                    (self.rack_mates(*id, &assignment), load(&self.replicas, *id), load(&self.heirs, (*leader, *id)))
+                }
+            };
+            let Some(best) = self.servers.iter().copied().filter(|id| !assignment.contains(id)).min_by_key(rank) else {
+                break;
+            };
+            assignment.push(best);
+        }
+        self.count(&assignment, 1);
+        assignment
+    }
+
+    /// Shortens `assignment` to `size`, dropping first the dead, then those that share a rack.
+    pub fn shed(&self, assignment: &mut Vec<NodeId>, size: usize) {
+        while assignment.len() > size {
+            let rank = |index: &usize| {
+                let id = assignment[*index];
+                (!self.servers.contains(&id), *index > 0, self.rack_mates(id, assignment), load(&self.replicas, id))
+            };
+            assignment.remove((0..assignment.len()).max_by_key(rank).expect("it is not empty"));
+        }
+    }
+
+    /// The assignment with one replica on a better server, if there is one.
+    pub fn even_out_replicas(&self, assignment: &[NodeId]) -> Option<Vec<NodeId>> {
+        let swaps = (0..assignment.len()).flat_map(|index| self.servers.iter().map(move |to| (index, *to)));
+        let gain = |(index, to): (usize, NodeId)| {
+            let (from, mut target) = (assignment[index], assignment.to_vec());
+            target[index] = to;
+            let racks = self.rack_mates(from, assignment) as i64 - self.rack_mates(to, &target) as i64;
+            ((racks, load(&self.replicas, from) - load(&self.replicas, to)), target)
+        };
+        let best = swaps.filter(|(_, to)| !assignment.contains(to)).map(gain).max()?;
+        (best.0 >= (0, 2)).then_some(best.1)
+    }
+
+    /// The assignment with a less busy preferred leader, if it has one.
+    pub fn even_out_leaders(&self, assignment: &[NodeId]) -> Option<Vec<NodeId>> {
+        let leaders = |index: &usize| load(&self.leaders, assignment[*index]);
+        let idlest =
+            (1..assignment.len()).filter(|index| self.servers.contains(&assignment[*index])).min_by_key(leaders)?;
+        let mut target = assignment.to_vec();
+        target.swap(0, idlest);
+        (leaders(&0) - leaders(&idlest) >= 2).then_some(target)
+    }
+}

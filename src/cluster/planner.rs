@@ -1,0 +1,158 @@
+//! What the active coordinator does next of its own accord: act on failures, move replicas, and
+//! send leaders home. It is worked out afresh from the state each time, so a new coordinator
+//! resumes whatever the last one had begun.
+
+use super::placement::Loads;
+use super::{Bucket, BucketCommand, ClusterState, Reports};
+use crate::model::{BucketId, Epoch, NodeId, ReplicaStatus};
+
+const HANDOVERS_AT_ONCE: usize = 64;
+
+pub type Plan = Vec<(BucketId, Epoch, BucketCommand)>;
+
+pub struct Situation<'a> {
+    pub cluster: &'a ClusterState,
+    pub reports: &'a Reports,
+    /// Whether the leader has confirmed the order to step down at this bucket epoch.
+    pub stepped_down: &'a dyn Fn(BucketId, Epoch) -> bool,
+    /// Whether a failed replica has waited long enough for another try.
+    pub may_retry: &'a dyn Fn(BucketId, NodeId) -> bool,
+    pub leaders_return: bool,
+    pub moves_at_once: usize,
+}
+
+impl Situation<'_> {
+    /// At most one command for each bucket.
+    pub fn plan(&self) -> Plan {
+        let buckets = &self.cluster.buckets;
+        let mut handovers = buckets.values().filter(|bucket| bucket.successor.is_some()).count();
+        let mut plan = Plan::new();
+        for (id, bucket) in buckets.iter().filter(|(_, bucket)| bucket.has_orders()) {
+            let command = self.on_reports(*id, bucket).or_else(|| self.advance_handover(*id, bucket)).or_else(|| {
+                let successor = wanted_leader(self.cluster, bucket, self.leaders_return);
+                let successor = successor.filter(|_| bucket.successor.is_none() && handovers < HANDOVERS_AT_ONCE)?;
+                handovers += 1;
+                Some(BucketCommand::PrepareHandover { successor })
+            });
+            plan.extend(command.map(|command| (*id, bucket.state.bucket_epoch, command)));
+        }
+        if plan.is_empty() {
+            let moving = buckets.values().filter(|bucket| bucket.target.is_some()).count();
+            for (id, target) in wanted_moves(self.cluster, self.moves_at_once.saturating_sub(moving)) {
+                plan.push((id, buckets[&id].state.bucket_epoch, BucketCommand::Move { target }));
+            }
+        }
+        plan
+    }
+
+    fn on_reports(&self, id: BucketId, bucket: &Bucket) -> Option<BucketCommand> {
+        let state = &bucket.state;
+        state.replicas.iter().find_map(|&server| {
+            let report = self.reports.of(self.cluster, server, id)?;
+            let damaged = report.status == ReplicaStatus::Damaged;
+            let failed = report.status == ReplicaStatus::Failed
+                && (state.leader, state.leader_epoch) == (Some(server), report.leader_epoch);
+            match bucket.failures.get(&server) {
+                known if (damaged && !known.is_some_and(|known| known.damaged)) || failed => {
+                    Some(BucketCommand::MarkOffline { server, damaged, reason: report.reason.clone() })
+                }
+                Some(known) if !damaged && (known.damaged || (self.may_retry)(id, server)) => {
+                    Some(BucketCommand::MarkOnline { server })
+                }
+                _ => {
+                    // Only a working leader can replace it; until then its other files may be of use.
+                    let broken =
+                        report.broken_snapshot.filter(|_| is_active(self.cluster, self.reports, id, bucket))?;
+                    state
+                        .snapshots
+                        .iter()
+                        .any(|s| s.id == broken)
+                        .then_some(BucketCommand::DiscardSnapshot { id: broken })
+                }
+            }
+        })
+    }
+
+    fn advance_handover(&self, id: BucketId, bucket: &Bucket) -> Option<BucketCommand> {
+        if bucket.state.step_down {
+            return (self.stepped_down)(id, bucket.state.bucket_epoch).then_some(BucketCommand::CompleteHandover);
+        }
+        let hot = bucket.state.standby.is_none() || is_standby_ready(self.cluster, self.reports, id, bucket);
+        (bucket.successor.is_some() && hot).then_some(BucketCommand::StepDown)
+    }
+}
+
+/// Whether the leader's server has confirmed the promotion, at this leader epoch.
+pub fn is_active(cluster: &ClusterState, reports: &Reports, id: BucketId, bucket: &Bucket) -> bool {
+    has_status(cluster, reports, id, bucket, bucket.state.leader, ReplicaStatus::Leading)
+}
+
+pub fn is_standby_ready(cluster: &ClusterState, reports: &Reports, id: BucketId, bucket: &Bucket) -> bool {
+    has_status(cluster, reports, id, bucket, bucket.state.standby, ReplicaStatus::StandbyReady)
+}
+
+fn has_status(
+    cluster: &ClusterState,
+    reports: &Reports,
+    id: BucketId,
+    bucket: &Bucket,
+    server: Option<NodeId>,
+    status: ReplicaStatus,
+) -> bool {
+    let report = server.and_then(|server| reports.of(cluster, server, id));
+    report.is_some_and(|report| (report.leader_epoch, report.status) == (bucket.state.leader_epoch, status))
+}
+
+/// The follower that should take over from the leader, if any.
+pub fn wanted_leader(cluster: &ClusterState, bucket: &Bucket, leaders_return: bool) -> Option<NodeId> {
+    let state = &bucket.state;
+    let leader = state.leader.filter(|_| !state.step_down)?;
+    let wanted = match &bucket.target {
+        Some(_) => {
+            bucket.ready_target().filter(|target| !target.contains(&leader))?.iter().find(|id| state.isr.contains(id))
+        }
+        None => state
+            .replicas
+            .first()
+            .filter(|id| leaders_return && state.isr.contains(id) && !cluster.servers[id].draining),
+    };
+    wanted.copied().filter(|wanted| *wanted != leader)
+}
+
+/// Up to `limit` new assignments that a drain, a changed replica count or a rebalance calls for.
+pub fn wanted_moves(cluster: &ClusterState, limit: usize) -> Vec<(BucketId, Vec<NodeId>)> {
+    let stays = |id: &NodeId| !cluster.servers.get(id).is_some_and(|server| server.draining);
+    let movable =
+        || cluster.buckets.iter().filter(|(_, bucket)| bucket.target.is_none() && bucket.state.leader.is_some());
+    let is_misplaced = |id: BucketId, replicas: &[NodeId]| {
+        replicas.len() != cluster.replication_factor(id) || !replicas.iter().all(stays)
+    };
+    let mut moves = Vec::new();
+    if limit == 0 || !(cluster.rebalancing || movable().any(|(id, bucket)| is_misplaced(*id, &bucket.state.replicas))) {
+        return moves;
+    }
+    let mut loads = Loads::new(cluster, cluster.placeable_servers().collect());
+    for (id, bucket) in movable() {
+        let (replicas, size) = (&bucket.state.replicas, cluster.replication_factor(*id));
+        let target = if is_misplaced(*id, replicas) {
+            let mut kept = replicas.iter().copied().filter(stays).collect();
+            loads.shed(&mut kept, size);
+            let target = loads.place(kept, size);
+            loads.count(&target, -1);
+            Some(target).filter(|target| target.len() == size)
+        } else if cluster.rebalancing {
+            loads.even_out_replicas(replicas).or_else(|| loads.even_out_leaders(replicas))
+        } else {
+            None
+        };
+        if let Some(target) = target {
+            loads.count(replicas, -1);
+            loads.count(&target, 1);
+            moves.push((*id, target));
+            if moves.len() == limit {
+                break;
+            }
+        }
+    }
+    moves
+}

@@ -1,0 +1,90 @@
+//! Servers coming and going.
+
+use super::{Bucket, ClusterState, Registration};
+use crate::model::{BucketId, NodeId, Result, SessionId, bail};
+
+impl ClusterState {
+    pub(super) fn register(&mut self, registration: Registration) -> Result<SessionId> {
+        let id = registration.server;
+        if registration.format_version < self.format_level {
+            bail!(UnsupportedVersion, "the cluster uses format {}; upgrade server {id}", self.format_level);
+        }
+        let known = self.servers.get(&id);
+        let new_disk = known.is_some_and(|known| known.registration.directory_id != registration.directory_id);
+        if let Some((known, session)) = known.zip(self.session(id)) {
+            // The lock on a directory proves that its last process is gone. Another directory proves nothing.
+            if new_disk {
+                bail!(
+                    DuplicateServer,
+                    "server {id} is live at {} with another data directory",
+                    known.registration.address
+                );
+            }
+            self.end_sessions(&[(id, session)]);
+        }
+        let (session, may_have_lost_writes) = (self.next_id(), registration.may_have_lost_writes);
+        let server = self.servers.entry(id).or_default();
+        (server.registration, server.session) = (registration, Some(session));
+        self.change_each(hosted_by(id), |bucket| bucket.on_return(id, new_disk, may_have_lost_writes));
+        Ok(session)
+    }
+
+    pub(super) fn end_sessions(&mut self, sessions: &[(NodeId, SessionId)]) {
+        for (id, session) in sessions {
+            if let Some(server) = self.servers.get_mut(id).filter(|server| server.session == Some(*session)) {
+                (server.session, server.shutting_down) = (None, false);
+            }
+        }
+        self.change_each(|_, bucket| sessions.iter().any(|(id, _)| bucket.state.replicas.contains(id)), |_| {});
+    }
+
+    pub(super) fn begin_shutdown(&mut self, id: NodeId, session: SessionId) -> Result<()> {
+        self.check_session(id, session)?;
+        self.servers.entry(id).or_default().shutting_down = true;
+        self.change_each(hosted_by(id), |_| {});
+        Ok(())
+    }
+
+    pub fn check_session(&self, id: NodeId, session: SessionId) -> Result<()> {
+        if self.session(id) != Some(session) {
+            bail!(UnknownSession, "session {session} of server {id} has ended");
+        }
+        Ok(())
+    }
+
+    pub(super) fn drain(&mut self, id: NodeId, cancel: bool) -> Result<()> {
+        if !self.servers.contains_key(&id) {
+            bail!(InvalidRequest, "there is no server {id}");
+        }
+        let others = self.placeable_servers().filter(|server| *server != id).count();
+        for (bucket_id, _) in self.buckets.iter().filter(|(b, bucket)| !cancel && hosted_by(id)(**b, bucket)) {
+            let (table, needed) = (&self.tables[&bucket_id.table].table.path, self.replication_factor(*bucket_id));
+            if others < needed {
+                bail!(
+                    InvalidReplicationFactor,
+                    "table {table} needs {needed} servers, and draining server {id} would leave {others}; \
+                     add a server or lower the table's replica count first"
+                );
+            }
+        }
+        self.servers.entry(id).or_default().draining = !cancel;
+        let undone = |_, bucket: &Bucket| match &bucket.target {
+            Some(target) if cancel => bucket.state.replicas.contains(&id) && !target.contains(&id),
+            _ => !cancel && bucket.state.joining.contains(&id),
+        };
+        self.change_each(undone, Bucket::cancel_move);
+        Ok(())
+    }
+
+    /// Moves that a drain or a replica count still calls for start again by themselves.
+    pub(super) fn rebalance(&mut self, on: bool) {
+        if self.rebalancing && !on {
+            self.change_each(|_, bucket| bucket.target.is_some(), Bucket::cancel_move);
+        }
+        self.rebalancing = on;
+    }
+}
+
+fn hosted_by(server: NodeId) -> impl Fn(BucketId, &Bucket) -> bool {
+    move |_, bucket| bucket.state.replicas.contains(&server)
+}

@@ -1,0 +1,194 @@
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::election::Roster;
+use super::{Bucket, Command, Outcome, Registration};
+use crate::model::{
+    BucketId, Epoch, NodeId, PartitionId, ReplicaReport, Result, SessionId, SnapshotRef, Table, TableId, TablePath,
+    bail, error,
+};
+use crate::runtime::FORMAT_VERSION;
+
+/// Everything that the coordinators replicate. Entries are shared, so a copy is cheap.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ClusterState {
+    /// Empty until the cluster is founded.
+    pub cluster_id: String,
+    /// The data format that every node must be able to use.
+    pub format_level: u32,
+    /// Raised by each restore. It forms the high bits of every epoch and id.
+    pub generation: u32,
+    pub coordinator_epoch: Epoch,
+    pub(super) last_id: u64,
+    /// Ids that a lost quorum may have given out after its last backup. Their data is left alone.
+    pub(super) unknown_ids: Vec<Range<u64>>,
+    pub databases: BTreeSet<String>,
+    pub tables: BTreeMap<TableId, Arc<TableEntry>>,
+    pub buckets: BTreeMap<BucketId, Arc<Bucket>>,
+    pub servers: BTreeMap<NodeId, ServerEntry>,
+    /// Prefixes in remote storage that are yet to be deleted.
+    pub garbage: BTreeSet<String>,
+    pub rebalancing: bool,
+    pub barred_voters: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TableEntry {
+    pub table: Arc<Table>,
+    pub partitions: BTreeMap<String, PartitionId>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServerEntry {
+    pub registration: Registration,
+    /// `None` while the server is dead.
+    pub session: Option<SessionId>,
+    pub shutting_down: bool,
+    pub draining: bool,
+}
+
+/// What servers have said in their heartbeats, by session. It is not replicated: a new coordinator
+/// is told everything again.
+#[derive(Clone, Default)]
+pub struct Reports(pub HashMap<SessionId, Arc<HashMap<BucketId, ReplicaReport>>>);
+
+impl Reports {
+    pub fn of(&self, cluster: &ClusterState, server: NodeId, bucket: BucketId) -> Option<&ReplicaReport> {
+        self.0.get(&cluster.session(server)?)?.get(&bucket)
+    }
+}
+
+impl ClusterState {
+    pub fn new(cluster_id: String) -> Self {
+        let databases = [TablePath::DEFAULT_DATABASE.into()].into();
+        Self { cluster_id, format_level: FORMAT_VERSION, databases, ..Self::default() }
+    }
+
+    /// Turns a backup into a first state. Who was in sync is stale, so every bucket starts
+    /// leaderless and waits for its replicas' logs or, if they are lost, starts from its snapshot.
+    pub fn restored(
+        mut self,
+        generation: u32,
+        servers_lost: bool,
+        mut snapshots: HashMap<BucketId, Vec<SnapshotRef>>,
+    ) -> Self {
+        let base = u64::from(generation) << 32;
+        self.unknown_ids.push(self.last_id + 1..base + 1);
+        (self.generation, self.coordinator_epoch, self.last_id) = (generation, base, base);
+        for server in self.servers.values_mut() {
+            (server.session, server.shutting_down) = (None, false);
+        }
+        for (id, bucket) in &mut self.buckets {
+            Arc::make_mut(bucket).restore(base, servers_lost, snapshots.remove(id).unwrap_or_default());
+        }
+        self
+    }
+
+    /// A command that fails changes nothing.
+    pub fn apply(&mut self, command: Command) -> Result<Outcome> {
+        match command {
+            Command::Activate => self.coordinator_epoch += 1,
+            Command::Found(first) if self.cluster_id.is_empty() => *self = *first,
+            Command::Found(_) => {}
+            Command::Register(registration) => return self.register(registration).map(Outcome::Session),
+            Command::EndSessions(sessions) => self.end_sessions(&sessions),
+            Command::BeginShutdown { server, session } => self.begin_shutdown(server, session)?,
+            Command::CreateDatabase { name, if_not_exists } => self.create_database(name, if_not_exists)?,
+            Command::DropDatabase { name, if_exists, cascade } => self.drop_database(&name, if_exists, cascade)?,
+            Command::CreateTable { path, descriptor, if_not_exists } => {
+                self.create_table(path, descriptor, if_not_exists)?
+            }
+            Command::AlterTable { path, options } => self.alter_table(&path, options)?,
+            Command::DropTable { path, if_exists } => self.drop_table(&path, if_exists)?,
+            Command::CreatePartition { path, name, if_not_exists } => {
+                self.create_partition(&path, name, if_not_exists)?
+            }
+            Command::DropPartition { path, name, if_exists } => self.drop_partition(&path, &name, if_exists)?,
+            Command::Collected(prefixes) => self.garbage.retain(|prefix| !prefixes.contains(prefix)),
+            Command::AdjustIsr { leader, session, coordinator_epoch, proposals } => {
+                if coordinator_epoch > self.coordinator_epoch {
+                    bail!(InvalidCoordinator, "coordinator epoch {coordinator_epoch} is ahead of this coordinator's");
+                }
+                self.check_session(leader, session)?;
+                let adjust = |p: &super::IsrProposal| {
+                    self.change(p.bucket, |bucket, roster| bucket.adjust_isr(leader, p, roster))
+                };
+                return Ok(Outcome::Each(proposals.iter().map(adjust).collect()));
+            }
+            Command::CommitSnapshot { bucket, snapshot, base } => {
+                self.change(bucket, |bucket, _| bucket.commit_snapshot(snapshot, base))?;
+            }
+            Command::Buckets(commands) => {
+                let run =
+                    |(id, epoch, command)| self.change(id, |bucket, roster| bucket.perform(epoch, command, roster));
+                return Ok(Outcome::Each(commands.into_iter().map(run).collect()));
+            }
+            Command::Drain { server, cancel } => self.drain(server, cancel)?,
+            Command::Rebalance { on } => self.rebalance(on),
+            Command::BarVoter { voter, barred: true } => drop(self.barred_voters.insert(voter)),
+            Command::BarVoter { voter, barred: false } => drop(self.barred_voters.remove(&voter)),
+        }
+        Ok(Outcome::Done)
+    }
+
+    /// Changes one bucket, and then draws the consequences: elections, the standby, the epochs.
+    pub(super) fn change(&mut self, id: BucketId, edit: impl FnOnce(&mut Bucket, &Roster) -> Result<()>) -> Result<()> {
+        let entry = self.buckets.get_mut(&id).ok_or_else(|| error!(UnknownTableOrBucket, "there is no bucket {id}"))?;
+        let roster = Roster { servers: &self.servers, standby_enabled: self.tables[&id.table].table.options.standby };
+        let mut bucket = Bucket::clone(entry);
+        edit(&mut bucket, &roster)?;
+        bucket.settle(entry, &roster);
+        if bucket != **entry {
+            *entry = Arc::new(bucket);
+        }
+        Ok(())
+    }
+
+    pub(super) fn change_each(&mut self, chosen: impl Fn(BucketId, &Bucket) -> bool, edit: impl Fn(&mut Bucket)) {
+        let ids: Vec<_> = self.buckets.iter().filter(|(id, bucket)| chosen(**id, bucket)).map(|(id, _)| *id).collect();
+        for id in ids {
+            let edit = |bucket: &mut Bucket, _: &Roster| {
+                edit(bucket);
+                Ok(())
+            };
+            self.change(id, edit).expect("the bucket exists");
+        }
+    }
+
+    pub(super) fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    /// Whether the bucket is known to have been dropped, as opposed to never heard of.
+    pub fn was_dropped(&self, id: BucketId) -> bool {
+        let known = |id: u64| id <= self.last_id && !self.unknown_ids.iter().any(|range| range.contains(&id));
+        !self.buckets.contains_key(&id) && known(id.table) && known(id.partition)
+    }
+
+    pub fn session(&self, server: NodeId) -> Option<SessionId> {
+        self.servers.get(&server)?.session
+    }
+
+    pub fn table(&self, path: &TablePath) -> Result<&Arc<TableEntry>> {
+        let found = self.tables.values().find(|entry| entry.table.path == *path);
+        found.ok_or_else(|| error!(TableNotExist, "table {path} does not exist"))
+    }
+
+    pub fn buckets_of(&self, table: TableId) -> impl Iterator<Item = (&BucketId, &Arc<Bucket>)> {
+        self.buckets.range(BucketId { table, partition: 0, bucket: 0 }..).take_while(move |(id, _)| id.table == table)
+    }
+
+    /// A bucket as people know it.
+    pub fn bucket_name(&self, id: BucketId) -> String {
+        let Some(entry) = self.tables.get(&id.table) else { return format!("bucket {id}") };
+        let partition = entry.partitions.iter().find(|(_, partition)| **partition == id.partition);
+        let partition = partition.map(|(name, _)| format!(" partition {name}")).unwrap_or_default();
+        format!("{}{partition} bucket {}", entry.table.path, id.bucket)
+    }
+}

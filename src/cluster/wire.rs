@@ -1,0 +1,262 @@
+//! The model's types to and from their proto forms.
+
+use std::collections::BTreeMap;
+
+use super::ClusterState;
+use crate::model::text::quote;
+use crate::model::{
+    BucketId, BucketState, Error, ErrorCode, Field, NodeId, PartitionId, ReplicaReport, ReplicaStatus, Result, Schema,
+    SnapshotRef, Table, TableDescriptor, TableId, bail,
+};
+use crate::proto::{self, replica_report::Status};
+
+impl From<Error> for proto::Error {
+    fn from(error: Error) -> Self {
+        Self { code: error.code as i32, retriable: error.code.is_retriable(), message: error.message }
+    }
+}
+
+impl From<proto::Error> for Error {
+    fn from(error: proto::Error) -> Self {
+        Self::new(ErrorCode::from_number(error.code), error.message)
+    }
+}
+
+/// The outcome that an optional error field stands for.
+pub fn outcome(error: Option<proto::Error>) -> Result<()> {
+    error.map_or(Ok(()), |error| Err(error.into()))
+}
+
+pub fn bucket_result(id: BucketId, result: Result<()>) -> proto::BucketResult {
+    proto::BucketResult { bucket: id.into(), error: result.err().map(Into::into) }
+}
+
+impl From<BucketId> for Option<proto::BucketId> {
+    fn from(id: BucketId) -> Self {
+        Some(proto::BucketId { table_id: id.table, partition_id: id.partition, bucket: id.bucket })
+    }
+}
+
+impl From<Option<proto::BucketId>> for BucketId {
+    fn from(id: Option<proto::BucketId>) -> Self {
+        let id = id.unwrap_or_default();
+        Self { table: id.table_id, partition: id.partition_id, bucket: id.bucket }
+    }
+}
+
+impl From<&TableDescriptor> for proto::TableDescriptor {
+    fn from(descriptor: &TableDescriptor) -> Self {
+        let TableDescriptor { schema, partition_key, bucket_key, bucket_count, options, comment } = descriptor.clone();
+        let column =
+            |field: Field| proto::Column { name: field.name, r#type: field.data_type.into(), comment: field.comment };
+        let columns = schema.columns.into_iter().map(column).collect();
+        Self { columns, primary_key: schema.primary_key, partition_key, bucket_key, bucket_count, options, comment }
+    }
+}
+
+impl TryFrom<proto::TableDescriptor> for TableDescriptor {
+    type Error = Error;
+
+    fn try_from(descriptor: proto::TableDescriptor) -> Result<Self> {
+        let proto::TableDescriptor { columns, primary_key, partition_key, bucket_key, bucket_count, options, comment } =
+            descriptor;
+        let field = |proto::Column { name, r#type, comment }| match r#type.parse() {
+            Ok(data_type) => Ok(Field { name, data_type, comment }),
+            Err(error) => Err(Error::context(error, format_args!("column {}", quote(&name)))),
+        };
+        let schema = Schema::new(columns.into_iter().map(field).collect::<Result<_>>()?, primary_key);
+        Ok(Self { schema, partition_key, bucket_key, bucket_count, options, comment })
+    }
+}
+
+impl From<&Table> for proto::Table {
+    fn from(table: &Table) -> Self {
+        let definition = Some((&table.descriptor).into());
+        Self { id: table.id, name: table.path.to_string(), schema_id: table.schema_id.into(), definition }
+    }
+}
+
+impl TryFrom<proto::Table> for Table {
+    type Error = Error;
+
+    fn try_from(table: proto::Table) -> Result<Self> {
+        let Ok(schema_id) = u16::try_from(table.schema_id.max(1)) else {
+            bail!(InvalidTable, "schema id {} is out of range", table.schema_id);
+        };
+        // Another coordinator may have left the defaults to us.
+        let descriptor = TableDescriptor::try_from(table.definition.unwrap_or_default())?.with_defaults(1);
+        Self::new(table.id, table.name.parse()?, schema_id, descriptor)
+    }
+}
+
+impl From<SnapshotRef> for proto::Snapshot {
+    fn from(SnapshotRef { id, leader_epoch, offset, size_bytes }: SnapshotRef) -> Self {
+        Self { id, leader_epoch, offset, size_bytes }
+    }
+}
+
+impl From<proto::Snapshot> for SnapshotRef {
+    fn from(proto::Snapshot { id, leader_epoch, offset, size_bytes }: proto::Snapshot) -> Self {
+        Self { id, leader_epoch, offset, size_bytes }
+    }
+}
+
+pub fn bucket_state(id: BucketId, state: &BucketState) -> proto::BucketState {
+    let state = state.clone();
+    proto::BucketState {
+        bucket: id.into(),
+        replicas: state.replicas,
+        leader: state.leader,
+        leader_session_id: state.leader_session,
+        isr: state.isr,
+        standby_replicas: state.standby.into_iter().collect(),
+        leader_epoch: state.leader_epoch,
+        bucket_epoch: state.bucket_epoch,
+        min_in_sync: state.min_in_sync,
+        eligible_replicas: state.eligible,
+        offline_replicas: state.offline,
+        joining_replicas: state.joining,
+        step_down: state.step_down,
+        accept_loss: state.accept_loss,
+        snapshots: state.snapshots.into_iter().map(Into::into).collect(),
+    }
+}
+
+impl TryFrom<proto::BucketState> for BucketState {
+    type Error = Error;
+
+    fn try_from(state: proto::BucketState) -> Result<Self> {
+        if state.standby_replicas.len() > 1 {
+            bail!(InvalidRequest, "a bucket has at most one standby");
+        }
+        let repeats = |ids: &[NodeId]| ids.len() > 64 || (1..ids.len()).any(|i| ids[..i].contains(&ids[i]));
+        if repeats(&state.replicas) || repeats(&state.isr) {
+            bail!(InvalidRequest, "the replicas and the ISR must each be at most 64 distinct servers");
+        }
+        Ok(Self {
+            min_in_sync: if state.min_in_sync == 0 {
+                state.replicas.len().div_ceil(2) as u32
+            } else {
+                state.min_in_sync
+            },
+            replicas: state.replicas,
+            leader: state.leader,
+            leader_session: state.leader_session_id,
+            standby: state.standby_replicas.first().copied(),
+            isr: state.isr,
+            eligible: state.eligible_replicas,
+            offline: state.offline_replicas,
+            joining: state.joining_replicas,
+            leader_epoch: state.leader_epoch,
+            bucket_epoch: state.bucket_epoch,
+            step_down: state.step_down,
+            accept_loss: state.accept_loss,
+            snapshots: state.snapshots.into_iter().map(Into::into).collect(),
+        })
+    }
+}
+
+const STATUSES: [(ReplicaStatus, Status); 7] = [
+    (ReplicaStatus::Following, Status::Following),
+    (ReplicaStatus::Promoting, Status::Promoting),
+    (ReplicaStatus::Leading, Status::Leading),
+    (ReplicaStatus::StandbyLoading, Status::StandbyLoading),
+    (ReplicaStatus::StandbyReady, Status::StandbyReady),
+    (ReplicaStatus::Failed, Status::Failed),
+    (ReplicaStatus::Damaged, Status::Damaged),
+];
+
+pub fn report(
+    id: BucketId,
+    ReplicaReport { leader_epoch, status, reason, broken_snapshot }: ReplicaReport,
+) -> proto::ReplicaReport {
+    let status = STATUSES.iter().find(|(own, _)| *own == status).map_or(0, |(_, status)| *status as i32);
+    proto::ReplicaReport { bucket: id.into(), leader_epoch, status, reason, broken_snapshot }
+}
+
+impl From<proto::ReplicaReport> for ReplicaReport {
+    fn from(report: proto::ReplicaReport) -> Self {
+        let status =
+            STATUSES.iter().find(|(_, status)| *status == report.status()).map(|(own, _)| *own).unwrap_or_default();
+        Self {
+            leader_epoch: report.leader_epoch,
+            status,
+            reason: report.reason,
+            broken_snapshot: report.broken_snapshot,
+        }
+    }
+}
+
+pub fn leader(id: BucketId, leader: Option<NodeId>) -> proto::BucketLeader {
+    proto::BucketLeader { bucket: id.into(), leader }
+}
+
+pub fn partitions(
+    table_id: TableId,
+    partitions: &BTreeMap<String, PartitionId>,
+) -> impl Iterator<Item = proto::Partition> {
+    partitions.iter().map(move |(name, id)| proto::Partition { table_id, id: *id, name: name.clone() })
+}
+
+impl ClusterState {
+    pub fn live_servers(&self) -> Vec<proto::Server> {
+        let live = self.servers.iter().filter_map(|(id, server)| {
+            Some(proto::Server {
+                id: *id,
+                session_id: server.session?,
+                address: server.registration.address.clone(),
+                peer_address: server.registration.peer_address.clone(),
+                shutting_down: server.shutting_down,
+            })
+        });
+        live.collect()
+    }
+
+    /// The update that takes a server's routes from `sent` to this state; `None` if none is needed.
+    pub fn routes_since(&self, sent: Option<&Self>) -> Option<proto::UpdateMetadataRequest> {
+        let nothing = Self::default();
+        let before = sent.unwrap_or(&nothing);
+        let mut update = proto::UpdateMetadataRequest { replace: sent.is_none(), ..Default::default() };
+        let mut metadata = proto::ClusterMetadata::default();
+        update.dropped_tables = before.tables.keys().copied().filter(|id| !self.tables.contains_key(id)).collect();
+        for (id, entry) in &self.tables {
+            let old = before.tables.get(id);
+            if old.is_some_and(|old| std::sync::Arc::ptr_eq(old, entry)) {
+                continue;
+            }
+            let had = |partition: &proto::Partition| {
+                old.is_some_and(|old| old.partitions.get(&partition.name) == Some(&partition.id))
+            };
+            metadata.tables.push((&*entry.table).into());
+            metadata.partitions.extend(partitions(*id, &entry.partitions).filter(|partition| !had(partition)));
+            let gone = old.into_iter().flat_map(|old| partitions(*id, &old.partitions));
+            update
+                .dropped_partitions
+                .extend(gone.filter(|partition| entry.partitions.get(&partition.name) != Some(&partition.id)));
+        }
+        let changed = self
+            .buckets
+            .iter()
+            .filter(|(id, new)| before.buckets.get(id).and_then(|old| old.state.leader) != new.state.leader);
+        metadata.leaders = changed.map(|(id, bucket)| leader(*id, bucket.state.leader)).collect();
+        let unchanged = update == Default::default()
+            && metadata == Default::default()
+            && before.live_servers() == self.live_servers();
+        metadata.servers = self.live_servers();
+        (!unchanged).then_some(proto::UpdateMetadataRequest { metadata: Some(metadata), ..update })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn error_codes_have_the_protos_numbers() {
+        let codes: Vec<_> = (1..).map_while(|number| proto::ErrorCode::try_from(number).ok()).collect();
+        assert_eq!(codes.len(), ErrorCode::UnsupportedVersion as usize);
+        for code in codes {
+            assert_eq!(format!("{:?}", ErrorCode::from_number(code as i32)), format!("{code:?}"));
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! RocksDB's settings, and the cache, memtable budget and threads that all tablets share.
+
+use std::sync::Arc;
+
+use rocksdb::{
+    BlockBasedOptions, Cache, ChecksumType, DBCompressionType, DataBlockIndexType, Env, LogLevel, Options,
+    WriteBufferManager,
+};
+
+use crate::runtime::MemoryBudget;
+
+/// Also bounds the log that a restart replays.
+const MEMTABLE_BYTES: usize = 32 << 20;
+
+pub struct Engine {
+    cache: Cache,
+    memtables: WriteBufferManager,
+    memtable_limit: usize,
+    /// Each tablet with a memtable bloom filter holds a clone. The filters are allocated up front,
+    /// so thousands of tablets cannot all have one.
+    blooms: Arc<()>,
+}
+
+impl Engine {
+    pub fn new(budget: &MemoryBudget) -> Self {
+        let cores = std::thread::available_parallelism().map_or(2, usize::from) as i32;
+        if let Ok(mut shared_threads) = Env::new() {
+            shared_threads.set_high_priority_background_threads((cores / 2).max(2));
+            shared_threads.set_low_priority_background_threads((cores / 2).max(2));
+        }
+        let cache = Cache::new_lru_cache(budget.cache_bytes);
+        let memtables =
+            WriteBufferManager::new_write_buffer_manager_with_cache(budget.memtable_bytes, false, cache.clone());
+        Self { cache, memtables, memtable_limit: budget.memtable_bytes, blooms: Arc::new(()) }
+    }
+
+    pub fn cache_bytes(&self) -> usize {
+        self.cache.get_usage()
+    }
+
+    pub fn memtable_bytes(&self) -> usize {
+        self.memtables.get_usage()
+    }
+
+    /// RocksDB only flushes the tablet being written, so quiet ones must be told to make room.
+    pub fn wants_flushes(&self) -> bool {
+        self.memtable_bytes() > self.memtable_limit / 4 * 3
+    }
+
+    pub fn is_over_budget(&self) -> bool {
+        self.memtable_bytes() > self.memtable_limit / 2 * 3
+    }
+
+    /// The options, and a token to keep for as long as the tablet is open.
+    pub(super) fn options(&self) -> (Options, Options, Option<Arc<()>>) {
+        let mut table = BlockBasedOptions::default();
+        table.set_block_cache(&self.cache);
+        table.set_bloom_filter(10.0, false);
+        table.set_cache_index_and_filter_blocks(true);
+        table.set_data_block_index_type(DataBlockIndexType::BinaryAndHash);
+        // Fluss's Java client opens snapshot files itself, with RocksDB 6.20.
+        table.set_format_version(5);
+        table.set_checksum_type(ChecksumType::CRC32c);
+
+        let mut meta = Options::default();
+        meta.set_block_based_table_factory(&table);
+        meta.create_if_missing(true);
+        meta.create_missing_column_families(true);
+        meta.set_atomic_flush(true);
+        meta.set_write_buffer_manager(&self.memtables);
+        meta.set_write_buffer_size(MEMTABLE_BYTES);
+        meta.set_max_write_buffer_number(3);
+        meta.set_compression_type(DBCompressionType::None);
+        meta.set_allow_concurrent_memtable_write(false);
+        // The rest keeps an empty tablet small, in memory, on disk and in descriptors.
+        meta.set_arena_block_size(64 << 10);
+        meta.set_manifest_preallocation_size(64 << 10);
+        meta.set_max_manifest_file_size(4 << 20);
+        meta.set_max_file_opening_threads(1);
+        meta.set_stats_dump_period_sec(0);
+        meta.set_stats_persist_period_sec(0);
+        meta.set_info_logger(rocksdb::InfoLogger::new_callback_logger(LogLevel::Error, |level, message| {
+            if matches!(level, LogLevel::Error | LogLevel::Fatal) {
+                tracing::warn!("RocksDB: {message}");
+            }
+        }));
+
+        let mut rows = meta.clone();
+        rows.set_compression_per_level(&[DBCompressionType::None, DBCompressionType::Lz4]);
+        let bloom = (Arc::strong_count(&self.blooms) <= self.memtable_limit / (8 << 20)).then(|| self.blooms.clone());
+        if bloom.is_some() {
+            rows.set_memtable_prefix_bloom_ratio(0.02);
+            rows.set_memtable_whole_key_filtering(true);
+        }
+        (rows, meta, bloom)
+    }
+}

@@ -1,0 +1,78 @@
+//! Batches that are in the leader's log but not committed. Later writes merge against them;
+//! lookups never see them.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+
+use super::Tablet;
+use crate::model::{Offset, Result};
+use crate::record::{ChangeBatch, Op};
+use crate::runtime::Permit;
+
+#[derive(Default)]
+pub struct Pending {
+    batches: VecDeque<(ChangeBatch, Option<Permit>)>,
+    /// Each key's newest row, `None` if deleted, and the end of the batch that wrote it.
+    rows: HashMap<Bytes, (Option<Bytes>, Offset)>,
+    /// How many batches `rows` covers. One that commits before the next write is never indexed.
+    indexed: usize,
+    size_bytes: usize,
+}
+
+impl Pending {
+    /// What keeping a batch costs, its index included.
+    pub fn cost_bytes(batch: &ChangeBatch) -> usize {
+        batch.bytes.len() + 64 * batch.header.count as usize + 256
+    }
+
+    pub fn push(&mut self, batch: ChangeBatch, permit: Option<Permit>) {
+        self.size_bytes += Self::cost_bytes(&batch);
+        self.batches.push_back((batch, permit));
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        self.size_bytes
+    }
+
+    pub(super) fn rows(&mut self) -> Result<&HashMap<Bytes, (Option<Bytes>, Offset)>> {
+        for (batch, _) in self.batches.range(self.indexed..) {
+            for record in batch.records() {
+                let record = record?;
+                if record.op != Op::UpdateBefore {
+                    let row = (record.op != Op::Delete).then(|| batch.bytes.slice_ref(record.row));
+                    // `insert` would keep the old key, and with it the old batch's memory.
+                    self.rows.remove(record.key);
+                    self.rows.insert(batch.bytes.slice_ref(record.key), (row, batch.header.end_offset()));
+                }
+            }
+        }
+        self.indexed = self.batches.len();
+        Ok(&self.rows)
+    }
+
+    /// Moves the batches below `committed` into the tablet. On failure they stay pending.
+    pub fn apply(&mut self, tablet: &mut Tablet, committed: Offset) -> Result<()> {
+        let count = self.batches.partition_point(|(batch, _)| batch.header.end_offset() <= committed);
+        if count == 0 {
+            return Ok(());
+        }
+        tablet.apply(self.batches.range(..count).map(|(batch, _)| batch), false)?;
+        if self.indexed <= count {
+            (self.rows, self.indexed) = (HashMap::default(), 0);
+        }
+        for (batch, _) in self.batches.drain(..count) {
+            self.size_bytes -= Self::cost_bytes(&batch);
+            if self.indexed > 0 {
+                self.indexed -= 1;
+                for record in batch.records().flatten() {
+                    if self.rows.get(record.key).is_some_and(|(_, end)| *end <= committed) {
+                        self.rows.remove(record.key);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

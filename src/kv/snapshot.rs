@@ -1,0 +1,162 @@
+//! KV snapshots in remote storage: upload the files, then the manifest, then commit through the
+//! coordinator. A crash before the commit leaves only unreferenced files, which the coordinator
+//! collects once a later snapshot has made sure that they can never be committed.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::Applied;
+use crate::log::LogSummary;
+use crate::model::{BucketId, ErrorCode, IoContext, Result, SnapshotRef, bail, error};
+use crate::remote::{self, Fingerprint, Remote};
+use crate::runtime::{FORMAT_VERSION, files};
+
+const MANIFEST: &str = "manifest.json";
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    format_version: u32,
+    pub snapshot: SnapshotRef,
+    pub applied: Applied,
+    /// Writer state and epoch history at that offset.
+    pub log: LogSummary,
+    /// Names the RocksDB instance. Only within one does a file's name fix its contents.
+    lineage: String,
+    files: Vec<SnapshotFile>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct SnapshotFile {
+    name: String,
+    /// In this snapshot's directory or, if shared, in an earlier one's.
+    path: String,
+    fingerprint: Fingerprint,
+}
+
+/// A local checkpoint, ready to upload.
+pub struct Checkpoint<'a> {
+    pub dir: &'a Path,
+    pub lineage: String,
+    pub applied: Applied,
+    pub log: LogSummary,
+}
+
+fn directory(bucket: BucketId, snapshot: &SnapshotRef) -> String {
+    format!("{}{:020}-{}/", remote::bucket_prefix(bucket), snapshot.id, snapshot.leader_epoch)
+}
+
+/// The name of the instance in `kv_dir`, made up on first use.
+pub fn lineage(kv_dir: &Path) -> Result<String> {
+    let path = kv_dir.join("lineage");
+    if !path.exists() {
+        files::replace(&path, uuid::Uuid::new_v4().to_string().as_bytes())?;
+    }
+    std::fs::read_to_string(&path).at(&path)
+}
+
+/// A missing manifest is `Damaged`: it never passes for "no snapshot".
+pub async fn manifest(remote: &Remote, bucket: BucketId, snapshot: &SnapshotRef) -> Result<Manifest> {
+    read_manifest(remote, &directory(bucket, snapshot)).await
+}
+
+async fn read_manifest(remote: &Remote, directory: &str) -> Result<Manifest> {
+    let path = format!("{directory}{MANIFEST}");
+    let manifest: Manifest =
+        remote.read_json(&path).await?.ok_or_else(|| error!(Damaged, "remote file {path} is missing"))?;
+    if manifest.format_version > FORMAT_VERSION {
+        bail!(UnsupportedVersion, "{path} has format {}, which is newer than this release", manifest.format_version);
+    }
+    if manifest.files.iter().any(|file| file.name.contains('/')) {
+        bail!(Damaged, "{path} names a file outside the tablet");
+    }
+    Ok(manifest)
+}
+
+/// Uploads what `base` does not hold already. Returns the finished snapshot, and the base's id if
+/// they share files.
+pub async fn upload(
+    remote: &Remote,
+    bucket: BucketId,
+    mut snapshot: SnapshotRef,
+    checkpoint: Checkpoint<'_>,
+    base: Option<SnapshotRef>,
+) -> Result<(SnapshotRef, Option<u64>)> {
+    let shareable = match base {
+        Some(base) => match manifest(remote, bucket, &base).await {
+            Ok(base) if base.lineage == checkpoint.lineage => base.files,
+            Err(error) if error.code != ErrorCode::Damaged => return Err(error),
+            _ => Vec::new(),
+        },
+        None => Vec::new(),
+    };
+    let (directory, mut files, mut shares) = (directory(bucket, &snapshot), Vec::new(), false);
+    for name in files::list(checkpoint.dir)? {
+        if let Some(shared) = shareable.iter().find(|file| file.name == name && name.ends_with(".sst")) {
+            files.push(shared.clone());
+            shares = true;
+        } else {
+            let path = format!("{directory}{name}");
+            let fingerprint = remote.upload(&checkpoint.dir.join(&name), &path).await?;
+            files.push(SnapshotFile { name, path, fingerprint });
+        }
+    }
+    snapshot.offset = checkpoint.applied.offset;
+    snapshot.size_bytes = files.iter().map(|file| file.fingerprint.size_bytes).sum();
+    let Checkpoint { lineage, applied, log, .. } = checkpoint;
+    let manifest = Manifest { format_version: FORMAT_VERSION, snapshot, applied, log, lineage, files };
+    if !remote.create_json(&format!("{directory}{MANIFEST}"), &manifest).await? {
+        bail!(Storage, "the snapshot {directory} exists already");
+    }
+    Ok((snapshot, base.filter(|_| shares).map(|base| base.id)))
+}
+
+/// Fills the empty directory `dir`.
+pub async fn download(remote: &Remote, manifest: &Manifest, dir: &Path) -> Result<()> {
+    for file in &manifest.files {
+        remote.download(&file.path, file.fingerprint, &dir.join(&file.name)).await?;
+    }
+    Ok(())
+}
+
+/// Deletes the files that no `kept` snapshot uses, in directories older than the newest. Uploads
+/// that may still be committed have higher ids, and share files only with kept snapshots.
+pub async fn collect_garbage(remote: &Remote, bucket: BucketId, kept: &[SnapshotRef]) -> Result<()> {
+    let Some(newest) = kept.last() else { return Ok(()) };
+    let mut used = HashSet::new();
+    for snapshot in kept {
+        used.insert(format!("{}{MANIFEST}", directory(bucket, snapshot)));
+        used.extend(manifest(remote, bucket, snapshot).await?.files.into_iter().map(|file| file.path));
+    }
+    let first_unsettled = format!("{}{:020}", remote::bucket_prefix(bucket), newest.id);
+    for directory in remote.list(&remote::bucket_prefix(bucket)).await?.iter().filter(|d| **d < first_unsettled) {
+        // The manifest goes first, so that one which exists is always whole.
+        let mut paths = remote.list(directory).await?;
+        paths.sort_by_key(|path| !path.ends_with(MANIFEST));
+        for path in paths.iter().filter(|path| !used.contains(*path)) {
+            remote.delete(path).await?;
+        }
+        if !paths.iter().any(|path| used.contains(path)) {
+            remote.delete(directory).await?;
+        }
+    }
+    Ok(())
+}
+
+/// The newest two snapshots in storage, oldest first, for when the coordinator's record is lost.
+/// Even one that was never committed holds only committed rows.
+pub async fn discover(remote: &Remote, bucket: BucketId) -> Result<Vec<SnapshotRef>> {
+    let mut found = Vec::new();
+    for directory in remote.list(&remote::bucket_prefix(bucket)).await?.iter().rev() {
+        match read_manifest(remote, directory).await {
+            Ok(manifest) => found.insert(0, manifest.snapshot),
+            Err(error) if error.code == ErrorCode::Damaged => {}
+            Err(error) => return Err(error),
+        }
+        if found.len() == 2 {
+            break;
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,173 @@
+//! A bucket's changelog, which is also its write-ahead log.
+//!
+//! Each segment `N.segment` starts at offset N, with `N.summary` for everything before it and,
+//! once sealed, `N.index`. A segment is synced before the next one is created, so only the last
+//! can be torn.
+
+mod epochs;
+mod index;
+mod reader;
+mod recovery;
+mod summary;
+#[cfg(test)]
+mod tests;
+mod writers;
+
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use epochs::{EpochEnd, EpochHistory};
+use index::{Extent, Index, Seek};
+pub use reader::LogRead;
+pub use summary::LogSummary;
+pub use writers::Writers;
+
+use crate::model::{IoContext, Offset, Result, bail};
+use crate::record::ChangeBatch;
+use crate::runtime::files;
+
+struct Sealed {
+    base: Offset,
+    extent: Extent,
+}
+
+pub struct Log {
+    dir: PathBuf,
+    segment_bytes: u64,
+    sealed: Vec<Sealed>,
+    /// This and the next four describe the segment being written.
+    base: Offset,
+    file: Arc<File>,
+    size_bytes: u64,
+    index: Index,
+    first_time_ms: Option<i64>,
+    /// What a roll has left for the next sync.
+    unsynced_paths: Vec<PathBuf>,
+    summary: LogSummary,
+}
+
+fn file_path(dir: &Path, base: Offset, extension: &str) -> PathBuf {
+    dir.join(format!("{base:020}.{extension}"))
+}
+
+impl Log {
+    pub fn start(&self) -> Offset {
+        self.sealed.first().map_or(self.base, |segment| segment.base)
+    }
+
+    pub fn end(&self) -> Offset {
+        self.summary.end
+    }
+
+    pub fn summary(&self) -> &LogSummary {
+        &self.summary
+    }
+
+    /// Writes to the page cache. A failed append leaves the log as it was.
+    pub fn append(&mut self, batch: &ChangeBatch) -> Result<()> {
+        self.summary.check_next(&batch.header)?;
+        if self.size_bytes >= self.segment_bytes {
+            self.roll()?;
+        }
+        if let Err(error) = self.file.write_all_at(&batch.bytes, self.size_bytes) {
+            // If this fails too, the next append overwrites the remains or recovery cuts them.
+            let _ = self.file.set_len(self.size_bytes);
+            return Err(error).at(&self.dir);
+        }
+        self.index.note(&batch.header, self.size_bytes);
+        self.first_time_ms.get_or_insert(batch.header.time_ms);
+        self.size_bytes += batch.bytes.len() as u64;
+        self.summary.record(&batch.header);
+        Ok(())
+    }
+
+    /// The sync here is short: background syncs have already written nearly all of the segment.
+    fn roll(&mut self) -> Result<()> {
+        let extent = Extent { end: self.end(), size_bytes: self.size_bytes, last_time_ms: self.summary.last_time_ms };
+        self.file.set_len(self.size_bytes).and_then(|()| self.file.sync_data()).at(&self.dir)?;
+        self.index.save(&file_path(&self.dir, self.base, "index"), extent)?;
+        let summary_path = file_path(&self.dir, extent.end, "summary");
+        std::fs::write(&summary_path, self.summary.encode()).at(&summary_path)?;
+        let path = file_path(&self.dir, extent.end, "segment");
+        let file = OpenOptions::new().read(true).write(true).create(true).truncate(true).open(&path).at(&path)?;
+        self.unsynced_paths.extend([summary_path, self.dir.clone()]);
+        self.sealed.push(Sealed { base: self.base, extent });
+        (self.base, self.file, self.size_bytes) = (extent.end, Arc::new(file), 0);
+        (self.index, self.first_time_ms) = (Index::default(), None);
+        Ok(())
+    }
+
+    /// Blocking work that makes everything appended so far durable, and gives the offset reached.
+    pub fn sync(&mut self) -> impl FnOnce() -> Result<Offset> + Send + use<> {
+        let (file, paths, end) = (self.file.clone(), std::mem::take(&mut self.unsynced_paths), self.end());
+        move || {
+            file.sync_data()?;
+            paths.iter().filter(|path| path.exists()).try_for_each(|path| files::sync(path))?;
+            Ok(end)
+        }
+    }
+
+    /// Plans a read of the batches that hold `from` and what follows it, below `end`. `None` if
+    /// there are none. It stops at the end of a segment.
+    pub fn read(&self, from: Offset, end: Offset) -> Result<Option<LogRead>> {
+        if !(self.start()..=self.end()).contains(&from) {
+            bail!(OffsetOutOfRange, "offset {from} is outside the log, which spans {} to {}", self.start(), self.end());
+        }
+        let segment = self.sealed.partition_point(|segment| segment.extent.end <= from);
+        Ok((from < end.min(self.end())).then(|| self.plan(segment, Seek::Offset(from), end)))
+    }
+
+    /// Plans a read from the first batch committed at or after `time_ms`.
+    pub fn read_from_time(&self, time_ms: i64, end: Offset) -> LogRead {
+        self.plan(
+            self.sealed.partition_point(|segment| segment.extent.last_time_ms < time_ms),
+            Seek::Time(time_ms),
+            end,
+        )
+    }
+
+    fn plan(&self, segment: usize, seek: Seek, end: Offset) -> LogRead {
+        let (base, size_bytes, active) = match self.sealed.get(segment) {
+            Some(sealed) => (sealed.base, sealed.extent.size_bytes, None),
+            None => (self.base, self.size_bytes, Some((self.file.clone(), self.index.position(seek)))),
+        };
+        LogRead { path: file_path(&self.dir, base, "segment"), size_bytes, active, seek, end }
+    }
+
+    /// Seals the last segment if it has begun to expire, so that a quiet log can be trimmed too.
+    /// Returns the offset below which every segment is older than `time_ms`.
+    pub fn expire_before(&mut self, time_ms: i64) -> Result<Offset> {
+        if self.first_time_ms.is_some_and(|first| first < time_ms) {
+            self.roll()?;
+        }
+        let expired = self.sealed.iter().take_while(|segment| segment.extent.last_time_ms < time_ms);
+        Ok(expired.last().map_or(self.start(), |segment| segment.extent.end))
+    }
+
+    /// Forgets the segments that lie wholly below `offset`. The blocking work deletes them, oldest
+    /// first, once what replaces them is durable.
+    pub fn trim(&mut self, offset: Offset) -> Option<impl FnOnce() -> Result<()> + Send + use<>> {
+        let count = self.sealed.partition_point(|segment| segment.extent.end <= offset);
+        let bases: Vec<_> = self.sealed.drain(..count).map(|segment| segment.base).collect();
+        let (dir, start) = (self.dir.clone(), self.start());
+        (count > 0).then_some(move || {
+            let summary = file_path(&dir, start, "summary");
+            if summary.exists() {
+                files::sync(&summary)?;
+            }
+            for base in bases {
+                files::sync(&dir)?;
+                for extension in ["segment", "index", "summary"] {
+                    files::remove(&file_path(&dir, base, extension))?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    pub fn expire_writers(&mut self, idle_since_ms: i64) {
+        self.summary.writers.expire(idle_since_ms);
+    }
+}

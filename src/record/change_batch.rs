@@ -1,0 +1,172 @@
+//! The change batch: what one KV batch did to its bucket. It is the unit of the log, of
+//! replication and of the changelog. Its records carry the key and the whole row, so a standby
+//! applies them without merging.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::cursor::{Cursor, put_prefixed};
+use super::{WriterSequence, crc32c};
+use crate::model::{Epoch, ErrorCode, Offset, Result, bail};
+
+const VERSION: u8 = 1;
+const KEYED_CHANGES: u8 = 0;
+const CHECKED_FROM: usize = 8;
+
+/// The kind of a change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Op {
+    Insert = 1,
+    UpdateBefore = 2,
+    UpdateAfter = 3,
+    Delete = 4,
+}
+
+impl Op {
+    /// `+I`, `-U`, `+U` or `-D`.
+    pub fn symbol(self) -> &'static str {
+        ["+I", "-U", "+U", "-D"][self as usize - 1]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BatchHeader {
+    pub size_bytes: usize,
+    pub schema_id: u16,
+    pub count: u32,
+    pub base_offset: Offset,
+    pub leader_epoch: Epoch,
+    pub time_ms: i64,
+    pub writer: Option<WriterSequence>,
+    /// Where the records begin: after the original partition's name, if there is one.
+    records_start: usize,
+}
+
+impl BatchHeader {
+    pub const BYTES: usize = 62;
+
+    /// A quick test, for searching damaged files.
+    pub fn may_start(bytes: &[u8]) -> bool {
+        bytes.get(8..10) == Some(&[VERSION, KEYED_CHANGES])
+    }
+
+    /// Reads the header without verifying the checksum.
+    pub fn peek(bytes: &[u8]) -> Result<Self> {
+        let mut cursor = Cursor::new(bytes);
+        let size_bytes = cursor.u32()? as usize;
+        cursor.u32()?;
+        if cursor.array()? != [VERSION, KEYED_CHANGES] {
+            bail!(Damaged, "the batch has an unknown version");
+        }
+        let schema_id = u16::from_le_bytes(cursor.array()?);
+        let (count, base_offset, leader_epoch) = (cursor.u32()?, cursor.u64()?, cursor.u64()?);
+        let time_ms = cursor.u64()? as i64;
+        let writer = WriterSequence::read(&mut cursor)?;
+        let _original_partition_id = cursor.u64()?;
+        let records_start = Self::BYTES + usize::from(u16::from_le_bytes(cursor.array()?));
+        if size_bytes < records_start || base_offset > i64::MAX as u64 {
+            bail!(Damaged, "the batch has an impossible length or offset");
+        }
+        Ok(Self { size_bytes, schema_id, count, base_offset, leader_epoch, time_ms, writer, records_start })
+    }
+
+    /// A batch that changed nothing still uses one offset.
+    pub fn end_offset(&self) -> Offset {
+        self.base_offset + u64::from(self.count.max(1))
+    }
+}
+
+pub struct ChangeRecord<'a> {
+    pub op: Op,
+    pub key: &'a [u8],
+    pub row: &'a [u8],
+}
+
+/// A batch whose checksum is right.
+#[derive(Clone, Debug)]
+pub struct ChangeBatch {
+    pub header: BatchHeader,
+    pub bytes: Bytes,
+}
+
+impl ChangeBatch {
+    /// Verifies the batch at the front of `bytes` and takes it off.
+    pub fn take(bytes: &mut Bytes) -> Result<Self> {
+        let header = BatchHeader::peek(bytes).map_err(|e| e.with_code(ErrorCode::Damaged))?;
+        let intact = |batch: &[u8]| batch[4..CHECKED_FROM] == crc32c(&batch[CHECKED_FROM..]).to_le_bytes();
+        if !bytes.get(..header.size_bytes).is_some_and(intact) {
+            bail!(Damaged, "a batch is cut short or fails its checksum");
+        }
+        Ok(Self { header, bytes: bytes.split_to(header.size_bytes) })
+    }
+
+    /// Verifies batches that lie back to back.
+    pub fn split(mut bytes: Bytes) -> Result<Vec<Self>> {
+        std::iter::from_fn(|| (!bytes.is_empty()).then(|| Self::take(&mut bytes))).collect()
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = Result<ChangeRecord<'_>>> {
+        let mut cursor = Cursor::new(&self.bytes[self.header.records_start..]);
+        (0..self.header.count).map(move |_| {
+            let op = match cursor.array()? {
+                [1] => Op::Insert,
+                [2] => Op::UpdateBefore,
+                [3] => Op::UpdateAfter,
+                [4] => Op::Delete,
+                [other] => bail!(Damaged, "a change has the unknown kind {other}"),
+            };
+            Ok(ChangeRecord { op, key: cursor.prefixed()?, row: cursor.prefixed()? })
+        })
+    }
+}
+
+pub struct ChangeBatchBuilder {
+    bytes: Vec<u8>,
+    count: u32,
+}
+
+impl ChangeBatchBuilder {
+    pub fn with_capacity(size_bytes: usize) -> Self {
+        let mut bytes = Vec::with_capacity(BatchHeader::BYTES + size_bytes);
+        bytes.resize(BatchHeader::BYTES, 0);
+        Self { bytes, count: 0 }
+    }
+
+    /// Returns where the row lies in [`Self::bytes`].
+    pub fn push(&mut self, op: Op, key: &[u8], row: &[u8]) -> Range<usize> {
+        self.bytes.push(op as u8);
+        put_prefixed(&mut self.bytes, key);
+        put_prefixed(&mut self.bytes, row);
+        self.count += 1;
+        self.bytes.len() - row.len()..self.bytes.len()
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub fn finish(
+        self,
+        schema_id: u16,
+        base_offset: Offset,
+        leader_epoch: Epoch,
+        time_ms: i64,
+        writer: Option<WriterSequence>,
+    ) -> ChangeBatch {
+        let Self { mut bytes, count } = self;
+        let size_bytes = bytes.len() as u32;
+        bytes[..4].copy_from_slice(&size_bytes.to_le_bytes());
+        bytes[8..10].copy_from_slice(&[VERSION, KEYED_CHANGES]);
+        bytes[10..12].copy_from_slice(&schema_id.to_le_bytes());
+        bytes[12..16].copy_from_slice(&count.to_le_bytes());
+        bytes[16..24].copy_from_slice(&base_offset.to_le_bytes());
+        bytes[24..32].copy_from_slice(&leader_epoch.to_le_bytes());
+        bytes[32..40].copy_from_slice(&time_ms.to_le_bytes());
+        WriterSequence::write(writer, &mut bytes[40..]);
+        let checksum = crc32c(&bytes[CHECKED_FROM..]);
+        bytes[4..CHECKED_FROM].copy_from_slice(&checksum.to_le_bytes());
+        ChangeBatch { header: BatchHeader::peek(&bytes).expect("the header was just written"), bytes: bytes.into() }
+    }
+}

@@ -1,0 +1,21 @@
+//! Encodings of rows, keys and batches. Rows, keys and KV batches are Fluss's; the change batch is
+//! ours. `docs/formats.md` has the layouts.
+
+mod change_batch;
+mod cursor;
+mod key;
+mod kv_batch;
+mod row;
+mod slots;
+#[cfg(test)]
+mod vectors_test;
+
+pub use change_batch::{BatchHeader, ChangeBatch, ChangeBatchBuilder, Op};
+pub use cursor::Cursor;
+pub use key::{KeyEncoder, supports_prefix_lookup};
+pub use kv_batch::{KvBatch, KvBatchBuilder, KvRecord, WriterSequence};
+pub use row::{Cells, decode_cell, decode_row, decode_stored_value, encode_cell, encode_row, join_cells};
+
+pub fn crc32c(bytes: &[u8]) -> u32 {
+    crc_fast::crc32_iscsi(bytes)
+}

@@ -1,0 +1,75 @@
+//! Which of the coordinator's orders a replica takes. `known` is the last one that it took.
+
+use crate::model::{BucketState, Epoch, NodeId, Result, bail};
+
+pub fn check_coordinator(known: Epoch, given: Epoch) -> Result<()> {
+    if given < known {
+        bail!(InvalidCoordinator, "coordinator epoch {given} is older than {known}");
+    }
+    Ok(())
+}
+
+pub fn check_order(known: Option<&BucketState>, order: &BucketState, server: NodeId) -> Result<()> {
+    check_epochs(known, order.leader_epoch, None)?;
+    if !order.replicas.contains(&server) {
+        bail!(UnknownTableOrBucket, "server {server} is not among the replicas {:?}", order.replicas);
+    }
+    check_epochs(known, order.leader_epoch, Some(order.bucket_epoch))?;
+    // Two leaders in one epoch could write different records at one offset, undetectably.
+    if let Some(known) = known.filter(|known| known.leader_epoch == order.leader_epoch)
+        && known.leader.zip(order.leader).is_some_and(|(known, ordered)| known != ordered)
+    {
+        bail!(FencedLeaderEpoch, "leader epoch {} already has another leader", order.leader_epoch);
+    }
+    if order.leader.is_some_and(|leader| !order.isr.contains(&leader))
+        || !order.isr.iter().all(|member| order.replicas.contains(member))
+    {
+        bail!(InvalidRequest, "the leader must be in the ISR, and the ISR among the replicas");
+    }
+    if order.standby.is_some_and(|standby| Some(standby) == order.leader || !order.isr.contains(&standby)) {
+        bail!(InvalidRequest, "the standby must be a follower in the ISR");
+    }
+    Ok(())
+}
+
+pub fn check_epochs(known: Option<&BucketState>, leader_epoch: Epoch, bucket_epoch: Option<Epoch>) -> Result<()> {
+    let Some(known) = known else { return Ok(()) };
+    if leader_epoch < known.leader_epoch {
+        bail!(FencedLeaderEpoch, "leader epoch {leader_epoch} is older than {}", known.leader_epoch);
+    }
+    if let Some(bucket_epoch) = bucket_epoch.filter(|epoch| *epoch < known.bucket_epoch) {
+        bail!(InvalidUpdateVersion, "bucket epoch {bucket_epoch} is older than {}", known.bucket_epoch);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::ErrorCode::*;
+
+    #[test]
+    fn orders_are_fenced() {
+        let state = |leader_epoch, bucket_epoch, leader| BucketState {
+            replicas: vec![1, 2],
+            isr: vec![1, 2],
+            leader: Some(leader),
+            leader_epoch,
+            bucket_epoch,
+            ..Default::default()
+        };
+        for (order, server, expected) in [
+            (state(4, 9, 1), 1, Some(FencedLeaderEpoch)),
+            (state(4, 9, 1), 3, Some(FencedLeaderEpoch)),
+            (state(5, 6, 1), 3, Some(UnknownTableOrBucket)),
+            (state(5, 6, 1), 1, Some(InvalidUpdateVersion)),
+            (state(5, 8, 2), 1, Some(FencedLeaderEpoch)),
+            (state(6, 8, 7), 1, Some(InvalidRequest)),
+            (state(5, 7, 1), 1, None),
+            (state(6, 8, 2), 1, None),
+        ] {
+            let verdict = check_order(Some(&state(5, 7, 1)), &order, server);
+            assert_eq!(verdict.err().map(|error| error.code), expected, "{order:?}");
+        }
+    }
+}

@@ -1,0 +1,115 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crate::model::{Result, error};
+
+/// Divides `memory.budget`. The remaining 40% is for what cannot be metered: open RocksDB
+/// instances, compactions, network buffers and the allocator's slack.
+pub struct MemoryBudget {
+    pub total_bytes: usize,
+    /// The block cache, to which memtables are charged too.
+    pub cache_bytes: usize,
+    pub memtable_bytes: usize,
+    /// Writes from their arrival until they are applied.
+    pub writes: Pool,
+    /// Read requests and their replies.
+    pub reads: Pool,
+}
+
+impl MemoryBudget {
+    pub fn new(total_bytes: usize) -> Self {
+        let percent = |share| total_bytes / 100 * share;
+        Self {
+            total_bytes,
+            cache_bytes: percent(40),
+            memtable_bytes: percent(20),
+            writes: Pool::new("writes", percent(12)),
+            reads: Pool::new("reads", percent(8)),
+        }
+    }
+
+    /// What one bucket may hold in pending writes, so that a stuck one cannot starve the rest.
+    pub fn pending_bytes_per_bucket(&self) -> usize {
+        (self.writes.0.limit / 8).min(64 << 20)
+    }
+
+    /// Half of the cgroup's limit or of the machine's memory.
+    pub fn default_bytes() -> usize {
+        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+        let machine = read("/proc/meminfo").split_whitespace().nth(1).and_then(|kib| kib.parse::<usize>().ok());
+        let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+        let limits = limits.into_iter().filter_map(|path| read(path).trim().parse().ok());
+        limits.fold(machine.map_or(4 << 30, |kib| kib << 10), usize::min) / 2
+    }
+}
+
+#[derive(Clone)]
+pub struct Pool(Arc<PoolState>);
+
+struct PoolState {
+    name: &'static str,
+    limit: usize,
+    used: AtomicUsize,
+}
+
+impl Pool {
+    fn new(name: &'static str, limit: usize) -> Self {
+        Self(Arc::new(PoolState { name, limit, used: AtomicUsize::new(0) }))
+    }
+
+    pub fn try_acquire(&self, bytes: usize) -> Result<Permit> {
+        let mut permit = Permit { pool: self.clone(), bytes: 0 };
+        permit.try_resize(bytes)?;
+        Ok(permit)
+    }
+
+    pub fn used_bytes(&self) -> usize {
+        self.0.used.load(Relaxed)
+    }
+}
+
+/// Gives its bytes back when dropped.
+pub struct Permit {
+    pool: Pool,
+    bytes: usize,
+}
+
+impl Permit {
+    /// A request larger than the whole pool is let through when it is nearly alone, or it would never be.
+    pub fn try_resize(&mut self, bytes: usize) -> Result<()> {
+        let PoolState { name, limit, used } = &*self.pool.0;
+        used.fetch_update(Relaxed, Relaxed, |used| {
+            let others = used - self.bytes;
+            (bytes <= self.bytes || others + bytes <= *limit || others <= limit / 16).then_some(others + bytes)
+        })
+        .map_err(|_| error!(Overloaded, "the server's memory for {name} is used up; try again shortly"))?;
+        self.bytes = bytes;
+        Ok(())
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.pool.0.used.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_pool_pushes_back_until_permits_return() {
+        let pool = Pool::new("writes", 100);
+        let mut first = pool.try_acquire(60).unwrap();
+        assert!(pool.try_acquire(50).is_err_and(|e| e.code.is_retriable()));
+        first.try_resize(50).unwrap();
+        let second = pool.try_acquire(50).unwrap();
+        assert!(first.try_resize(51).is_err());
+        drop((first, second));
+        assert_eq!(pool.used_bytes(), 0);
+        let oversized = pool.try_acquire(500).unwrap();
+        assert!(pool.try_acquire(1).is_err());
+        drop(oversized);
+    }
+}

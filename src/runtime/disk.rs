@@ -1,0 +1,103 @@
+//! Watches the data directory's disk for the two ways in which it stops working: filling up and
+//! hanging.
+//!
+//! Writes are refused well before the disk is full. In case something else fills it, a reserve
+//! file is given up, which leaves room to restart, to record a drop and to flush.
+
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use rustix::fs::{FallocateFlags, fallocate, statvfs};
+use tokio::sync::watch;
+
+use super::files;
+use crate::model::{Error, Result, bail, error};
+
+const PROBE_INTERVAL: Duration = Duration::from_millis(500);
+
+#[derive(Clone)]
+pub struct DiskSettings {
+    pub min_free_bytes: u64,
+    pub hang_timeout: Duration,
+}
+
+pub struct Disk {
+    dir: PathBuf,
+    settings: DiskSettings,
+    free_bytes: AtomicU64,
+    hung: watch::Sender<bool>,
+}
+
+impl Disk {
+    pub fn new(dir: &Path, settings: DiskSettings) -> Arc<Self> {
+        let disk = Self { dir: dir.into(), settings, free_bytes: AtomicU64::new(0), hung: watch::Sender::new(false) };
+        disk.measure();
+        Arc::new(disk)
+    }
+
+    pub async fn watch(self: Arc<Self>) {
+        loop {
+            let disk = self.clone();
+            let mut probe = tokio::task::spawn_blocking(move || disk.probe());
+            if tokio::time::timeout(self.settings.hang_timeout, &mut probe).await.is_err() {
+                tracing::error!("the disk has hung; this server gives up its session until it answers");
+                self.hung.send_replace(true);
+                let _ = probe.await;
+                self.hung.send_replace(false);
+            }
+            tokio::time::sleep(PROBE_INTERVAL).await;
+        }
+    }
+
+    fn probe(&self) {
+        self.measure();
+        // Only the time matters here. Failures are met by whoever really writes.
+        let file = OpenOptions::new().create(true).write(true).truncate(false).open(self.dir.join("probe"));
+        let _ = file.and_then(|file| file.write_all_at(b"x", 0).and_then(|()| file.sync_data()));
+    }
+
+    /// Also takes or gives up the reserve.
+    pub fn measure(&self) {
+        let free = || statvfs(&self.dir).map_or(u64::MAX, |stats| stats.f_bavail.saturating_mul(stats.f_frsize));
+        let (reserve, reserve_bytes) = (self.dir.join("reserve"), (self.settings.min_free_bytes / 4).min(32 << 20));
+        if free() < reserve_bytes {
+            let _ = files::remove(&reserve);
+        } else if !reserve.exists() && free() > self.settings.min_free_bytes {
+            // A file system that cannot preallocate goes without a reserve.
+            let _ = File::create(&reserve).map(|file| fallocate(&file, FallocateFlags::empty(), 0, reserve_bytes));
+        }
+        self.free_bytes.store(free(), Relaxed);
+    }
+
+    pub fn free_bytes(&self) -> u64 {
+        self.free_bytes.load(Relaxed)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.free_bytes() < self.settings.min_free_bytes
+    }
+
+    /// Counts the bytes at once, since a fast writer can go a long way between two measurements.
+    pub fn admit(&self, bytes: usize) -> Result<()> {
+        if self.is_full() {
+            let limit = bytesize::ByteSize(self.settings.min_free_bytes);
+            bail!(DiskFull, "the server's disk has less than {limit} free; writes resume when space is freed");
+        }
+        let _ = self.free_bytes.fetch_update(Relaxed, Relaxed, |free| Some(free.saturating_sub(bytes as u64)));
+        Ok(())
+    }
+
+    pub fn is_hung(&self) -> bool {
+        *self.hung.borrow()
+    }
+
+    /// Resolves once the disk hangs, with the error for whoever was waiting on it.
+    pub async fn hung(&self) -> Error {
+        let _ = self.hung.subscribe().wait_for(|hung| *hung).await;
+        error!(Unavailable, "the server's disk has hung")
+    }
+}

@@ -1,0 +1,18 @@
+//! What every part of a node shares: memory, worker threads, the data directory and its disk.
+
+mod budget;
+mod data_dir;
+mod disk;
+pub mod files;
+mod workers;
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+pub use budget::{MemoryBudget, Permit};
+pub use data_dir::{DataDir, FORMAT_VERSION, Role};
+pub use disk::{Disk, DiskSettings};
+pub use workers::Workers;
+
+pub fn now_ms() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_millis() as i64)
+}
