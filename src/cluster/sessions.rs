@@ -4,22 +4,28 @@ use super::{Bucket, ClusterState, Registration};
 use crate::model::{BucketId, NodeId, Result, SessionId, bail};
 
 impl ClusterState {
-    pub(super) fn register(&mut self, registration: Registration) -> Result<SessionId> {
+    /// Says whether the server comes with another disk than last time.
+    pub fn check_registration(&self, registration: &Registration) -> Result<bool> {
         let id = registration.server;
         if registration.format_version < self.format_level {
             bail!(UnsupportedVersion, "the cluster uses format {}; upgrade server {id}", self.format_level);
         }
-        let known = self.servers.get(&id);
-        let new_disk = known.is_some_and(|known| known.registration.directory_id != registration.directory_id);
-        if let Some((known, session)) = known.zip(self.session(id)) {
-            // The lock on a directory proves that its last process is gone. Another directory proves nothing.
-            if new_disk {
+        // The lock on a directory proves that its last process is gone. Another directory proves nothing.
+        match self.servers.get(&id).filter(|known| known.registration.directory_id != registration.directory_id) {
+            Some(known) if known.session.is_some() => {
                 bail!(
                     DuplicateServer,
                     "server {id} is live at {} with another data directory",
                     known.registration.address
-                );
+                )
             }
+            known => Ok(known.is_some()),
+        }
+    }
+
+    pub(super) fn register(&mut self, registration: Registration) -> Result<SessionId> {
+        let (id, new_disk) = (registration.server, self.check_registration(&registration)?);
+        if let Some(session) = self.session(id) {
             self.end_sessions(&[(id, session)]);
         }
         let (session, may_have_lost_writes) = (self.next_id(), registration.may_have_lost_writes);

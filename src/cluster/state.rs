@@ -23,6 +23,8 @@ pub struct ClusterState {
     /// Raised by each restore. It forms the high bits of every epoch and id.
     pub generation: u32,
     pub coordinator_epoch: Epoch,
+    /// Counts commands, so that two copies can be told apart.
+    pub version: u64,
     pub(super) last_id: u64,
     /// Ids that a lost quorum may have given out after its last backup. Their data is left alone.
     pub(super) unknown_ids: Vec<Range<u64>>,
@@ -89,8 +91,9 @@ impl ClusterState {
         self
     }
 
-    /// A command that fails changes nothing.
+    /// A command that fails changes nothing but the version.
     pub fn apply(&mut self, command: Command) -> Result<Outcome> {
+        self.version += 1;
         match command {
             Command::Activate => self.coordinator_epoch += 1,
             Command::Found(first) if self.cluster_id.is_empty() => *self = *first,

@@ -24,7 +24,7 @@ pub use reader::LogRead;
 pub use summary::LogSummary;
 pub use writers::Writers;
 
-use crate::model::{IoContext, Offset, Result, bail};
+use crate::model::{Epoch, IoContext, Offset, Result, bail};
 use crate::record::ChangeBatch;
 use crate::runtime::files;
 
@@ -48,6 +48,21 @@ pub struct Log {
     summary: LogSummary,
 }
 
+/// Enough of a log to tell whether some copy of its rows can be continued from it.
+#[derive(Clone)]
+pub struct Outline {
+    pub start: Offset,
+    pub end: Offset,
+    epochs: EpochHistory,
+}
+
+impl Outline {
+    /// Whether this log goes on from a batch of `epoch` that ended at `offset`.
+    pub fn continues(&self, offset: Offset, epoch: Epoch) -> bool {
+        (self.start..=self.end).contains(&offset) && self.epochs.ending_at(offset).is_none_or(|own| own == epoch)
+    }
+}
+
 fn file_path(dir: &Path, base: Offset, extension: &str) -> PathBuf {
     dir.join(format!("{base:020}.{extension}"))
 }
@@ -59,6 +74,10 @@ impl Log {
 
     pub fn end(&self) -> Offset {
         self.summary.end
+    }
+
+    pub fn outline(&self) -> Outline {
+        Outline { start: self.start(), end: self.end(), epochs: self.summary.epochs.clone() }
     }
 
     pub fn summary(&self) -> &LogSummary {
@@ -133,7 +152,10 @@ impl Log {
             Some(sealed) => (sealed.base, sealed.extent.size_bytes, None),
             None => (self.base, self.size_bytes, Some((self.file.clone(), self.index.position(seek)))),
         };
-        LogRead { path: file_path(&self.dir, base, "segment"), size_bytes, active, seek, end }
+        let later_bytes = self.sealed.iter().skip(segment + 1).map(|sealed| sealed.extent.size_bytes).sum::<u64>();
+        let backlog_bytes =
+            active.as_ref().map_or(later_bytes + self.size_bytes, |(_, position)| size_bytes - position);
+        LogRead { backlog_bytes, path: file_path(&self.dir, base, "segment"), size_bytes, active, seek, end }
     }
 
     /// Seals the last segment if it has begun to expire, so that a quiet log can be trimmed too.
@@ -144,6 +166,10 @@ impl Log {
         }
         let expired = self.sealed.iter().take_while(|segment| segment.extent.last_time_ms < time_ms);
         Ok(expired.last().map_or(self.start(), |segment| segment.extent.end))
+    }
+
+    pub fn can_trim(&self, offset: Offset) -> bool {
+        self.sealed.first().is_some_and(|segment| segment.extent.end <= offset)
     }
 
     /// Forgets the segments that lie wholly below `offset`. The blocking work deletes them, oldest

@@ -63,6 +63,8 @@ pub struct LogRead {
     pub(super) size_bytes: u64,
     /// The open file and the position to start at, if this is the segment being written.
     pub(super) active: Option<(Arc<File>, u64)>,
+    /// A lower bound, roughly, on the log that lies after the position sought.
+    pub backlog_bytes: u64,
     pub(super) seek: Seek,
     pub(super) end: Offset,
 }
@@ -70,7 +72,7 @@ pub struct LogRead {
 impl LogRead {
     /// Whether the read is of freshly written bytes, which are in the page cache.
     pub fn is_near_tail(&self) -> bool {
-        self.active.as_ref().is_some_and(|(_, position)| self.size_bytes - position <= 4 << 20)
+        self.active.is_some() && self.backlog_bytes <= 4 << 20
     }
 
     /// Whole batches from the one sought, until `max_bytes` is reached: at least one, if any.

@@ -19,7 +19,7 @@ pub use errors::{Error, ErrorCode, Result};
 pub(crate) use errors::{IoContext, bail, error};
 pub use ids::{BucketId, Epoch, NodeId, Offset, PartitionId, SessionId, TableId, TablePath};
 pub use options::{Aggregate, DeleteBehavior, MergeEngine, TableOptions, nearest};
-pub use schema::Schema;
+pub use schema::{Schema, position};
 pub use table::{Table, TableDescriptor};
 pub use value::Value;
 

@@ -51,7 +51,7 @@ impl Schema {
     }
 }
 
-pub(super) fn position(fields: &[Field], name: &str) -> Result<usize> {
+pub fn position(fields: &[Field], name: &str) -> Result<usize> {
     match fields.iter().position(|field| field.name == name) {
         Some(position) => Ok(position),
         None => {

@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::text::quote;
-use super::{Error, ErrorCode, Field, Result, Schema, TableId, TableOptions, TablePath, TypeKind, bail, limits};
+use super::{Error, ErrorCode, Field, Result, Schema, TableId, TableOptions, TablePath, TypeKind, Value, bail, limits};
 
 /// A table as its creator describes it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,6 +100,16 @@ impl Table {
 
     pub fn is_partitioned(&self) -> bool {
         !self.partition_key.is_empty()
+    }
+
+    /// The values of the key `columns`, which must be exactly the cells that are given.
+    pub fn pick_key(&self, columns: &[usize], mut cells: Vec<Option<Value>>) -> Result<Vec<Value>> {
+        let key: Option<Vec<_>> = columns.iter().map(|column| cells[*column].take()).collect();
+        let Some(key) = key.filter(|_| cells.iter().all(Option::is_none)) else {
+            let names: Vec<_> = columns.iter().map(|column| quote(&self.columns()[*column].name)).collect();
+            bail!(InvalidRecord, "a key of {} is exactly the columns {}", self.path, names.join(", "));
+        };
+        Ok(key)
     }
 
     pub fn check_schema_id(&self, schema_id: u16) -> Result<()> {

@@ -107,6 +107,13 @@ impl ChangeBatch {
         std::iter::from_fn(|| (!bytes.is_empty()).then(|| Self::take(&mut bytes))).collect()
     }
 
+    pub fn join(batches: &[Self]) -> Bytes {
+        match batches {
+            [only] => only.bytes.clone(),
+            _ => batches.iter().map(|batch| &batch.bytes[..]).collect::<Vec<_>>().concat().into(),
+        }
+    }
+
     pub fn records(&self) -> impl Iterator<Item = Result<ChangeRecord<'_>>> {
         let mut cursor = Cursor::new(&self.bytes[self.header.records_start..]);
         (0..self.header.count).map(move |_| {

@@ -10,7 +10,7 @@ mod slots;
 #[cfg(test)]
 mod vectors_test;
 
-pub use change_batch::{BatchHeader, ChangeBatch, ChangeBatchBuilder, Op};
+pub use change_batch::{BatchHeader, ChangeBatch, ChangeBatchBuilder, ChangeRecord, Op};
 pub use cursor::Cursor;
 pub use key::{KeyEncoder, supports_prefix_lookup};
 pub use kv_batch::{KvBatch, KvBatchBuilder, KvRecord, WriterSequence};

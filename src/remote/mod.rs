@@ -30,6 +30,9 @@ pub struct Remote {
     operator: Operator,
     /// Set for a folder, whose directories need syncing too.
     folder: Option<PathBuf>,
+    /// Lets a test hold up reads: each is announced, and goes on when the sender is used or dropped.
+    #[cfg(test)]
+    pub gate: Option<tokio::sync::mpsc::UnboundedSender<(String, tokio::sync::oneshot::Sender<()>)>>,
 }
 
 /// What identifies a file's contents.
@@ -67,7 +70,12 @@ impl Remote {
         let retries = RetryLayer::new().with_min_delay(Duration::from_millis(100)).with_max_times(2);
         let timeouts =
             TimeoutLayer::new().with_timeout(Duration::from_secs(30)).with_io_timeout(Duration::from_secs(60));
-        Ok(Self { operator: operator.layer(timeouts).layer(retries), folder })
+        Ok(Self {
+            operator: operator.layer(timeouts).layer(retries),
+            folder,
+            #[cfg(test)]
+            gate: None,
+        })
     }
 
     /// Writes and deletes a file. `Unavailable` means that the storage did not answer; any other
@@ -90,6 +98,12 @@ impl Remote {
     }
 
     pub async fn read_json<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        #[cfg(test)]
+        if let Some(gate) = &self.gate {
+            let (release, released) = tokio::sync::oneshot::channel();
+            let _ = gate.send((path.into(), release));
+            let _ = released.await;
+        }
         match self.operator.read(path).await {
             Ok(json) => serde_json::from_slice(&json.to_bytes())
                 .map_err(|cause| error!(Damaged, "remote file {path} cannot be read: {cause}")),

@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::model::{Result, error};
 
-/// Divides `memory.budget`. The remaining 40% is for what cannot be metered: open RocksDB
+/// Divides `memory.budget`. The remaining 32% is for what cannot be metered: open RocksDB
 /// instances, compactions, network buffers and the allocator's slack.
 pub struct MemoryBudget {
     pub total_bytes: usize,
@@ -14,6 +14,8 @@ pub struct MemoryBudget {
     pub writes: Pool,
     /// Read requests and their replies.
     pub reads: Pool,
+    /// Requests that this server routes for its caller. They wait on the other two, so they cannot share with them.
+    pub routed: Pool,
 }
 
 impl MemoryBudget {
@@ -25,6 +27,7 @@ impl MemoryBudget {
             memtable_bytes: percent(20),
             writes: Pool::new("writes", percent(12)),
             reads: Pool::new("reads", percent(8)),
+            routed: Pool::new("routed requests", percent(8)),
         }
     }
 

@@ -82,8 +82,9 @@ impl Disk {
     }
 
     /// Counts the bytes at once, since a fast writer can go a long way between two measurements.
-    pub fn admit(&self, bytes: usize) -> Result<()> {
-        if self.is_full() {
+    /// Followers get more room, so that they can store whatever a leader as full as they are has taken.
+    pub fn admit(&self, bytes: usize, as_follower: bool) -> Result<()> {
+        if self.free_bytes() < self.settings.min_free_bytes >> u32::from(as_follower) {
             let limit = bytesize::ByteSize(self.settings.min_free_bytes);
             bail!(DiskFull, "the server's disk has less than {limit} free; writes resume when space is freed");
         }

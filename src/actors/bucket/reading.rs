@@ -1,0 +1,213 @@
+//! Linearizable reads. A leader answers once its high watermark has reached its epoch's start, and
+//! then only under its lease or after everyone who could have replaced it has confirmed its epoch.
+
+use std::sync::Weak;
+use std::time::{Duration, Instant};
+
+use actix::Context;
+use bytes::{Bytes, BytesMut};
+use futures::future::try_join_all;
+use tokio::sync::Notify;
+
+use super::{Bucket, Role};
+use crate::actors::{Reply, answer};
+use crate::client::transport::within;
+use crate::kv::TabletReader;
+use crate::log::LogRead;
+use crate::model::{Error, ErrorCode, NodeId, Offset, Result, bail, error, limits};
+use crate::proto::{ConfirmEpochRequest, replication_client::ReplicationClient};
+use crate::runtime::Permit;
+
+const CONFIRM_PATIENCE: Duration = Duration::from_secs(1);
+
+pub enum Read {
+    /// A missing row is empty. The permit comes back, grown to the size of the values.
+    Lookup {
+        keys: Vec<Bytes>,
+        permit: Permit,
+        reply: Reply<(Vec<Bytes>, Permit)>,
+    },
+    Rows(Reply<RowsView>),
+    /// If there is nothing at `offset` yet, `sleeper` is woken when there may be.
+    Changes {
+        offset: Offset,
+        sleeper: Weak<Notify>,
+        reply: Reply<LogView>,
+    },
+    Offsets {
+        time_ms: Option<i64>,
+        reply: Reply<LogView>,
+    },
+}
+
+/// For reads that are too slow for the actor. They see the committed rows of now or later.
+pub struct RowsView {
+    pub reader: TabletReader,
+    /// `None` if it takes a scan to know.
+    pub count: Option<u64>,
+    pub term: u64,
+}
+
+pub struct LogView {
+    pub read: Option<LogRead>,
+    pub log_start: Offset,
+    pub high_watermark: Offset,
+    pub term: u64,
+}
+
+impl Read {
+    fn refuse(self, error: &Error) {
+        match self {
+            Read::Lookup { reply, .. } => answer(reply, Err(error.clone())),
+            Read::Rows(reply) => answer(reply, Err(error.clone())),
+            Read::Changes { reply, .. } | Read::Offsets { reply, .. } => answer(reply, Err(error.clone())),
+        }
+    }
+
+    fn is_abandoned(&self) -> bool {
+        match self {
+            Read::Lookup { reply, .. } => reply.is_closed(),
+            Read::Rows(reply) => reply.is_closed(),
+            Read::Changes { reply, .. } | Read::Offsets { reply, .. } => reply.is_closed(),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct ReadGate {
+    /// Waiting for the high watermark.
+    deferred: Vec<Read>,
+    /// Waiting for the next round of confirmations, which must begin after they arrived.
+    unconfirmed: Vec<Read>,
+    confirming: bool,
+}
+
+impl ReadGate {
+    pub fn refuse_all(&mut self, error: &Error) {
+        self.deferred.drain(..).chain(self.unconfirmed.drain(..)).for_each(|read| read.refuse(error));
+    }
+
+    pub fn forget_abandoned(&mut self) {
+        self.deferred.retain(|read| !read.is_abandoned());
+    }
+}
+
+impl Bucket {
+    pub(super) fn on_read(&mut self, read: Read, ctx: &mut Context<Self>) {
+        let (true, Role::Leading(leader), Some(order)) = (self.is_serving(), &mut self.role, &self.order) else {
+            return read.refuse(&self.not_leader());
+        };
+        let too_few = || {
+            error!(
+                NotEnoughReplicas,
+                "too few replicas of bucket {} are in sync to be sure of its rows", self.id.bucket
+            )
+        };
+        if self.high_watermark < leader.rules.epoch_start() {
+            return if order.below_min_in_sync() { read.refuse(&too_few()) } else { leader.gate.deferred.push(read) };
+        }
+        if self.host.lease.borrow().covers(order.leader_session, Instant::now()) {
+            return self.serve(read, ctx);
+        }
+        match leader.rules.rivals() {
+            None => read.refuse(&too_few()),
+            Some(rivals) if rivals.is_empty() => self.serve(read, ctx),
+            Some(_) if leader.gate.confirming => leader.gate.unconfirmed.push(read),
+            Some(rivals) => self.confirm(vec![read], rivals, ctx),
+        }
+    }
+
+    pub(super) fn release_deferred_reads(&mut self, ctx: &mut Context<Self>) {
+        if let (Role::Leading(leader), Some(order)) = (&mut self.role, &self.order)
+            && (self.high_watermark >= leader.rules.epoch_start() || order.below_min_in_sync())
+        {
+            std::mem::take(&mut leader.gate.deferred).into_iter().for_each(|read| self.on_read(read, ctx));
+        }
+    }
+
+    fn confirm(&mut self, reads: Vec<Read>, rivals: Vec<NodeId>, ctx: &mut Context<Self>) {
+        let (Role::Leading(leader), Some(order)) = (&mut self.role, &self.order) else { return };
+        leader.gate.confirming = true;
+        let confirm = |follower_id| {
+            let (cluster_id, channel) = (self.host.dir.cluster_id(), self.host.peer(follower_id));
+            let request = ConfirmEpochRequest {
+                cluster_id,
+                follower_id,
+                bucket: self.id.into(),
+                leader_epoch: order.leader_epoch,
+            };
+            async move { within(CONFIRM_PATIENCE, ReplicationClient::new(channel?).confirm_epoch(request)).await }
+        };
+        let (round, term) = (try_join_all(rivals.into_iter().map(confirm)), self.term);
+        self.after(ctx, round, move |this, confirmed, ctx| {
+            let unsure = |cause| {
+                error!(NotLeaderOrFollower, "server {} cannot confirm that it still leads: {cause}", this.host.id)
+            };
+            let refusal = if term == this.term { confirmed.err().map(unsure) } else { Some(this.not_leader()) };
+            for read in reads {
+                match &refusal {
+                    Some(refusal) => read.refuse(refusal),
+                    None => this.serve(read, ctx),
+                }
+            }
+            if let (Role::Leading(leader), true) = (&mut this.role, term == this.term) {
+                leader.gate.confirming = false;
+                match (std::mem::take(&mut leader.gate.unconfirmed), leader.rules.rivals()) {
+                    (next, Some(rivals)) if !next.is_empty() => this.confirm(next, rivals, ctx),
+                    (next, _) => next.into_iter().for_each(|read| this.on_read(read, ctx)),
+                }
+            }
+        });
+    }
+
+    fn serve(&mut self, read: Read, ctx: &mut Context<Self>) {
+        let (Role::Leading(leader), Some(table), Some(log), Some(tablet)) =
+            (&mut self.role, &self.table, &self.storage.log, &self.rows.tablet)
+        else {
+            return read.refuse(&self.not_leader());
+        };
+        let (high_watermark, term) = (self.high_watermark, self.term);
+        let view = |read| LogView { read, log_start: log.start(), high_watermark, term };
+        match read {
+            Read::Lookup { keys, mut permit, reply } => {
+                let values = look_up(tablet.reader(), &keys, &mut permit);
+                if let Some(damage) = values.as_ref().err().filter(|error| error.code == ErrorCode::Damaged) {
+                    self.on_rows_damage(damage.clone(), ctx);
+                }
+                answer(reply, values.map(|values| (values, permit)));
+            }
+            Read::Rows(reply) => {
+                let count = table.options.full_image.then_some(tablet.applied().rows);
+                answer(reply, Ok(RowsView { reader: tablet.reader().clone(), count, term }));
+            }
+            Read::Changes { offset, sleeper, reply } => {
+                if offset >= high_watermark {
+                    leader.sleepers.push(sleeper);
+                }
+                answer(reply, log.read(offset, high_watermark).map(view));
+            }
+            Read::Offsets { time_ms, reply } => {
+                answer(reply, Ok(view(time_ms.map(|time_ms| log.read_from_time(time_ms, high_watermark)))))
+            }
+        }
+    }
+}
+
+fn look_up(tablet: &TabletReader, keys: &[Bytes], permit: &mut Permit) -> Result<Vec<Bytes>> {
+    let (mut values, mut total_bytes) = (Vec::with_capacity(keys.len()), 0);
+    for keys in keys.chunks(256) {
+        let found = tablet.get(keys.iter().map(|key| &key[..]))?;
+        let size_bytes = found.iter().flatten().map(|value| value.len()).sum();
+        total_bytes += size_bytes + 32 * keys.len();
+        if total_bytes > limits::REQUEST_BYTES {
+            bail!(TooLarge, "the rows take more than 100 MiB; look up fewer keys at once");
+        }
+        permit.try_resize(total_bytes)?;
+        let mut buffer = BytesMut::with_capacity(size_bytes);
+        for value in &found {
+            buffer.extend_from_slice(value.as_deref().unwrap_or_default());
+            values.push(buffer.split().freeze());
+        }
+    }
+    Ok(values)
+}

@@ -1,0 +1,216 @@
+//! The replica's tablet: loaded and kept up with the committed log for a standby or a coming
+//! leader, and closed for anyone else.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use actix::Context;
+use tokio_util::sync::CancellationToken;
+
+use super::restore::{Loaded, Restore};
+use super::{Bucket, Role};
+use crate::kv::Tablet;
+use crate::log::LogRead;
+use crate::model::{Error, ErrorCode, Offset, Result};
+use crate::record::ChangeBatch;
+
+const INLINE_REPLAY_BYTES: usize = 1 << 20;
+const REPLAY_BYTES: usize = 4 << 20;
+
+#[derive(Default)]
+pub(super) struct Rows {
+    /// `None` while it is closed, or away with a job.
+    pub tablet: Option<Tablet>,
+    away: bool,
+    load: Option<CancellationToken>,
+    /// Whether a load is for a promotion.
+    urgent: Arc<AtomicBool>,
+    /// Whether the open tablet is known to be continued by the log.
+    checked: bool,
+    /// The files on disk failed a checksum.
+    suspect: bool,
+    /// Only a tail is left to replay.
+    pub caught_up: bool,
+    /// How far the closed files reach, if known.
+    pub closed_at: Option<Offset>,
+    pub trouble: Option<Error>,
+    pub retry_at: Option<Instant>,
+    pub broken_snapshot: Option<u64>,
+}
+
+impl Rows {
+    pub fn is_busy(&self) -> bool {
+        self.away
+    }
+
+    pub fn cancel_load(&self) {
+        self.load.iter().for_each(CancellationToken::cancel);
+    }
+
+    /// The log has been cut or replaced.
+    pub fn recheck(&mut self) {
+        self.checked = false;
+    }
+
+    pub fn usable(&self) -> Option<&Tablet> {
+        self.tablet.as_ref().filter(|_| self.checked && !self.suspect)
+    }
+}
+
+impl Bucket {
+    pub(super) fn step_rows(&mut self, ctx: &mut Context<Self>) {
+        let promoting = matches!(&self.role, Role::Promoting(promotion) if promotion.log_is_final());
+        let wanted = promoting || self.is_standby();
+        // While nobody else leads, this replica may be the next to.
+        let unwanted =
+            !wanted && self.standing_order().is_some_and(|order| order.leader.is_some_and(|id| id != self.host.id));
+        self.rows.urgent.store(promoting, Relaxed);
+        if unwanted {
+            self.rows.cancel_load();
+            (self.rows.trouble, self.rows.broken_snapshot) = (None, None);
+        }
+        if self.rows.away || matches!(self.role, Role::Leading(_)) {
+            return;
+        }
+        if unwanted || (self.rows.suspect && self.rows.tablet.is_some()) {
+            return self.close_rows(ctx);
+        }
+        let Some(log) = self.storage.settled_log() else { return };
+        if let Some(applied) = self.rows.tablet.as_ref().map(Tablet::applied).filter(|_| !self.rows.checked) {
+            if !log.outline().continues(applied.offset, applied.epoch) {
+                return self.close_rows(ctx);
+            }
+            self.rows.checked = true;
+            self.high_watermark = self.high_watermark.max(applied.offset);
+            self.step_promotion(ctx);
+            return self.step_rows(ctx);
+        }
+        if wanted && self.rows.retry_at.is_none_or(|at| Instant::now() >= at) {
+            if self.rows.tablet.is_some() { self.catch_up(ctx) } else { self.load_rows(ctx) }
+        }
+    }
+
+    fn close_rows(&mut self, ctx: &mut Context<Self>) {
+        self.rows.caught_up = false;
+        if let Some(tablet) = self.rows.tablet.take() {
+            (self.rows.away, self.rows.closed_at) = (true, Some(tablet.applied().offset));
+            let close = self.host.loaders.run(move || tablet.close());
+            self.after(ctx, close, |this, (), _| this.rows.away = false);
+        }
+    }
+
+    /// Frees the space of a closed tablet that the log no longer continues, or that the disk needs.
+    pub(super) fn discard_closed_rows(&mut self, ctx: &mut Context<Self>) {
+        let (Some(log), Role::Following(_)) = (&self.storage.log, &self.role) else { return };
+        let useless = self.rows.closed_at.is_some_and(|offset| offset < log.start()) || self.host.disk.is_full();
+        let dir = self.host.bucket_dir(self.id).join("kv");
+        if useless && self.rows.tablet.is_none() && !self.rows.away && !self.is_standby() && dir.exists() {
+            (self.rows.away, self.rows.closed_at) = (true, None);
+            let remove = self.host.loaders.run(move || crate::runtime::files::remove(&dir));
+            self.after(ctx, remove, |this, _, _| this.rows.away = false);
+        }
+    }
+
+    fn load_rows(&mut self, ctx: &mut Context<Self>) {
+        let (Some(log), Some(order)) = (&self.storage.log, &self.order) else { return };
+        let token = CancellationToken::new();
+        let restore = Restore {
+            host: self.host.clone(),
+            id: self.id,
+            log: log.outline(),
+            snapshots: order.snapshots.clone(),
+            distrust_local: self.rows.suspect,
+            urgent: self.rows.urgent.clone(),
+            token: token.clone(),
+        };
+        (self.rows.away, self.rows.load) = (true, Some(token.clone()));
+        self.after(ctx, restore.run(), move |this, Loaded { tablet, broken_snapshot }, ctx| {
+            let rows = &mut this.rows;
+            (rows.away, rows.load, rows.broken_snapshot) = (false, None, broken_snapshot);
+            match tablet {
+                Ok(tablet) => {
+                    (rows.tablet, rows.checked, rows.suspect, rows.trouble) = (Some(tablet), false, false, None)
+                }
+                Err(_) if token.is_cancelled() => {}
+                Err(error) => this.on_rows_trouble(error, ctx),
+            }
+        });
+    }
+
+    /// A standby tries again and again. A promotion has only so many attempts.
+    fn on_rows_trouble(&mut self, error: Error, ctx: &mut Context<Self>) {
+        if self.rows.trouble.as_ref() != Some(&error) {
+            tracing::warn!(bucket = %self.id, "the rows cannot be recovered yet: {error}");
+        }
+        self.rows.trouble = Some(error.clone());
+        let pause = Duration::from_millis(if matches!(self.role, Role::Promoting(_)) { 100 } else { 1000 });
+        self.rows.retry_at = Some(Instant::now() + pause);
+        self.after(ctx, tokio::time::sleep(pause), |_, (), _| {});
+        self.on_failed_attempt(error, ctx);
+    }
+
+    pub(super) fn on_rows_damage(&mut self, error: Error, ctx: &mut Context<Self>) {
+        tracing::error!(bucket = %self.id, "the rows are damaged, and will be rebuilt: {error}");
+        self.rows.suspect = true;
+        if matches!(self.role, Role::Leading(_)) {
+            self.fail(error, ctx);
+        }
+        self.step(ctx);
+    }
+
+    /// How far the log may be applied.
+    pub(super) fn committed_end(&self) -> Offset {
+        self.high_watermark.min(self.stored_end())
+    }
+
+    fn catch_up(&mut self, ctx: &mut Context<Self>) {
+        let (end, heard) = (self.committed_end(), self.has_heard_from_leader());
+        let (Some(log), Some(tablet)) = (&self.storage.log, &mut self.rows.tablet) else { return };
+        let read = match log.read(tablet.applied().offset, end) {
+            Ok(Some(read)) => read,
+            Ok(None) => return self.rows.caught_up |= heard,
+            Err(_) => return self.close_rows(ctx),
+        };
+        if self.host.engine.is_over_budget() {
+            self.rows.retry_at = Some(Instant::now() + Duration::from_millis(50));
+            self.after(ctx, tokio::time::sleep(Duration::from_millis(50)), |_, (), _| {});
+            return;
+        }
+        self.rows.caught_up &= read.backlog_bytes <= 4 * REPLAY_BYTES as u64;
+        if self.rows.caught_up && read.is_near_tail() {
+            // A failure is met again, and dealt with, on the slow path.
+            let _ = read.run(INLINE_REPLAY_BYTES).and_then(|batches| tablet.apply(&batches, false));
+            if tablet.applied().offset >= end {
+                self.rows.trouble = None;
+                return self.step_promotion(ctx);
+            }
+            if let Ok(Some(rest)) = log.read(tablet.applied().offset, end) {
+                self.replay(rest, ctx);
+            }
+        } else {
+            self.replay(read, ctx);
+        }
+    }
+
+    fn replay(&mut self, read: LogRead, ctx: &mut Context<Self>) {
+        let Some(mut tablet) = self.rows.tablet.take() else { return };
+        self.rows.away = true;
+        let replay = self.host.loaders.run(move || {
+            let outcome: Result<Result<()>> =
+                read.run(REPLAY_BYTES).map(|batches: Vec<ChangeBatch>| tablet.apply(&batches, true));
+            (tablet, outcome)
+        });
+        self.after(ctx, replay, |this, (tablet, outcome), ctx| {
+            (this.rows.away, this.rows.tablet) = (false, Some(tablet));
+            match outcome {
+                Ok(Ok(())) => this.rows.trouble = None,
+                // The log was cut under the read, so what it met proves nothing.
+                Err(_) if !this.rows.checked || this.storage.settled_log().is_none() => {}
+                Err(error) if error.code == ErrorCode::Damaged => this.on_log_damage(error, ctx),
+                Ok(Err(error)) if error.code == ErrorCode::Damaged => this.on_rows_damage(error, ctx),
+                Err(error) | Ok(Err(error)) => this.on_rows_trouble(error, ctx),
+            }
+        });
+    }
+}

@@ -1,0 +1,119 @@
+//! The active coordinator's slow work, each kind in a loop of its own so that none holds up
+//! another, or an election.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::time::sleep;
+
+use super::link::Control;
+use crate::cluster::logs::{self, Survey};
+use crate::cluster::{ClusterState, Command};
+use crate::kv::snapshot;
+use crate::model::{BucketId, Epoch, ErrorCode, Result};
+use crate::quorum::{Quorum, backup};
+use crate::remote::Remote;
+
+const PAUSE: Duration = Duration::from_millis(500);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
+
+pub(super) async fn run(quorum: Arc<Quorum>, remote: Remote, epoch: Epoch, backup_interval: Duration) {
+    let (mut backed_up, mut collected) = (None, HashMap::new());
+    let backups = async {
+        loop {
+            let cluster = quorum.state();
+            let saved = if backed_up == Some(cluster.version) {
+                Ok(())
+            } else {
+                backup::save(&remote, &cluster).await.map(drop)
+            };
+            backed_up = saved.is_ok().then_some(cluster.version);
+            rest("the metadata backup", saved, backup_interval).await;
+        }
+    };
+    let deletions = async {
+        loop {
+            rest("deleting dropped data", delete_dropped(&quorum, &remote).await, PAUSE).await;
+            rest("deleting old snapshots", collect_snapshots(&quorum.state(), &remote, &mut collected).await, PAUSE)
+                .await;
+        }
+    };
+    let elections = async {
+        loop {
+            rest("finishing a quorum change", quorum.finish_change().await, Duration::ZERO).await;
+            rest("comparing logs", elect_by_logs(&quorum, epoch).await, PAUSE).await;
+        }
+    };
+    tokio::join!(backups, deletions, elections);
+}
+
+async fn rest(chore: &str, outcome: Result<()>, pause: Duration) {
+    if let Err(error) = &outcome {
+        tracing::warn!("{chore} failed, and will be tried again: {error}");
+    }
+    sleep(if outcome.is_ok() { pause } else { PAUSE_AFTER_FAILURE }).await;
+}
+
+async fn delete_dropped(quorum: &Quorum, remote: &Remote) -> Result<()> {
+    let prefixes: Vec<_> = quorum.state().garbage.iter().take(1024).cloned().collect();
+    for prefix in &prefixes {
+        remote.delete(prefix).await?;
+    }
+    if !prefixes.is_empty() {
+        quorum.propose(Command::Collected(prefixes)).await?;
+    }
+    Ok(())
+}
+
+/// `collected` holds each bucket's newest snapshot as of its last collection.
+async fn collect_snapshots(
+    cluster: &ClusterState,
+    remote: &Remote,
+    collected: &mut HashMap<BucketId, u64>,
+) -> Result<()> {
+    collected.retain(|id, _| cluster.buckets.contains_key(id));
+    for (id, bucket) in cluster.buckets.iter().filter(|(_, bucket)| bucket.has_orders()) {
+        let Some(newest) = bucket.state.snapshots.last().filter(|newest| collected.get(id) != Some(&newest.id)) else {
+            continue;
+        };
+        match snapshot::collect_garbage(remote, *id, &bucket.state.snapshots).await {
+            // Without a kept snapshot's manifest, nothing is known to be unused.
+            Err(error) if error.code != ErrorCode::Damaged => return Err(error),
+            _ => collected.insert(*id, newest.id),
+        };
+    }
+    Ok(())
+}
+
+/// What the live servers have on disk. One that does not answer is left out.
+pub(super) async fn survey(cluster: &ClusterState, epoch: Epoch) -> Survey {
+    let servers = cluster.live_servers();
+    let replies =
+        join_all(servers.iter().map(|server| async move { Control::new(cluster, server, epoch)?.describe().await }))
+            .await;
+    let mut survey = Survey::new();
+    for (server, replicas) in servers.iter().zip(replies) {
+        for (id, report, _) in replicas.into_iter().flatten() {
+            survey.entry(id).or_default().insert(server.id, report);
+        }
+    }
+    survey
+}
+
+async fn elect_by_logs(quorum: &Quorum, epoch: Epoch) -> Result<()> {
+    let cluster = quorum.state();
+    let waiting: Vec<_> = cluster.buckets.iter().filter(|(_, bucket)| bucket.awaits_logs()).collect();
+    if waiting.is_empty() {
+        return Ok(());
+    }
+    let survey = survey(&cluster, epoch).await;
+    let choices = waiting
+        .into_iter()
+        .filter_map(|(id, bucket)| Some((*id, bucket.state.bucket_epoch, logs::safe_choice(bucket, survey.get(id)?)?)));
+    match choices.collect::<Vec<_>>() {
+        choices if choices.is_empty() => Ok(()),
+        choices => quorum.propose(Command::Buckets(choices)).await.map(drop),
+    }
+}

@@ -1,0 +1,151 @@
+//! What servers and administrators ask of the coordinator.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::{Actor, Addr};
+use futures::future::join_all;
+
+use super::{Coordinator, CoordinatorSettings, Event, chores};
+use crate::actors::ask;
+use crate::actors::health::{self, HealthAggregator};
+use crate::client::transport;
+use crate::cluster::health::Health;
+use crate::cluster::{ClusterState, Command, Outcome, Registration, logs};
+use crate::model::{BucketId, Epoch, NodeId, ReplicaReport, Result, SessionId, TablePath, bail};
+use crate::quorum::{Quorum, backup};
+use crate::remote::Remote;
+
+/// A change to the catalogue waits this long for the servers to hear of it.
+const PROPAGATION_PATIENCE: Duration = Duration::from_millis(500);
+
+#[derive(Clone)]
+pub struct CoordinatorHandle {
+    pub quorum: Arc<Quorum>,
+    pub settings: CoordinatorSettings,
+    actor: Addr<Coordinator>,
+    health: Addr<HealthAggregator>,
+    remote: Remote,
+}
+
+impl CoordinatorHandle {
+    /// Must be called on an actix system.
+    pub fn start(quorum: Arc<Quorum>, remote: Remote, settings: CoordinatorSettings) -> Self {
+        let health = HealthAggregator::for_cluster(quorum.subscribe(), settings.leaders_return).start();
+        let coordinator = Coordinator {
+            quorum: quorum.clone(),
+            remote: remote.clone(),
+            health: health.clone(),
+            settings: settings.clone(),
+            office: None,
+            taking_office: false,
+            ticked_at: Instant::now(),
+        };
+        Self { quorum, settings, actor: coordinator.start(), health, remote }
+    }
+
+    /// The state as of some moment during the call. Only the active coordinator has it.
+    pub async fn current(&self) -> Result<Arc<ClusterState>> {
+        ask(&self.actor, Event::InOffice).await?;
+        self.quorum.confirm_leadership().await?;
+        Ok(self.quorum.state())
+    }
+
+    pub async fn execute(&self, command: Command) -> Result<Outcome> {
+        // Confirmed first, so that a command refused for want of a majority cannot take effect later.
+        self.current().await?;
+        self.quorum.propose(command).await
+    }
+
+    /// Returns once the servers route by the result, so the caller's next request meets it anywhere.
+    pub async fn change_catalogue(&self, command: Command) -> Result<Arc<ClusterState>> {
+        self.execute(command).await?;
+        let cluster = self.quorum.state();
+        let mut routed = ask(&self.actor, Event::RouteVersions).await.unwrap_or_default();
+        let heard = routed
+            .iter_mut()
+            .map(|routed| async { drop(routed.wait_for(|version| *version >= cluster.version).await) });
+        let _ = tokio::time::timeout(PROPAGATION_PATIENCE, join_all(heard)).await;
+        Ok(cluster)
+    }
+
+    pub async fn register(&self, cluster_id: &str, registration: Registration) -> Result<SessionId> {
+        self.quorum.dir.check_cluster(cluster_id)?;
+        transport::endpoint(&registration.address)?;
+        // Refused here first, so that a server which keeps trying does not fill the log.
+        self.current().await?.check_registration(&registration)?;
+        match self.quorum.propose(Command::Register(registration)).await? {
+            Outcome::Session(session) => Ok(session),
+            other => bail!(Internal, "registering gave {other:?}"),
+        }
+    }
+
+    /// Gives the coordinator epoch and the read lease. The session counts as heard from before
+    /// leadership is confirmed, so losing a majority for a while expires nobody.
+    pub async fn heartbeat(
+        &self,
+        server: NodeId,
+        session: SessionId,
+        reports: Vec<(BucketId, ReplicaReport)>,
+    ) -> Result<(Epoch, Duration)> {
+        let renewed = ask(&self.actor, |reply| Event::Heartbeat { server, session, reports, reply }).await;
+        let cluster = self.current().await?;
+        if renewed? != cluster.coordinator_epoch {
+            return Err(self.quorum.not_leader());
+        }
+        cluster.check_session(server, session)?;
+        Ok((cluster.coordinator_epoch, self.settings.session_timeout.mul_f64(0.8)))
+    }
+
+    /// The buckets that the server still leads although they have other replicas.
+    pub async fn controlled_shutdown(&self, server: NodeId, session: SessionId) -> Result<Vec<BucketId>> {
+        let cluster = self.current().await?;
+        cluster.check_session(server, session)?;
+        if !cluster.servers[&server].shutting_down {
+            self.quorum.propose(Command::BeginShutdown { server, session }).await?;
+        }
+        let cluster = self.quorum.state();
+        let remaining = cluster
+            .buckets
+            .iter()
+            .filter(|(_, bucket)| bucket.state.leader == Some(server) && bucket.state.replicas.len() > 1);
+        Ok(remaining.map(|(id, _)| *id).collect())
+    }
+
+    pub async fn health(&self) -> Result<Health> {
+        self.current().await?;
+        health::describe(&self.health).await
+    }
+
+    pub async fn backup(&self) -> Result<String> {
+        backup::save(&self.remote, &*self.current().await?).await
+    }
+
+    /// Says who would lead each leaderless bucket and what may be lost, and with `accept_loss` does it.
+    pub async fn force_election(&self, table: Option<TablePath>, accept_loss: bool) -> Result<Vec<String>> {
+        let cluster = self.current().await?;
+        let table = table.map(|path| cluster.table(&path).map(|entry| entry.table.id)).transpose()?;
+        let mut survey = chores::survey(&cluster, cluster.coordinator_epoch).await;
+        let (mut commands, mut outcomes) = (Vec::new(), Vec::new());
+        for (id, bucket) in cluster
+            .buckets
+            .iter()
+            .filter(|(id, b)| b.state.leader.is_none() && table.is_none_or(|table| id.table == table))
+        {
+            let Some((command, outcome)) = logs::forced_choice(&cluster, *id, &survey.remove(id).unwrap_or_default())
+            else {
+                bail!(InvalidReplicationFactor, "no server is live to lead {}", cluster.bucket_name(*id));
+            };
+            commands.push((*id, bucket.state.bucket_epoch, command));
+            outcomes.push(outcome);
+        }
+        if accept_loss && let Outcome::Each(results) = self.execute(Command::Buckets(commands)).await? {
+            for (outcome, refusal) in
+                outcomes.iter_mut().zip(results).filter_map(|(outcome, result)| Some((outcome, result.err()?)))
+            {
+                *outcome = format!("not done, because {refusal}: {outcome}");
+            }
+        }
+        Ok(outcomes)
+    }
+}

@@ -1,0 +1,267 @@
+//! A tablet server's dealings with its coordinator: registering, heartbeats and the read lease,
+//! ISR proposals, and leaving.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use super::bucket::Event;
+use super::health::HealthEvent;
+use super::host::Proposals;
+use super::{Host, ask};
+use crate::cluster::wire;
+use crate::model::{Error, ErrorCode, Result, SessionId};
+use crate::proto::adjust_isr_request::{Member, Proposal};
+use crate::proto::{self, coordinator_client::CoordinatorClient};
+use crate::replica::Lease;
+use crate::runtime::{FORMAT_VERSION, files};
+
+const HEARTBEAT_PATIENCE: Duration = Duration::from_millis(800);
+const PATIENCE: Duration = Duration::from_secs(3);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// Reports that come in a burst share a heartbeat.
+const REPORT_PAUSE: Duration = Duration::from_millis(5);
+/// A handover is given up when nothing has moved for this long, or after the second limit in all.
+const HANDOVER_LIMITS: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(8));
+
+macro_rules! call {
+    ($host:expr, $patience:expr, $method:ident, $request:expr) => {{
+        let request = &$request;
+        $host.coordinators.call($patience, move |channel| async move {
+            CoordinatorClient::new(channel).$method(Clone::clone(request)).await
+        })
+    }};
+}
+
+/// How a server introduces itself.
+#[derive(Clone, Default)]
+pub struct Profile {
+    pub address: String,
+    pub peer_address: String,
+    pub rack: String,
+}
+
+pub struct Session {
+    host: Arc<Host>,
+    profile: Profile,
+    process_id: String,
+    /// Rung when there is something to report.
+    bell: Arc<Notify>,
+    may_have_lost_writes: bool,
+}
+
+impl Session {
+    pub fn new(host: Arc<Host>, profile: Profile) -> Result<Self> {
+        let may_have_lost_writes = unsynced_marker(&host).exists();
+        if !host.settings.sync_always {
+            files::replace(&unsynced_marker(&host), b"")?;
+        }
+        let session = Self {
+            host,
+            profile,
+            process_id: uuid::Uuid::new_v4().to_string(),
+            bell: Arc::default(),
+            may_have_lost_writes,
+        };
+        session.publish(false);
+        Ok(session)
+    }
+
+    fn publish(&self, shutting_down: bool) {
+        let (Profile { address, rack, .. }, version) = (self.profile.clone(), env!("CARGO_PKG_VERSION").into());
+        let own = proto::TabletServerHealth {
+            server_id: self.host.id,
+            address,
+            rack,
+            version,
+            live: true,
+            shutting_down,
+            ..Default::default()
+        };
+        self.host.health.do_send(HealthEvent::Own(own, self.bell.clone()));
+    }
+
+    /// Keeps a session. It ends only if the cluster will never have this server.
+    pub async fn keep(&mut self) -> Error {
+        if self.host.coordinators.is_empty() {
+            return std::future::pending().await;
+        }
+        let (mut last_refusal, started) = (None, Instant::now());
+        loop {
+            match self.register().await {
+                Ok((session, interval)) => {
+                    tracing::info!(server = self.host.id, session, "registered");
+                    self.send_heartbeats(session, interval).await;
+                    tracing::warn!(server = self.host.id, session, "the session has lapsed");
+                    self.host.lease.send_replace(Lease::default());
+                }
+                Err(error)
+                    if matches!(error.code, ErrorCode::InconsistentClusterId | ErrorCode::UnsupportedVersion) =>
+                {
+                    return error;
+                }
+                Err(error) => {
+                    if started.elapsed() > PATIENCE && last_refusal.replace(error.code) != Some(error.code) {
+                        tracing::warn!("cannot register yet: {error}");
+                    }
+                    sleep(RETRY_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    async fn register(&mut self) -> Result<(SessionId, Duration)> {
+        let (host, Profile { address, peer_address, rack }) = (&self.host, self.profile.clone());
+        while host.disk.is_hung() {
+            sleep(RETRY_PAUSE).await;
+        }
+        let request = proto::RegisterRequest {
+            server_id: host.id,
+            cluster_id: host.dir.cluster_id(),
+            directory_id: host.dir.directory_id.to_string(),
+            process_id: self.process_id.clone(),
+            address,
+            peer_address,
+            rack,
+            version: env!("CARGO_PKG_VERSION").into(),
+            format_version: FORMAT_VERSION,
+            may_have_lost_writes: self.may_have_lost_writes,
+        };
+        let reply = call!(host, PATIENCE, register, request).await?;
+        host.dir.join_cluster(&reply.cluster_id)?;
+        if std::mem::take(&mut self.may_have_lost_writes) && host.settings.sync_always {
+            files::remove(&unsynced_marker(host))?;
+        }
+        host.lease.send_replace(Lease { session: reply.session_id, until: None });
+        let interval_ms = if reply.heartbeat_interval_ms == 0 { 500 } else { reply.heartbeat_interval_ms };
+        Ok((reply.session_id, Duration::from_millis(interval_ms.into())))
+    }
+
+    /// Returns when the coordinator says that the session is over.
+    async fn send_heartbeats(&self, session_id: SessionId, interval: Duration) {
+        let (host, mut told_epoch) = (&self.host, None);
+        loop {
+            // A server that cannot write must not keep its leaders.
+            if host.disk.is_hung() {
+                sleep(RETRY_PAUSE).await;
+                continue;
+            }
+            let all = told_epoch.is_none();
+            let reports = ask(&host.health, |reply| HealthEvent::TakeReports { all, reply }).await.unwrap_or_default();
+            let reports = reports.into_iter().map(|(id, report)| wire::report(id, report)).collect();
+            let request =
+                proto::HeartbeatRequest { server_id: host.id, session_id, reports, cluster_id: host.dir.cluster_id() };
+            let sent_at = Instant::now();
+            match call!(host, HEARTBEAT_PATIENCE, heartbeat, request).await {
+                Ok(reply) => {
+                    host.lease.send_modify(|lease| {
+                        lease.until = Some(sent_at + Duration::from_millis(reply.read_lease_ms.into()))
+                    });
+                    reply.coordinators.iter().for_each(|address| host.coordinators.learn(address));
+                    told_epoch = Some(reply.coordinator_epoch).filter(|epoch| all || told_epoch == Some(*epoch));
+                    if told_epoch.is_some() {
+                        let _ = timeout(interval.saturating_sub(sent_at.elapsed()), self.bell.notified()).await;
+                        sleep(REPORT_PAUSE.saturating_sub(sent_at.elapsed())).await;
+                    }
+                }
+                Err(error) if error.code == ErrorCode::UnknownSession => return,
+                Err(_) => {
+                    told_epoch = None;
+                    sleep(RETRY_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    /// Has the coordinator move this server's leaders away, while the heartbeats go on.
+    pub async fn hand_over(&self) {
+        let (host, session_id) = (&self.host, self.host.lease.borrow().session);
+        self.publish(true);
+        if session_id == 0 {
+            return;
+        }
+        let request = proto::ControlledShutdownRequest { server_id: host.id, session_id };
+        let (mut remaining, mut moved_at) = (usize::MAX, Instant::now());
+        let ask_until_done = async {
+            while remaining > 0 && moved_at.elapsed() < HANDOVER_LIMITS.0 {
+                match call!(host, HEARTBEAT_PATIENCE, controlled_shutdown, request).await {
+                    Ok(reply) if reply.remaining.len() < remaining => {
+                        (remaining, moved_at) = (reply.remaining.len(), Instant::now())
+                    }
+                    Err(error) if error.code == ErrorCode::UnknownSession => return,
+                    _ => {}
+                }
+                sleep(RETRY_PAUSE).await;
+            }
+        };
+        tokio::select! {
+            () = ask_until_done => {}
+            () = self.send_heartbeats(session_id, Duration::from_millis(200)) => {}
+            () = sleep(HANDOVER_LIMITS.1) => {}
+        }
+        if remaining > 0 {
+            tracing::warn!("stopping although not every leader could be handed over");
+        }
+    }
+
+    /// To be called once the replicas serve no more.
+    pub async fn end(&self) {
+        let session_id = self.host.lease.send_replace(Lease::default()).session;
+        let request = proto::EndSessionRequest { server_id: self.host.id, session_id };
+        if session_id != 0 {
+            let _ = call!(self.host, HEARTBEAT_PATIENCE, end_session, request).await;
+        }
+    }
+
+    /// To be called once every log is synced. An earlier crash that has yet to be reported is not forgotten.
+    pub fn mark_clean(&self) -> Result<()> {
+        if self.may_have_lost_writes { Ok(()) } else { files::remove(&unsynced_marker(&self.host)) }
+    }
+}
+
+/// Exists while acknowledged records may be only in the page cache.
+fn unsynced_marker(host: &Host) -> PathBuf {
+    host.dir.path.join("unsynced")
+}
+
+/// Sends leaders' ISR proposals, in batches and until they are answered.
+pub(super) async fn propose_isr_changes(host: Arc<Host>, mut proposed: Proposals) {
+    let mut waiting = Vec::new();
+    while proposed.recv_many(&mut waiting, 1024).await > 0 {
+        let results = loop {
+            let session_id = host.lease.borrow().session;
+            let proposal = |(id, proposal): &(_, crate::replica::Proposal)| Proposal {
+                bucket: crate::model::BucketId::into(*id),
+                leader_epoch: proposal.leader_epoch,
+                bucket_epoch: proposal.bucket_epoch,
+                isr: [(host.id, session_id)]
+                    .iter()
+                    .chain(&proposal.members)
+                    .map(|&(server_id, session_id)| Member { server_id, session_id })
+                    .collect(),
+                standby_replicas: proposal.standby.into_iter().collect(),
+            };
+            let (coordinator_epoch, proposals) =
+                (host.ledger.coordinator_epoch(), waiting.iter().map(proposal).collect());
+            let request = proto::AdjustIsrRequest { server_id: host.id, session_id, coordinator_epoch, proposals };
+            match call!(host, PATIENCE, adjust_isr, request).await {
+                Ok(reply) => break reply.results,
+                Err(_) if host.coordinators.is_empty() => break Vec::new(),
+                Err(_) => sleep(RETRY_PAUSE * 2).await,
+            }
+        };
+        for ((id, proposal), result) in waiting.drain(..).zip(results) {
+            if let (Err(Error { code: ErrorCode::IneligibleReplica, .. }), Some(bucket)) =
+                (wire::outcome(result.error), host.bucket(id))
+            {
+                bucket.do_send(Event::IsrRefused {
+                    leader_epoch: proposal.leader_epoch,
+                    bucket_epoch: proposal.bucket_epoch,
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! Databases, tables and partitions.
+
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::input::find_column;
+use super::{Output, key_value};
+use crate::client::Client;
+use crate::model::{Field, Result, Schema, TableDescriptor, TableOptions, bail};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Create, list, describe, alter or drop tables
+    #[command(subcommand)]
+    Table(TableCommand),
+    /// List, create or drop a table's partitions
+    #[command(subcommand)]
+    Partition(PartitionCommand),
+    /// List, create or drop databases
+    #[command(subcommand)]
+    Database(DatabaseCommand),
+}
+
+#[derive(Subcommand)]
+pub enum TableCommand {
+    /// Create a table
+    Create {
+        name: String,
+        #[command(flatten)]
+        shape: Shape,
+        /// Do nothing if it exists
+        #[arg(long)]
+        if_not_exists: bool,
+    },
+    /// List the tables of one database, or of all
+    List { database: Option<String> },
+    /// Show a table's columns, keys and options
+    Describe { name: String },
+    /// Change a table's replica count or options
+    Alter {
+        name: String,
+        /// How many copies of each bucket
+        #[arg(long, value_name = "N", required_unless_present = "option")]
+        replicas: Option<u32>,
+        /// A table option; may be repeated
+        #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+        option: Vec<(String, String)>,
+    },
+    /// Drop a table and delete its data
+    Drop {
+        name: String,
+        /// Do nothing if it is missing
+        #[arg(long)]
+        if_exists: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum PartitionCommand {
+    /// List a table's partitions
+    List { name: String },
+    /// Create a partition, named by its columns' values joined with $
+    Create { name: String, partition: String },
+    /// Drop a partition and delete its data
+    Drop { name: String, partition: String },
+}
+
+#[derive(Subcommand)]
+pub enum DatabaseCommand {
+    /// List the databases
+    List,
+    /// Create a database
+    Create { name: String },
+    /// Drop a database
+    Drop {
+        name: String,
+        /// Drop its tables too
+        #[arg(long)]
+        cascade: bool,
+    },
+}
+
+#[derive(Args, Clone)]
+pub struct Shape {
+    /// The columns, as in "id BIGINT, name STRING"
+    #[arg(long)]
+    pub columns: Option<String>,
+    /// The primary key's columns
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    pub key: Vec<String>,
+    /// The key columns that choose a row's bucket [default: all but the partition columns]
+    #[arg(long, value_name = "A", value_delimiter = ',')]
+    pub bucket_key: Vec<String>,
+    /// The key columns that choose a row's partition
+    #[arg(long, value_name = "C", value_delimiter = ',')]
+    pub partition_by: Vec<String>,
+    /// Buckets in each partition [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub buckets: Option<u32>,
+    /// How many copies of each bucket [default: 3; in dev, at most its servers]
+    #[arg(long, value_name = "N")]
+    pub replicas: Option<u32>,
+    /// A table option; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+    pub option: Vec<(String, String)>,
+    /// A note on the table
+    #[arg(long)]
+    pub comment: Option<String>,
+}
+
+fn options(option: &[(String, String)], replicas: Option<u32>) -> std::collections::BTreeMap<String, String> {
+    option
+        .iter()
+        .cloned()
+        .chain(replicas.map(|count| (TableOptions::REPLICATION_FACTOR.into(), count.to_string())))
+        .collect()
+}
+
+impl Shape {
+    /// Flags may spell a column in another case, or with `_` for a space.
+    pub fn descriptor(&self, columns: Vec<Field>) -> TableDescriptor {
+        let exact = |name: &str| {
+            find_column(&columns, name.trim()).map_or(name.trim(), |found| &columns[found].name).to_owned()
+        };
+        let [key, bucket_key, partition_key] = [&self.key, &self.bucket_key, &self.partition_by]
+            .map(|names| names.iter().map(|name| exact(name)).collect());
+        let option = |(key, value): (String, String)| match key
+            .strip_prefix("fields.")
+            .and_then(|rest| rest.strip_suffix(".agg"))
+        {
+            Some(column) => (format!("fields.{}.agg", exact(column)), value),
+            None => (key, value),
+        };
+        let options = options(&self.option, self.replicas).into_iter().map(option).collect();
+        let (bucket_count, comment) = (self.buckets.unwrap_or(0), self.comment.clone().unwrap_or_default());
+        TableDescriptor { schema: Schema::new(columns, key), partition_key, bucket_key, bucket_count, options, comment }
+    }
+
+    pub fn check_key(&self) -> Result<()> {
+        if self.key.is_empty() {
+            bail!(InvalidTable, "a new table needs --key, the columns that identify a row");
+        }
+        Ok(())
+    }
+}
+
+pub async fn run(command: Command, client: &Client, output: &mut Output) -> Result<()> {
+    let named = |names: Vec<String>| names.into_iter().map(|name| json!({"name": name}));
+    match command {
+        Command::Table(TableCommand::Create { name, shape, if_not_exists }) => {
+            let Some(columns) = &shape.columns else {
+                bail!(InvalidTable, "a table needs --columns, as in \"id BIGINT, name STRING\"")
+            };
+            shape.check_key()?;
+            client.create_table(&name, &shape.descriptor(Field::parse_list(columns)?), if_not_exists).await?;
+        }
+        Command::Table(TableCommand::List { database }) => {
+            output.records(named(client.list_tables(database.as_deref()).await?))
+        }
+        Command::Table(TableCommand::Describe { name }) => describe(&client.table(&name).await?.table, output),
+        Command::Table(TableCommand::Alter { name, replicas, option }) => {
+            client.alter_table(&name, options(&option, replicas)).await?
+        }
+        Command::Table(TableCommand::Drop { name, if_exists }) => client.drop_table(&name, if_exists).await?,
+        Command::Partition(PartitionCommand::List { name }) => {
+            output.records(
+                client
+                    .table(&name)
+                    .await?
+                    .list_partitions()
+                    .await?
+                    .into_iter()
+                    .map(|name| json!({"name": name, "state": "live"})),
+            );
+        }
+        Command::Partition(PartitionCommand::Create { name, partition }) => {
+            client.table(&name).await?.create_partition(&partition, false).await?
+        }
+        Command::Partition(PartitionCommand::Drop { name, partition }) => {
+            client.table(&name).await?.drop_partition(&partition, false).await?
+        }
+        Command::Database(DatabaseCommand::List) => output.records(named(client.list_databases().await?)),
+        Command::Database(DatabaseCommand::Create { name }) => client.create_database(&name, false).await?,
+        Command::Database(DatabaseCommand::Drop { name, cascade }) => {
+            client.drop_database(&name, false, cascade).await?
+        }
+    }
+    Ok(())
+}
+
+fn describe(table: &crate::model::Table, output: &mut Output) {
+    let TableDescriptor { schema, partition_key, bucket_key, bucket_count, options, comment } = &table.descriptor;
+    let column = |c: &Field| json!({"name": c.name, "type": c.data_type.kind.to_string(), "nullable": c.data_type.nullable, "comment": c.comment});
+    let columns: Vec<_> = schema.columns.iter().map(column).collect();
+    if output.json {
+        return output.line(json!({
+            "name": table.path.to_string(), "columns": columns, "key": schema.primary_key, "partition_by": partition_key,
+            "bucket_key": bucket_key, "buckets": bucket_count, "options": options, "comment": comment, "lake_path": null,
+        }));
+    }
+    output.line(format_args!("{}\n", table.path));
+    output.records(columns);
+    output.line("");
+    let facts = [
+        ("key", schema.primary_key.join(", ")),
+        ("partition by", partition_key.join(", ")),
+        ("bucket key", bucket_key.join(", ")),
+        ("buckets", bucket_count.to_string()),
+        ("comment", comment.clone()),
+    ];
+    let facts = facts
+        .iter()
+        .map(|(name, value)| (*name, value))
+        .chain(options.iter().map(|(name, value)| (name.as_str(), value)));
+    output.records(
+        facts.filter(|(_, value)| !value.is_empty()).map(|(name, value)| json!({"property": name, "value": value})),
+    );
+}

@@ -1,0 +1,132 @@
+//! The command line.
+
+mod bench;
+mod catalogue;
+mod input;
+mod load;
+mod nodes;
+mod operate;
+mod output;
+mod rows;
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+use tracing_subscriber::EnvFilter;
+
+use crate::client::Client;
+use crate::model::Result;
+use output::Output;
+
+/// A tablet server for primary-key tables with a changelog.
+///
+/// Exit status: 0 done; 1 the answer is no; 2 an error.
+#[derive(Parser)]
+#[command(name = "tabletd", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Client options")]
+struct ClientArgs {
+    /// Any nodes of the cluster
+    #[arg(
+        long,
+        global = true,
+        env = "TABLETD_ENDPOINT",
+        value_name = "ADDR,...",
+        value_delimiter = ',',
+        default_value = "127.0.0.1:9120"
+    )]
+    endpoint: Vec<String>,
+    /// Print one JSON object per line
+    #[arg(long, global = true)]
+    json: bool,
+    /// How long each request may take, retries included
+    #[arg(long, global = true, value_name = "DURATION", default_value = "30s", value_parser = duration)]
+    timeout: Duration,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Node(nodes::Command),
+    #[command(flatten)]
+    Catalogue(catalogue::Command),
+    /// Load a CSV, TSV, JSON Lines or Parquet file, creating the table if it is missing
+    Load(Box<load::LoadArgs>),
+    #[command(flatten)]
+    Rows(rows::Command),
+    #[command(flatten)]
+    Operate(operate::Command),
+    /// Measure upserts or lookups of 100-byte rows, on the table `bench`
+    Bench(bench::BenchArgs),
+}
+
+/// Whether the answer was yes.
+type Verdict = Result<bool>;
+
+fn duration(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().map(Duration::from_secs);
+    let duration =
+        seconds.or_else(|| humantime::parse_duration(text).ok()).ok_or("expected a duration like 500ms, 30s or 2m")?;
+    Ok(duration.min(Duration::from_secs(365 * 86_400)))
+}
+
+fn key_value(text: &str) -> Result<(String, String), String> {
+    text.split_once('=')
+        .map(|(key, value)| (key.trim().into(), value.into()))
+        .ok_or_else(|| "expected KEY=VALUE".into())
+}
+
+impl ClientArgs {
+    async fn connect(&self) -> Result<Client> {
+        Client::connect_with_timeout(self.endpoint.clone(), self.timeout).await
+    }
+}
+
+/// Runs the command line and ends the process.
+pub fn main() -> ! {
+    let Cli { command, client } = Cli::parse();
+    let filter = EnvFilter::try_from_env("TABLETD_LOG").unwrap_or_else(|_| EnvFilter::new("tabletd=info"));
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .init();
+    let mut output = Output::new(client.json);
+    let verdict = match command {
+        Command::Node(command) => nodes::run(command).map(|()| true),
+        command => run_client(command, &client, &mut output),
+    };
+    output.flush();
+    if let Err(error) = &verdict {
+        eprintln!("tabletd: {error}");
+    }
+    let status = verdict.map_or(2, |yes| i32::from(!yes));
+    // Not `exit`: RocksDB's static destructors would race with threads that are still running.
+    // SAFETY: `_exit` takes no pointers and does not return; standard output has been flushed.
+    unsafe { libc::_exit(status) }
+}
+
+fn run_client(command: Command, args: &ClientArgs, output: &mut Output) -> Verdict {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let verdict = runtime.block_on(async {
+        match command {
+            Command::Catalogue(command) => catalogue::run(command, &args.connect().await?, output).await.map(|()| true),
+            Command::Load(load) => load::run(*load, &args.connect().await?, output).await.map(|()| true),
+            Command::Rows(command) => rows::run(command, &args.connect().await?, output).await,
+            Command::Operate(command) => operate::run(command, args, output).await,
+            Command::Bench(bench) => bench::run(bench, &args.connect().await?, output).await.map(|()| true),
+            Command::Node(_) => unreachable!("nodes run on an actix system"),
+        }
+    });
+    runtime.shutdown_background();
+    verdict
+}

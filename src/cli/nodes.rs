@@ -1,0 +1,243 @@
+//! The commands that run nodes, and `restore`, which prepares one.
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, Subcommand};
+
+use super::key_value;
+use crate::client::Client;
+use crate::model::text::date_time;
+use crate::model::{ErrorCode, Field, Result, Schema, TableDescriptor, Value};
+use crate::node::dev::DevCluster;
+use crate::node::{self, CoordinatorNode, ServerNode, Settings};
+use crate::quorum::backup::{self, Restored};
+use crate::runtime::{DataDir, Role};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a coordinator and tablet servers in one process
+    Dev {
+        /// How many tablet servers
+        #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=32))]
+        servers: u16,
+        /// Seed a small table and suggest commands to try
+        #[arg(long)]
+        demo: bool,
+        #[command(flatten)]
+        node: NodeArgs,
+    },
+    /// Run a tablet server
+    Server {
+        /// This server's number, unique among servers
+        #[arg(long, value_name = "N")]
+        id: Option<String>,
+        /// The coordinators' addresses
+        #[arg(long, value_name = "ADDR,...")]
+        coordinator: Option<String>,
+        /// Replicas spread over racks
+        #[arg(long, value_name = "NAME")]
+        rack: Option<String>,
+        #[command(flatten)]
+        node: NodeArgs,
+    },
+    /// Run a coordinator
+    Coordinator {
+        /// This coordinator's number, unique among coordinators
+        #[arg(long, value_name = "N")]
+        id: Option<String>,
+        /// Found a cluster, unless the remote storage has one
+        #[arg(long)]
+        bootstrap: bool,
+        /// Other coordinators' addresses
+        #[arg(long, value_name = "ADDR,...")]
+        join: Option<String>,
+        #[command(flatten)]
+        node: NodeArgs,
+    },
+    /// After the loss of all coordinators, prepare an empty directory to found a new quorum from the last backup
+    Restore {
+        /// The number of the coordinator that will use the directory
+        #[arg(long, value_name = "N")]
+        id: Option<String>,
+        /// The tablet servers' disks are lost too: bring tables back from their snapshots
+        #[arg(long)]
+        servers_lost: bool,
+        #[command(flatten)]
+        node: NodeArgs,
+    },
+}
+
+#[derive(Args)]
+pub struct NodeArgs {
+    /// The data directory
+    #[arg(long, value_name = "D")]
+    dir: Option<String>,
+    /// Remote storage: a folder or an s3:// URL
+    #[arg(long, value_name = "URL")]
+    remote: Option<String>,
+    /// The gRPC address; port 0 picks a free one
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// The address for probes and metrics
+    #[arg(long, value_name = "ADDR")]
+    http_listen: Option<String>,
+    /// The gRPC address that clients are told
+    #[arg(long, value_name = "ADDR")]
+    advertise: Option<String>,
+    /// The gRPC address that other nodes are told
+    #[arg(long, value_name = "ADDR")]
+    peer_advertise: Option<String>,
+    /// Allow listening beyond loopback, although there is no authentication
+    #[arg(long)]
+    insecure: bool,
+    /// A TOML file of settings
+    #[arg(long, value_name = "FILE", env = "TABLETD_CONFIG")]
+    config: Option<PathBuf>,
+    /// One setting; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+    set: Vec<(String, String)>,
+}
+
+impl NodeArgs {
+    fn settings(self, own: &[(&str, Option<String>)]) -> Result<Settings> {
+        let shared = [
+            ("dir", self.dir),
+            ("remote", self.remote),
+            ("listen", self.listen),
+            ("http-listen", self.http_listen),
+            ("advertise", self.advertise),
+            ("peer-advertise", self.peer_advertise),
+            ("insecure", switch(self.insecure)),
+        ];
+        let mut flags = self.set;
+        flags.extend(shared.iter().chain(own).filter_map(|(key, value)| Some((key.to_string(), value.clone()?))));
+        let variables =
+            std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        Settings::load(self.config.as_deref(), variables, &flags)
+    }
+}
+
+fn switch(on: bool) -> Option<String> {
+    on.then(|| "true".into())
+}
+
+pub fn run(command: Command) -> Result<()> {
+    node::run(async |threads| {
+        let stop = node::stop_signal()?;
+        match command {
+            Command::Server { id, coordinator, rack, node } => {
+                let settings = node.settings(&[("id", id), ("coordinator", coordinator), ("rack", rack)])?;
+                let mut server = ServerNode::start(&settings, &threads, false).await?;
+                println!(
+                    "server {}: gRPC {}, HTTP {}",
+                    settings.text("id"),
+                    server.addresses.grpc,
+                    server.addresses.http
+                );
+                tokio::select! {
+                    failure = server.run() => Err(failure),
+                    () = stop => node::in_time(server.shutdown(true)).await,
+                }
+            }
+            Command::Coordinator { id, bootstrap, join, node } => {
+                let settings = node.settings(&[("id", id), ("bootstrap", switch(bootstrap)), ("join", join)])?;
+                let coordinator = CoordinatorNode::start(&settings, &threads).await?;
+                println!(
+                    "coordinator {}: gRPC {}, HTTP {}",
+                    settings.text("id"),
+                    coordinator.addresses.grpc,
+                    coordinator.addresses.http
+                );
+                tokio::select! {
+                    failure = coordinator.run() => Err(failure),
+                    () = stop => node::in_time(coordinator.shutdown()).await,
+                }
+            }
+            Command::Dev { servers, demo, node } => {
+                let mut cluster = DevCluster::start(&node.settings(&[])?, &threads, servers).await?;
+                let greeting = greet(&cluster, demo);
+                tokio::select! {
+                    failure = cluster.run() => Err(failure),
+                    Err(failure) = greeting => Err(failure),
+                    () = stop => node::in_time(cluster.shutdown()).await,
+                }
+            }
+            Command::Restore { id, servers_lost, node } => restore(&node.settings(&[("id", id)])?, servers_lost).await,
+        }
+    })
+}
+
+/// Prints the addresses once they can be used.
+fn greet(cluster: &DevCluster, demo: bool) -> impl Future<Output = Result<()>> + use<> {
+    let servers = (1..).zip(&cluster.servers).map(|(id, server)| (format!("server {id}"), &server.addresses));
+    let nodes = servers.chain([("coordinator 1".into(), &cluster.coordinator.addresses)]);
+    let lines: Vec<_> =
+        nodes.map(|(name, addresses)| format!("{name}: gRPC {}, HTTP {}", addresses.grpc, addresses.http)).collect();
+    let (ready, endpoint) = (cluster.ready(), cluster.servers[0].addresses.grpc.clone());
+    async move {
+        ready.await;
+        if demo {
+            seed_demo(&endpoint).await?;
+        }
+        println!("{}", lines.join("\n"));
+        if demo {
+            let program = std::env::args().next().unwrap_or_else(|| "tabletd".into());
+            let run = if endpoint == "127.0.0.1:9120" { program } else { format!("{program} --endpoint {endpoint}") };
+            println!("\nThe table `planets` is ready. In another terminal, try:\n");
+            println!("  {run} get planets name=Mars");
+            println!("  {run} put planets '{{\"name\":\"Mars\",\"moons\":3}}' --partial");
+            println!("  {run} changes planets --follow");
+        }
+        Ok(())
+    }
+}
+
+async fn seed_demo(endpoint: &str) -> Result<()> {
+    let client = Client::connect([endpoint]).await?;
+    let schema = Schema::new(Field::parse_list("name STRING, moons INT, radius_km DOUBLE")?, vec!["name".into()]);
+    match client.create_table("planets", &TableDescriptor::new(schema), false).await {
+        Err(error) if error.code == ErrorCode::TableAlreadyExists => return Ok(()),
+        created => created?,
+    }
+    let mut writer = client.table("planets").await?.writer();
+    for (name, moons, radius_km) in
+        [("Mercury", 0, 2439.7), ("Venus", 0, 6051.8), ("Earth", 1, 6371.0), ("Mars", 2, 3389.5)]
+    {
+        writer.upsert(&[name.into(), moons.into(), Value::Double(radius_km)]).await?;
+    }
+    writer.flush().await
+}
+
+async fn restore(settings: &Settings, servers_lost: bool) -> Result<()> {
+    let dir = DataDir::open(Path::new(settings.required("dir")?), Role::Coordinator, settings.id()?)?;
+    let Restored { state, backup_time_ms, unknown_tables } =
+        backup::restore(&dir, &node::open_remote(settings).await?, servers_lost).await?;
+    let time = |ms: i64| date_time(ms, 0).map_or_else(String::new, |time| format!("{time:?}Z"));
+    println!(
+        "Restored {} tables of cluster {} as generation {}.",
+        state.tables.len(),
+        state.cluster_id,
+        state.generation
+    );
+    println!(
+        "Tables and partitions created after the backup of {} are not among them; their data is left alone.",
+        time(backup_time_ms)
+    );
+    unknown_tables.iter().for_each(|prefix| println!("Not in the backup: the snapshots under {prefix}"));
+    for (id, bucket) in state.buckets.iter().filter(|_| servers_lost) {
+        match bucket.state.snapshots.last() {
+            Some(kept) => println!(
+                "Lost: {}: changes from offset {} on, made after {}",
+                state.bucket_name(*id),
+                kept.offset,
+                time(kept.id as i64)
+            ),
+            None => println!("Lost: {}: all rows, as it has no snapshot", state.bucket_name(*id)),
+        }
+    }
+    println!(
+        "Now start coordinator {} on this directory. Other coordinators join it with empty directories.",
+        dir.node_id
+    );
+    Ok(())
+}

@@ -1,0 +1,222 @@
+//! Reads a table's changelog, with one long poll for all the buckets that a server leads.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use tokio::time::Instant;
+
+use super::TableClient;
+use super::router::Route;
+use super::transport::within;
+use crate::cluster::wire;
+use crate::model::text::quote;
+use crate::model::{BucketId, ErrorCode, NodeId, Offset, Result, Value, bail};
+use crate::proto::{self, fetch_log_request, fetch_log_response};
+use crate::record::{ChangeBatch, Op, decode_row};
+
+const POLL: Duration = Duration::from_millis(500);
+
+/// Which changes to read.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ChangesFrom {
+    /// Only this partition.
+    pub partition: Option<String>,
+    /// Keep waiting for new changes, and new partitions. Otherwise stop at what is committed now.
+    pub follow: bool,
+    /// Where buckets start, by partition name (empty if there are none) and bucket.
+    pub offsets: BTreeMap<(String, u32), u64>,
+    /// Where the other buckets start, in milliseconds since 1970. Otherwise, at the oldest change kept.
+    pub time_ms: Option<i64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Change {
+    /// Empty in an unpartitioned table.
+    pub partition: String,
+    pub bucket: u32,
+    pub offset: u64,
+    pub time_ms: i64,
+    pub op: Op,
+    pub row: Vec<Value>,
+}
+
+struct Position {
+    partition: String,
+    next: Offset,
+    end: Offset,
+}
+
+/// What a poll brings for a bucket: its reply, or `None` to be asked again by itself.
+type Polled = Vec<(BucketId, Option<Result<fetch_log_response::Bucket>>)>;
+
+/// Changes, in order within each bucket.
+pub struct Changes {
+    table: TableClient,
+    from: ChangesFrom,
+    positions: BTreeMap<BucketId, Position>,
+    idle: Vec<BucketId>,
+    polls: FuturesUnordered<BoxFuture<'static, Polled>>,
+    fetched: VecDeque<(BucketId, ChangeBatch, Offset)>,
+    discovered_at: Instant,
+}
+
+impl TableClient {
+    pub async fn changes(&self, from: ChangesFrom) -> Result<Changes> {
+        let (positions, idle, polls, fetched) = Default::default();
+        let mut changes =
+            Changes { table: self.clone(), from, positions, idle, polls, fetched, discovered_at: Instant::now() };
+        changes.discover().await?;
+        let is_read = |(name, bucket): &(String, u32)| {
+            changes.positions.iter().any(|(id, at)| (&at.partition, id.bucket) == (name, *bucket))
+        };
+        match changes.from.offsets.keys().find(|place| !is_read(place)) {
+            Some((name, bucket)) if name.is_empty() && !self.table.is_partitioned() => {
+                bail!(InvalidRequest, "there is no bucket {bucket}")
+            }
+            Some((name, bucket)) => {
+                bail!(InvalidRequest, "bucket {bucket} of partition {} is not being read", quote(name))
+            }
+            None => Ok(changes),
+        }
+    }
+
+    async fn position(&self, partition: String, bucket: BucketId, from: &ChangesFrom) -> Result<(BucketId, Position)> {
+        let call = |route: Route| async move {
+            let request =
+                proto::ListOffsetsRequest { bucket: bucket.into(), time_ms: from.time_ms, forward: route.forward };
+            Ok(route.connection.tablet().list_offsets(request).await?.into_inner())
+        };
+        let proto::ListOffsetsResponse { log_start, high_watermark, at_time } =
+            self.router.on_leader(&self.table, bucket, call).await?;
+        let next = from.offsets.get(&(partition.clone(), bucket.bucket)).copied().or(at_time).unwrap_or(log_start);
+        if !(log_start..=high_watermark).contains(&next) {
+            bail!(
+                OffsetOutOfRange,
+                "bucket {} holds offsets {log_start} to {high_watermark}, not {next}",
+                bucket.bucket
+            );
+        }
+        Ok((bucket, Position { partition, next, end: if from.follow { Offset::MAX } else { high_watermark } }))
+    }
+}
+
+impl Changes {
+    async fn discover(&mut self) -> Result<()> {
+        let buckets = match self.table.buckets(self.from.partition.as_deref()).await {
+            Err(error) if error.code == ErrorCode::PartitionNotExist && self.from.follow => Vec::new(),
+            buckets => buckets?,
+        };
+        let mut starts = Vec::new();
+        for (name, bucket) in buckets.into_iter().filter(|(_, bucket)| !self.positions.contains_key(bucket)) {
+            starts.push(self.table.position(name, bucket, &self.from));
+        }
+        for (bucket, position) in stream::iter(starts).buffered(32).try_collect::<Vec<_>>().await? {
+            self.idle.push(bucket);
+            self.positions.insert(bucket, position);
+        }
+        self.discovered_at = Instant::now();
+        Ok(())
+    }
+
+    /// The next changes, at least one; `None` at the end, which a follower never reaches.
+    pub async fn next_batch(&mut self) -> Result<Option<Vec<Change>>> {
+        loop {
+            while let Some((bucket, batch, from)) = self.fetched.pop_front() {
+                let changes = self.decode(bucket, &batch, from)?;
+                if !changes.is_empty() {
+                    return Ok(Some(changes));
+                }
+            }
+            if self.from.follow && self.table.table.is_partitioned() && self.discovered_at.elapsed() >= POLL {
+                self.discover().await?;
+            }
+            self.poll_idle_buckets().await;
+            match self.polls.next().await {
+                Some(polled) => polled.into_iter().try_for_each(|(bucket, reply)| self.take(bucket, reply))?,
+                None if self.from.follow => tokio::time::sleep(POLL).await,
+                None => return Ok(None),
+            }
+        }
+    }
+
+    fn request(&self, bucket: BucketId) -> fetch_log_request::Bucket {
+        fetch_log_request::Bucket { bucket: bucket.into(), offset: self.positions[&bucket].next }
+    }
+
+    async fn poll_idle_buckets(&mut self) {
+        let mut calls = BTreeMap::<NodeId, (Route, Vec<BucketId>)>::new();
+        for bucket in std::mem::take(&mut self.idle) {
+            if self.positions[&bucket].next < self.positions[&bucket].end {
+                match self.table.router.route(bucket).await {
+                    Ok(route) => calls.entry(route.leader).or_insert((route, Vec::new())).1.push(bucket),
+                    Err(_) => self.poll_alone(bucket),
+                }
+            }
+        }
+        for (route, ids) in calls.into_values() {
+            let buckets = ids.iter().map(|bucket| self.request(*bucket)).collect();
+            let request =
+                proto::FetchLogRequest { buckets, max_wait_ms: POLL.as_millis() as u32, forward: route.forward };
+            // A task, so that its clock does not depend on how fast the caller consumes.
+            let call =
+                tokio::spawn(async move { within(POLL * 4, route.connection.tablet().fetch_log(request)).await });
+            let poll = call.map(|reply| {
+                let replies = reply.ok().and_then(Result::ok).unwrap_or_default().buckets.into_iter();
+                let mut replies: BTreeMap<BucketId, _> = replies.map(|reply| (reply.bucket.into(), reply)).collect();
+                ids.into_iter()
+                    .map(|id| (id, replies.remove(&id).filter(|reply| reply.error.is_none()).map(Ok)))
+                    .collect()
+            });
+            self.polls.push(poll.boxed());
+        }
+    }
+
+    /// With retries, and an error that says what is wrong.
+    fn poll_alone(&mut self, bucket: BucketId) {
+        let (TableClient { router, table }, entry) = (self.table.clone(), self.request(bucket));
+        let call = move |route: Route| async move {
+            let request = proto::FetchLogRequest { buckets: vec![entry], max_wait_ms: 0, forward: route.forward };
+            let mut reply =
+                route.connection.tablet().fetch_log(request).await?.into_inner().buckets.pop().unwrap_or_default();
+            wire::outcome(reply.error.take()).map(|()| reply)
+        };
+        let retries = tokio::spawn(async move { router.on_leader(&table, bucket, call).await });
+        self.polls.push(retries.map(move |reply| vec![(bucket, reply.ok())]).boxed());
+    }
+
+    fn take(&mut self, bucket: BucketId, reply: Option<Result<fetch_log_response::Bucket>>) -> Result<()> {
+        match reply {
+            None => self.poll_alone(bucket),
+            Some(Err(error)) if error.code == ErrorCode::PartitionNotExist && self.from.follow => {}
+            Some(reply) => {
+                let position = self.positions.get_mut(&bucket).expect("it was polled");
+                let batches = ChangeBatch::split(reply?.batches)?;
+                // Buckets that got nothing go first next time, in case the reply was full.
+                self.idle.insert(if batches.is_empty() { 0 } else { self.idle.len() }, bucket);
+                for batch in batches {
+                    let from = std::mem::replace(&mut position.next, batch.header.end_offset());
+                    self.fetched.push_back((bucket, batch, from));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn decode(&self, id: BucketId, batch: &ChangeBatch, from: Offset) -> Result<Vec<Change>> {
+        let (table, position, header) = (&self.table.table, &self.positions[&id], &batch.header);
+        table.check_schema_id(header.schema_id)?;
+        let wanted =
+            (header.base_offset..).zip(batch.records()).filter(|(offset, _)| (from..position.end).contains(offset));
+        let change = |(offset, record): (Offset, Result<_>)| {
+            let crate::record::ChangeRecord { op, row, .. } = record?;
+            let (partition, row) = (position.partition.clone(), decode_row(table.columns(), row)?);
+            Ok(Change { partition, bucket: id.bucket, offset, time_ms: header.time_ms, op, row })
+        };
+        wanted.map(change).collect()
+    }
+}

@@ -1,0 +1,228 @@
+//! Lookups, scans and counts.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, future, stream};
+
+use super::TableClient;
+use super::router::Route;
+use super::rows::RowEncoder;
+use super::transport::within;
+use crate::cluster::wire;
+use crate::model::text::quote;
+use crate::model::{BucketId, ErrorCode, NodeId, Result, Value, bail, error};
+use crate::proto::{self, bucket_lookup_request, bucket_lookup_response};
+use crate::record::decode_stored_value;
+
+const BUCKETS_AT_ONCE: usize = 32;
+const KEYS_PER_REQUEST: usize = 8192;
+
+#[derive(Default)]
+struct Wanted {
+    keys: Vec<Bytes>,
+    /// Where each key's answer goes.
+    places: Vec<usize>,
+    values: Option<Vec<Bytes>>,
+}
+
+impl TableClient {
+    /// One answer for each key, in order.
+    pub async fn lookup<K: AsRef<[Value]>>(&self, keys: &[K]) -> Result<Vec<Option<Vec<Value>>>> {
+        let mut rows = vec![None; keys.len()];
+        for (keys, rows) in keys.chunks(KEYS_PER_REQUEST).zip(rows.chunks_mut(KEYS_PER_REQUEST)) {
+            let mut wanted = self.group_keys(keys).await?;
+            self.ask_each_leader_once(&mut wanted).await;
+            let mut retries = Vec::new();
+            for (bucket, wanted) in wanted.iter_mut().filter(|(_, wanted)| wanted.values.is_none()) {
+                retries.push(async move {
+                    self.lookup_bucket(*bucket, &wanted.keys).await.map(|values| wanted.values = Some(values))
+                });
+            }
+            stream::iter(retries).buffer_unordered(BUCKETS_AT_ONCE).try_collect::<()>().await?;
+            for Wanted { places, values, .. } in wanted.into_values() {
+                for (place, value) in
+                    places.into_iter().zip(values.unwrap_or_default()).filter(|(_, value)| !value.is_empty())
+                {
+                    rows[place] = Some(decode_stored_value(&self.table, &value)?);
+                }
+            }
+        }
+        Ok(rows)
+    }
+
+    async fn group_keys<K: AsRef<[Value]>>(&self, keys: &[K]) -> Result<BTreeMap<BucketId, Wanted>> {
+        let (mut wanted, mut encoder, mut refreshed) = (BTreeMap::<_, Wanted>::new(), RowEncoder::default(), false);
+        for (place, key) in keys.iter().enumerate() {
+            let encoded = encoder.key(&self.table, key.as_ref())?;
+            let mut partition = self.known_partition(&encoded.partition);
+            if partition.is_none() && !std::mem::replace(&mut refreshed, true) {
+                partition = self.find_partition(&encoded.partition).await?;
+            }
+            if let Some(partition) = partition {
+                let entry =
+                    wanted.entry(BucketId { table: self.table.id, partition, bucket: encoded.bucket }).or_default();
+                entry.keys.push(Bytes::copy_from_slice(encoded.record.key));
+                entry.places.push(place);
+            }
+        }
+        Ok(wanted)
+    }
+
+    /// The usual case: one call to each server. What it leaves unanswered is retried by bucket.
+    async fn ask_each_leader_once(&self, wanted: &mut BTreeMap<BucketId, Wanted>) {
+        let mut calls = BTreeMap::<NodeId, (Route, Vec<_>)>::new();
+        for (bucket, wanted) in wanted.iter() {
+            if let Ok(route) = self.router.route(*bucket).await {
+                let entry = bucket_lookup_request::Bucket { bucket: (*bucket).into(), keys: wanted.keys.clone() };
+                calls.entry(route.leader).or_insert((route, Vec::new())).1.push(entry);
+            }
+        }
+        let patience = self.router.timeout.min(Duration::from_millis(500));
+        let replies = calls.into_values().map(|(route, buckets)| async move {
+            within(
+                patience,
+                route.connection.tablet().lookup(proto::BucketLookupRequest { buckets, forward: route.forward }),
+            )
+            .await
+        });
+        for reply in future::join_all(replies).await.into_iter().flatten().flat_map(|reply| reply.buckets) {
+            if let Some(wanted) = wanted.get_mut(&reply.bucket.into()) {
+                wanted.values = answers(reply, wanted.keys.len()).ok();
+            }
+        }
+    }
+
+    async fn lookup_bucket(&self, bucket: BucketId, keys: &[Bytes]) -> Result<Vec<Bytes>> {
+        let (mut values, mut at_once) = (Vec::new(), keys.len());
+        while values.len() < keys.len() {
+            let keys = &keys[values.len()..keys.len().min(values.len() + at_once)];
+            let call = |route: Route| async move {
+                let buckets = vec![bucket_lookup_request::Bucket { bucket: bucket.into(), keys: keys.to_vec() }];
+                let reply = route
+                    .connection
+                    .tablet()
+                    .lookup(proto::BucketLookupRequest { buckets, forward: route.forward })
+                    .await?;
+                answers(reply.into_inner().buckets.pop().unwrap_or_default(), keys.len())
+            };
+            match self.router.on_leader(&self.table, bucket, call).await {
+                Err(error) if error.code == ErrorCode::TooLarge && at_once > 1 => at_once /= 2,
+                Err(error) if error.code == ErrorCode::PartitionNotExist => {
+                    values.extend(keys.iter().map(|_| Bytes::new()))
+                }
+                answered => values.extend(answered?),
+            }
+        }
+        Ok(values)
+    }
+
+    /// The rows that have this bucket key. `prefix` holds the partition and bucket key columns in
+    /// the primary key's order, and the bucket key must come first among the other key columns.
+    pub async fn prefix_lookup(&self, prefix: &[Value]) -> Result<Scan> {
+        let mut encoder = RowEncoder::default();
+        let encoded = encoder.prefix(&self.table, prefix)?;
+        let bucket = |partition| BucketId { table: self.table.id, partition, bucket: encoded.bucket };
+        let buckets = self.find_partition(&encoded.partition).await?.map(bucket).into_iter().collect();
+        Ok(Scan {
+            table: self.clone(),
+            buckets,
+            prefix: Bytes::copy_from_slice(encoded.record.key),
+            after: Bytes::new(),
+            left: u64::MAX,
+        })
+    }
+
+    /// The rows of one partition, or of all.
+    pub async fn scan(&self, partition: Option<&str>, limit: Option<u64>) -> Result<Scan> {
+        let buckets = self.buckets(partition).await?.into_iter().map(|(_, bucket)| bucket).collect();
+        Ok(Scan {
+            table: self.clone(),
+            buckets,
+            prefix: Bytes::new(),
+            after: Bytes::new(),
+            left: limit.unwrap_or(u64::MAX),
+        })
+    }
+
+    /// The exact number of rows in one partition, or in all.
+    pub async fn count(&self, partition: Option<&str>) -> Result<u64> {
+        let mut counts = Vec::new();
+        for (_, bucket) in self.buckets(partition).await? {
+            counts.push(self.router.on_leader(&self.table, bucket, move |route| async move {
+                let request = proto::CountRowsRequest { bucket: bucket.into(), forward: route.forward };
+                Ok(route.connection.tablet().count_rows(request).await?.into_inner().rows)
+            }));
+        }
+        Ok(stream::iter(counts).buffer_unordered(BUCKETS_AT_ONCE).try_collect::<Vec<_>>().await?.iter().sum())
+    }
+
+    /// Each bucket with its partition's name, which is empty in an unpartitioned table.
+    pub(super) async fn buckets(&self, only: Option<&str>) -> Result<Vec<(String, BucketId)>> {
+        let (table, mut partitions) = (&self.table, BTreeMap::from([(String::new(), 0)]));
+        if table.is_partitioned() {
+            partitions.clone_from(&self.router.fresh(table).await?.partitions);
+        }
+        if let Some(only) = only {
+            table.check_partition_name(only)?;
+            partitions.retain(|name, _| name == only);
+            if partitions.is_empty() {
+                bail!(PartitionNotExist, "table {} has no partition {}", table.path, quote(only));
+            }
+        }
+        let buckets = |(name, partition): (String, u64)| {
+            (0..table.descriptor.bucket_count)
+                .map(move |bucket| (name.clone(), BucketId { table: table.id, partition, bucket }))
+        };
+        Ok(partitions.into_iter().flat_map(buckets).collect())
+    }
+}
+
+fn answers(reply: bucket_lookup_response::Bucket, keys: usize) -> Result<Vec<Bytes>> {
+    wire::outcome(reply.error)?;
+    Some(reply.values)
+        .filter(|values| values.len() == keys)
+        .ok_or_else(|| error!(Internal, "the reply does not answer each key"))
+}
+
+/// Rows, bucket by bucket and page by page. It is not a snapshot: a key that exists throughout
+/// comes exactly once, with the value that it had when its page was read.
+pub struct Scan {
+    table: TableClient,
+    buckets: VecDeque<BucketId>,
+    prefix: Bytes,
+    after: Bytes,
+    left: u64,
+}
+
+impl Scan {
+    /// The next rows, at least one; `None` at the end.
+    pub async fn next_page(&mut self) -> Result<Option<Vec<Vec<Value>>>> {
+        while let Some(&bucket) = self.buckets.front().filter(|_| self.left > 0) {
+            let TableClient { router, table } = &self.table;
+            let call = |route: Route| {
+                let (prefix, after, limit) =
+                    (self.prefix.clone(), self.after.clone(), self.left.try_into().unwrap_or(0));
+                let request =
+                    proto::ScanKvRequest { bucket: bucket.into(), prefix, after, limit, forward: route.forward };
+                async move { Ok(route.connection.tablet().scan_kv(request).await?.into_inner()) }
+            };
+            let page = router.on_leader(table, bucket, call).await?;
+            self.left = self.left.saturating_sub(page.values.len() as u64);
+            self.after = page.resume_after;
+            if self.after.is_empty() {
+                self.buckets.pop_front();
+            }
+            if !page.values.is_empty() {
+                return page
+                    .values
+                    .iter()
+                    .map(|value| decode_stored_value(table, value))
+                    .collect::<Result<_>>()
+                    .map(Some);
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,202 @@
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+
+use super::TableClient;
+use super::lane::{Job, Lane};
+use super::rows::{Encoded, RowEncoder};
+use crate::model::{BucketId, Error, PartitionId, Result, Value, error};
+use crate::record::KvBatchBuilder;
+
+const BATCH_BYTES: usize = 256 << 10;
+const BUFFERED_BYTES_MAX: usize = 16 << 20;
+const UNACKNOWLEDGED_BYTES_MAX: usize = 32 << 20;
+
+/// Writes rows in batches, in bounded memory. Each write is applied exactly once, and the writes
+/// to one key in the order in which they were made.
+///
+/// Rows are buffered: nothing is certain until [`Writer::flush`] has returned. An invalid row is
+/// refused at once and the writer goes on; after any other failure it refuses everything.
+pub struct Writer {
+    table: TableClient,
+    encoder: RowEncoder,
+    targets: Vec<u32>,
+    buffers: Buffers,
+    unacknowledged: VecDeque<oneshot::Receiver<Result<()>>>,
+    room: Arc<Semaphore>,
+    acknowledged_rows: Arc<AtomicU64>,
+    failure: Option<Error>,
+}
+
+#[derive(Default)]
+struct Buffers {
+    partitions: HashMap<String, Partition>,
+    size_bytes: usize,
+}
+
+struct Partition {
+    /// Resolves once the partition exists. Rows are buffered meanwhile.
+    id: Shared<BoxFuture<'static, Result<PartitionId>>>,
+    buckets: foldhash::HashMap<u32, Buffer>,
+}
+
+#[derive(Default)]
+struct Buffer {
+    batch: KvBatchBuilder,
+    lane: Option<mpsc::UnboundedSender<Job>>,
+}
+
+impl TableClient {
+    pub fn writer(&self) -> Writer {
+        Writer {
+            table: self.clone(),
+            encoder: RowEncoder::default(),
+            targets: Vec::new(),
+            buffers: Buffers::default(),
+            unacknowledged: VecDeque::new(),
+            room: Arc::new(Semaphore::new(UNACKNOWLEDGED_BYTES_MAX)),
+            acknowledged_rows: Arc::default(),
+            failure: None,
+        }
+    }
+
+    /// A writer that changes only the named columns, which must include the primary key. Rows
+    /// still have a value for every column; those of the others are ignored. Its deletes clear the
+    /// named columns, and remove the row only if nothing else is set.
+    pub fn partial_writer<S: AsRef<str>>(&self, columns: &[S]) -> Result<Writer> {
+        let positions = columns.iter().map(|name| Ok(self.schema().position(name.as_ref())? as u32));
+        let targets = self.table.check_targets(positions.collect::<Result<_>>()?)?;
+        Ok(Writer { targets, ..self.writer() })
+    }
+}
+
+impl Buffers {
+    /// Returns the batch's place if it is now full.
+    fn push(&mut self, table: &TableClient, Encoded { partition, bucket, record }: Encoded) -> Option<(String, u32)> {
+        if !self.partitions.contains_key(&partition) {
+            let (table, name) = (table.clone(), partition.clone());
+            let id = async move { table.partition_for_write(&name).await }.boxed().shared();
+            self.partitions.insert(partition.clone(), Partition { id, buckets: Default::default() });
+        }
+        let batch = &mut self.partitions.get_mut(&partition)?.buckets.entry(bucket).or_default().batch;
+        let before = batch.size_bytes();
+        batch.push(record);
+        self.size_bytes += batch.size_bytes() - before;
+        (batch.size_bytes() >= BATCH_BYTES).then_some((partition, bucket))
+    }
+}
+
+impl Writer {
+    /// Waits only when too much is unacknowledged.
+    pub async fn upsert(&mut self, row: &[Value]) -> Result<()> {
+        self.check()?;
+        let encoded = self.encoder.upsert(&self.table.table, row, &self.targets)?;
+        let full = self.buffers.push(&self.table, encoded);
+        self.make_room(full).await
+    }
+
+    pub async fn delete(&mut self, key: &[Value]) -> Result<()> {
+        self.check()?;
+        self.table.table.check_delete()?;
+        let encoded = self.encoder.key(&self.table.table, key)?;
+        if !self.buffers.partitions.contains_key(&encoded.partition)
+            && self.table.find_partition(&encoded.partition).await?.is_none()
+        {
+            self.acknowledged_rows.fetch_add(1, Relaxed);
+            return Ok(());
+        }
+        let full = self.buffers.push(&self.table, encoded);
+        self.make_room(full).await
+    }
+
+    /// Sends what is buffered, without waiting for it to be acknowledged.
+    pub async fn send(&mut self) -> Result<()> {
+        let mut filled = Vec::new();
+        for (name, partition) in &self.buffers.partitions {
+            filled.extend(
+                partition
+                    .buckets
+                    .iter()
+                    .filter(|(_, b)| b.batch.count() > 0)
+                    .map(|(bucket, _)| (name.clone(), *bucket)),
+            );
+        }
+        filled.sort();
+        for (partition, bucket) in filled {
+            self.seal(&partition, bucket).await;
+        }
+        self.buffers.size_bytes = 0;
+        self.collect_acknowledgements()
+    }
+
+    /// Returns once every earlier write is acknowledged, or has failed.
+    pub async fn flush(&mut self) -> Result<()> {
+        if self.failure.is_none() {
+            let _ = self.send().await;
+        }
+        while let Some(oldest) = self.unacknowledged.front_mut() {
+            let outcome = oldest.await.unwrap_or_else(|_| Err(error!(Unavailable, "the runtime is shutting down")));
+            self.settle_oldest(outcome);
+        }
+        self.check()
+    }
+
+    /// How many writes have been acknowledged so far.
+    pub fn acknowledged_rows(&self) -> u64 {
+        self.acknowledged_rows.load(Relaxed)
+    }
+
+    fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    async fn make_room(&mut self, full: Option<(String, u32)>) -> Result<()> {
+        if let Some((partition, bucket)) = full {
+            self.seal(&partition, bucket).await;
+            self.collect_acknowledgements()?;
+        }
+        if self.buffers.size_bytes >= BUFFERED_BYTES_MAX { self.send().await } else { Ok(()) }
+    }
+
+    async fn seal(&mut self, partition: &str, bucket: u32) {
+        let Partition { id, buckets } = self.buffers.partitions.get_mut(partition).expect("it has buffered rows");
+        let buffer = buckets.entry(bucket).or_default();
+        let size_bytes = buffer.batch.size_bytes();
+        let room = self.room.clone().acquire_many_owned((size_bytes + 1024).min(UNACKNOWLEDGED_BYTES_MAX) as u32);
+        let _permit = room.await.expect("the semaphore is never closed");
+        let lane = buffer.lane.get_or_insert_with(|| {
+            let (sender, jobs) = mpsc::unbounded_channel();
+            let (table, partition) = (self.table.table.id, id.clone());
+            let lane = Lane {
+                table: self.table.clone(),
+                targets: self.targets.clone(),
+                acknowledged_rows: self.acknowledged_rows.clone(),
+                jobs,
+            };
+            tokio::spawn(async move {
+                lane.run(partition.await.map(|partition| BucketId { table, partition, bucket })).await
+            });
+            sender
+        });
+        let (done, acknowledgement) = oneshot::channel();
+        let _ = lane.send(Job { batch: std::mem::take(&mut buffer.batch), done, _permit });
+        self.buffers.size_bytes = self.buffers.size_bytes.saturating_sub(size_bytes);
+        self.unacknowledged.push_back(acknowledgement);
+    }
+
+    fn collect_acknowledgements(&mut self) -> Result<()> {
+        while let Some(Ok(outcome)) = self.unacknowledged.front_mut().map(oneshot::Receiver::try_recv) {
+            self.settle_oldest(outcome);
+        }
+        self.check()
+    }
+
+    fn settle_oldest(&mut self, outcome: Result<()>) {
+        self.unacknowledged.pop_front();
+        self.failure = self.failure.take().or(outcome.err());
+    }
+}

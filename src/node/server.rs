@@ -1,0 +1,57 @@
+//! A tablet server's life.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::ports::{Addresses, Ports};
+use super::settings::AUTO_JOIN;
+use super::{Settings, Threads, open_remote};
+use crate::actors::Replicas;
+use crate::actors::session::{Profile, Session};
+use crate::client::Coordinators;
+use crate::model::{Error, Result, bail};
+use crate::rpc::Node;
+use crate::runtime::{DataDir, Role};
+
+pub struct ServerNode {
+    pub addresses: Addresses,
+    pub replicas: Replicas,
+    session: Session,
+}
+
+impl ServerNode {
+    /// `peers_are_local` makes other nodes use loopback, whatever clients are told.
+    pub async fn start(settings: &Settings, threads: &Threads, peers_are_local: bool) -> Result<Self> {
+        if settings.flag(AUTO_JOIN)? {
+            bail!(InvalidConfig, "{AUTO_JOIN} is for coordinators, and this is a tablet server");
+        }
+        let (server_settings, coordinators) =
+            (settings.server()?, Arc::new(Coordinators::new(&settings.list("coordinator"))?));
+        let dir = Arc::new(DataDir::open(Path::new(settings.required("dir")?), Role::Server, settings.id()?)?);
+        let (ports, remote) = (Ports::bind(settings, 9120)?, open_remote(settings).await?);
+        let replicas = Replicas::start(dir, server_settings, remote, coordinators.clone(), threads.arbiters.clone())?;
+        let Addresses { grpc, for_clients, for_peers, .. } = ports.addresses.clone();
+        let profile = Profile {
+            address: for_clients,
+            peer_address: if peers_are_local { grpc } else { for_peers },
+            rack: settings.text("rack").into(),
+        };
+        let session = Session::new(replicas.host.clone(), profile)?;
+        Ok(Self { addresses: ports.serve(threads, Node::Server(replicas.clone()), coordinators)?, replicas, session })
+    }
+
+    /// Ends only if the server cannot go on.
+    pub async fn run(&mut self) -> Error {
+        self.session.keep().await
+    }
+
+    /// Leadership moves first. Then transitions end, then the buckets, and storage closes last.
+    pub async fn shutdown(&self, hand_over: bool) -> Result<()> {
+        if hand_over {
+            self.session.hand_over().await;
+        }
+        let closed = self.replicas.close().await;
+        tokio::join!(self.session.end(), closed).1?;
+        self.session.mark_clean()
+    }
+}

@@ -1,0 +1,261 @@
+//! Settings: defaults, then a TOML file, then `TABLETD_*` variables, then flags.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::str::FromStr;
+use std::time::Duration;
+
+use config::{Config, File, FileFormat, Source, ValueKind};
+
+use crate::actors::ServerSettings;
+use crate::actors::coordinator::CoordinatorSettings;
+use crate::model::text::quote;
+use crate::model::{IoContext, Result, bail, error, nearest};
+use crate::remote::S3Settings;
+use crate::runtime::{DiskSettings, MemoryBudget};
+
+pub const AUTO_JOIN: &str = "controller.quorum.auto.join.enable";
+
+/// Every setting, with its default. `docs/configuration.md` explains them.
+const DEFAULTS: &[(&str, &str)] = &[
+    ("id", ""),
+    ("dir", ""),
+    ("remote", ""),
+    ("listen", ""),
+    ("http-listen", ""),
+    ("advertise", ""),
+    ("peer-advertise", ""),
+    ("insecure", "false"),
+    ("coordinator", ""),
+    ("rack", ""),
+    ("bootstrap", "false"),
+    ("join", ""),
+    ("memory.budget", ""),
+    ("disk.min-free", "256MiB"),
+    ("disk.hang-timeout", "5s"),
+    ("log.sync", "always"),
+    ("log.segment-size", "64MiB"),
+    ("writer.expiry", "7d"),
+    ("replica.lag-limit", "10s"),
+    ("replica.offline-retry", "1m"),
+    ("snapshot.interval", "10m"),
+    ("snapshot.download-limit", "3"),
+    ("tablet-server.replica-transition-thread-num", "2"),
+    ("move.bandwidth", "100MiB"),
+    ("move.limit", "4"),
+    ("session.timeout", "3s"),
+    ("default.replication.factor", "3"),
+    ("leader.auto-return", "true"),
+    ("metadata.backup-interval", "1m"),
+    (AUTO_JOIN, "false"),
+    ("controller.quorum.fetch.timeout", "2s"),
+    ("controller.quorum.snapshot-entries", "2000"),
+    ("s3.endpoint", ""),
+    ("s3.region", ""),
+    ("s3.access-key", ""),
+    ("s3.secret-key", ""),
+    ("s3.instance-metadata", "false"),
+];
+
+/// Variables that are for clients and for logging.
+const OTHER_VARIABLES: [&str; 3] = ["TABLETD_ENDPOINT", "TABLETD_LOG", "TABLETD_CONFIG"];
+
+#[derive(Clone)]
+pub struct Settings(HashMap<&'static str, String>);
+
+fn variable(key: &str) -> String {
+    format!("TABLETD_{}", key.to_uppercase().replace(['.', '-'], "_"))
+}
+
+/// Nested tables and dotted keys come to the same.
+fn flatten(prefix: &str, table: config::Map<String, config::Value>, out: &mut Vec<(String, String)>) {
+    for (key, value) in table {
+        match value.kind {
+            ValueKind::Table(inner) => flatten(&format!("{prefix}{key}."), inner, out),
+            ValueKind::Array(items) => {
+                out.push((format!("{prefix}{key}"), Vec::from_iter(items.iter().map(ToString::to_string)).join(",")))
+            }
+            scalar => out.push((format!("{prefix}{key}"), scalar.to_string())),
+        }
+    }
+}
+
+impl Settings {
+    pub fn load(
+        file: Option<&Path>,
+        variables: impl Iterator<Item = (String, String)>,
+        flags: &[(String, String)],
+    ) -> Result<Self> {
+        let mut settings = Self(DEFAULTS.iter().map(|(key, default)| (*key, default.to_string())).collect());
+        if let Some(path) = file {
+            let (text, mut entries) = (std::fs::read_to_string(path).at(path)?, Vec::new());
+            let source = File::from_str(text.trim_start_matches('\u{feff}'), FileFormat::Toml);
+            let table = Config::builder().add_source(source).build().and_then(|config| config.collect());
+            flatten("", table.map_err(|cause| error!(InvalidConfig, "{}: {cause}", path.display()))?, &mut entries);
+            entries
+                .iter()
+                .try_for_each(|(key, value)| settings.set(key, value))
+                .map_err(|e| e.context(path.display()))?;
+        }
+        for (name, value) in
+            variables.filter(|(name, _)| name.starts_with("TABLETD_") && !OTHER_VARIABLES.contains(&name.as_str()))
+        {
+            match DEFAULTS.iter().find(|(key, _)| variable(key) == name) {
+                Some((key, _)) => settings.set(key, &value)?,
+                // Kubernetes injects variables such as TABLETD_PORT for a service of that name.
+                None => tracing::warn!("ignoring the unknown variable {}", quote(&name)),
+            }
+        }
+        flags.iter().try_for_each(|(key, value)| settings.set(key, value))?;
+        Ok(settings)
+    }
+
+    pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        let Some(slot) = self.0.get_mut(key.trim()) else {
+            bail!(
+                InvalidConfig,
+                "there is no setting {}{}",
+                quote(key),
+                nearest(key, DEFAULTS.iter().map(|(key, _)| *key))
+            );
+        };
+        *slot = value.trim().into();
+        Ok(())
+    }
+
+    pub fn text(&self, key: &str) -> &str {
+        &self.0[key]
+    }
+
+    pub fn or<'a>(&'a self, key: &str, default: &'a str) -> &'a str {
+        Some(self.text(key)).filter(|text| !text.is_empty()).unwrap_or(default)
+    }
+
+    pub fn required(&self, key: &str) -> Result<&str> {
+        Some(self.text(key)).filter(|text| !text.is_empty()).ok_or_else(|| error!(InvalidConfig, "--{key} is required"))
+    }
+
+    pub fn list(&self, key: &str) -> Vec<String> {
+        self.text(key).split(',').map(str::trim).filter(|item| !item.is_empty()).map(String::from).collect()
+    }
+
+    fn read<T>(&self, key: &str, expected: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
+        parse(self.text(key))
+            .ok_or_else(|| error!(InvalidConfig, "{key}={} is not valid: expected {expected}", quote(self.text(key))))
+    }
+
+    pub fn flag(&self, key: &str) -> Result<bool> {
+        self.read(key, "true or false", |text| text.to_lowercase().parse().ok())
+    }
+
+    pub fn id(&self) -> Result<u32> {
+        self.required("id")?;
+        self.read("id", "a number from 0 to 2147483647", |text| text.parse::<i32>().ok()?.try_into().ok())
+    }
+
+    pub fn count<T: FromStr + From<u8> + PartialOrd>(&self, key: &str) -> Result<T> {
+        self.read(key, "a number from 1 to 1000000", |text| {
+            text.parse().ok().filter(|n| *n >= T::from(1) && text.parse().is_ok_and(|n: u32| n <= 1_000_000))
+        })
+    }
+
+    pub fn duration(&self, key: &str) -> Result<Duration> {
+        let sane = Duration::from_millis(1)..Duration::from_secs(100 * 365 * 86_400);
+        self.read(key, "a duration above zero, like 500ms or 3s", |text| {
+            humantime::parse_duration(text).ok().filter(|d| sane.contains(d))
+        })
+    }
+
+    fn size(&self, key: &str, least: u64) -> Result<u64> {
+        let expected = format!("a size like 512MiB, at least {}", bytesize::ByteSize(least));
+        self.read(key, &expected, |text| Some(text.parse::<bytesize::ByteSize>().ok()?.0).filter(|size| *size >= least))
+    }
+
+    pub fn s3(&self) -> Result<S3Settings> {
+        let [endpoint, region, access_key, secret_key] =
+            ["s3.endpoint", "s3.region", "s3.access-key", "s3.secret-key"].map(|key| self.text(key).into());
+        Ok(S3Settings {
+            endpoint,
+            region,
+            access_key,
+            secret_key,
+            instance_metadata: self.flag("s3.instance-metadata")?,
+        })
+    }
+
+    pub fn server(&self) -> Result<ServerSettings> {
+        let automatic_budget = self.text("memory.budget").is_empty();
+        Ok(ServerSettings {
+            memory_budget_bytes: if automatic_budget {
+                MemoryBudget::default_bytes()
+            } else {
+                self.size("memory.budget", 64 << 20)? as usize
+            },
+            disk: DiskSettings {
+                min_free_bytes: self.size("disk.min-free", 1 << 20)?,
+                hang_timeout: self.duration("disk.hang-timeout")?,
+            },
+            sync_always: self.read("log.sync", "always or interval", |text| {
+                ["interval", "always"].iter().position(|mode| *mode == text)
+            })? == 1,
+            segment_bytes: self.size("log.segment-size", 1 << 10)?,
+            lag_limit: self.duration("replica.lag-limit")?,
+            writer_expiry: self.duration("writer.expiry")?,
+            snapshot_interval: self.duration("snapshot.interval")?,
+            transitions_at_once: self.count("tablet-server.replica-transition-thread-num")?,
+            downloads_at_once: self.count("snapshot.download-limit")?,
+            move_bytes_per_second: self.size("move.bandwidth", 1 << 10)?,
+            transition_grace: Duration::from_secs(5),
+        })
+    }
+
+    pub fn coordinator(&self) -> Result<CoordinatorSettings> {
+        Ok(CoordinatorSettings {
+            session_timeout: self.duration("session.timeout")?,
+            default_replicas: self.count("default.replication.factor")?,
+            leaders_return: self.flag("leader.auto-return")?,
+            moves_at_once: self.count("move.limit")?,
+            offline_retry: self.duration("replica.offline-retry")?,
+            backup_interval: self.duration("metadata.backup-interval")?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(file: &str, variables: &[(&str, &str)], flags: &[(&str, &str)]) -> Result<Settings> {
+        let owned = |pairs: &[(&str, &str)]| {
+            Vec::from_iter(pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())))
+        };
+        let path = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&path, file).unwrap();
+        Settings::load(Some(path.path()), owned(variables).into_iter(), &owned(flags))
+    }
+
+    #[test]
+    fn later_sources_win() {
+        let file = "\u{feff}rack = 'file'\r\njoin = ['a:1', 'b:2']\r\n'log.sync' = 'interval'\r\n[move]\r\nlimit = 7\r\nbandwidth = '1MiB'";
+        let variables = [("TABLETD_MOVE_LIMIT", "8"), ("TABLETD_RACK", "variable"), ("TABLETD_PORT", "tcp://x")];
+        let settings = load(file, &variables, &[("rack", "flag")]).unwrap();
+        let keys = ["rack", "move.limit", "move.bandwidth", "log.sync", "join", "session.timeout"];
+        assert_eq!(keys.map(|key| settings.text(key)), ["flag", "8", "1MiB", "interval", "a:1,b:2", "3s"]);
+    }
+
+    #[test]
+    fn mistakes_fail_start_up() {
+        assert!(load("[log]\nsnyc = 'x'", &[], &[]).err().unwrap().message.contains("did you mean \"log.sync\"?"));
+        let settings = load("", &[], &[("tablet-server.replica-transition-thread-num", "0")]).unwrap();
+        assert!(settings.server().err().unwrap().message.contains("expected a number from 1"));
+    }
+
+    #[test]
+    fn the_manual_lists_every_setting_with_its_default() {
+        let manual = include_str!("../../docs/configuration.md");
+        for (key, default) in DEFAULTS {
+            let row = manual.lines().find(|line| line.starts_with(&format!("| `{key}` |")));
+            assert!(row.is_some_and(|row| default.is_empty() || row.contains(&format!("| `{default}` |"))), "{key}");
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Copies of the coordinators' state in remote storage, and the way back from one.
+
+use std::collections::HashMap;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+
+use super::founding;
+use crate::cluster::ClusterState;
+use crate::kv::snapshot;
+use crate::model::{Error, ErrorCode, Result, bail, error};
+use crate::remote::Remote;
+use crate::runtime::{DataDir, FORMAT_VERSION, now_ms};
+
+const BACKUPS: &str = "metadata/";
+const BACKUPS_KEPT: usize = 10;
+
+#[derive(Serialize, Deserialize)]
+struct Backup<S> {
+    format_version: u32,
+    time_ms: i64,
+    state: S,
+}
+
+/// Returns the new backup's path. Names sort by coordinator epoch first, so that a deposed
+/// coordinator's late backup never passes for the newest.
+pub async fn save(remote: &Remote, state: &ClusterState) -> Result<String> {
+    let time_ms = now_ms();
+    let path = format!("{BACKUPS}{:020}-{time_ms:015}.json", state.coordinator_epoch);
+    if !remote.create_json(&path, &Backup { format_version: FORMAT_VERSION, time_ms, state }).await? {
+        bail!(Overloaded, "another backup is being taken");
+    }
+    for old in remote.list(BACKUPS).await?.iter().rev().skip(BACKUPS_KEPT) {
+        remote.delete(old).await?;
+    }
+    Ok(path)
+}
+
+async fn newest(remote: &Remote) -> Result<Backup<ClusterState>> {
+    for path in remote.list(BACKUPS).await?.iter().rev() {
+        let version = remote.read_json::<Backup<serde::de::IgnoredAny>>(path).await;
+        if version.is_ok_and(|backup| backup.is_some_and(|backup| backup.format_version > FORMAT_VERSION)) {
+            bail!(UnsupportedVersion, "{path} was written by a newer release; upgrade tabletd");
+        }
+        match remote.read_json(path).await {
+            Ok(Some(backup)) => return Ok(backup),
+            Err(error) if error.code != ErrorCode::Damaged => return Err(error),
+            _ => tracing::warn!("passing over the unreadable backup {path}"),
+        }
+    }
+    Err(error!(InvalidConfig, "the remote storage holds no metadata backup"))
+}
+
+pub struct Restored {
+    pub state: ClusterState,
+    pub backup_time_ms: i64,
+    /// Tables that have snapshots but are not in the backup. Their files are left alone.
+    pub unknown_tables: Vec<String>,
+}
+
+/// Readies an empty directory to found the cluster's next generation from its newest backup.
+pub async fn restore(dir: &DataDir, remote: &Remote, servers_lost: bool) -> Result<Restored> {
+    if !dir.cluster_id().is_empty() {
+        bail!(InvalidConfig, "{} has been used by a coordinator; restore into an empty directory", dir.path.display());
+    }
+    let Backup { state, time_ms, .. } = newest(remote).await?;
+    let generation =
+        founding::latest_marker(remote).await?.map_or(0, |marker| marker.generation).max(state.generation) + 1;
+    // The snapshots that the backup names may have been replaced since.
+    let discover = |id| async move { Ok::<_, Error>((id, snapshot::discover(remote, id).await?)) };
+    let snapshots: HashMap<_, _> =
+        stream::iter(state.buckets.keys().copied()).map(discover).buffer_unordered(16).try_collect().await?;
+    let known = |prefix: &String| {
+        state.garbage.contains(prefix) || state.tables.keys().any(|id| crate::remote::table_prefix(*id) == *prefix)
+    };
+    let unknown_tables = remote.list("tables/").await?.into_iter().filter(|prefix| !known(prefix)).collect();
+
+    let state = state.restored(generation, servers_lost, snapshots);
+    if founding::claim(dir, remote, &state).await?.founder.directory != dir.directory_id {
+        bail!(InvalidConfig, "another restore has just founded generation {generation}");
+    }
+    dir.join_cluster(&state.cluster_id)?;
+    Ok(Restored { state, backup_time_ms: time_ms, unknown_tables })
+}

@@ -1,0 +1,95 @@
+//! Founding a quorum. Remote storage holds one marker for each generation, created only if absent,
+//! and only the directory that a marker names may found that generation. So an empty disk never
+//! founds a second cluster, whatever its flags.
+//!
+//! The first state is written to the data directory, then the marker is created, and then the
+//! state is proposed. A crash at any point resumes from there.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use openraft::BasicNode;
+use serde::{Deserialize, Serialize};
+
+use super::{Quorum, Voter, decode, encode, stopped};
+use crate::cluster::ClusterState;
+use crate::model::{ErrorCode, IoContext, Result, bail};
+use crate::remote::Remote;
+use crate::runtime::{DataDir, files};
+
+const MARKERS: &str = "generations/";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Marker {
+    pub cluster_id: String,
+    pub generation: u32,
+    pub founder: Voter,
+}
+
+fn first_state_path(dir: &DataDir) -> PathBuf {
+    dir.path.join("first-state.json")
+}
+
+/// The state that this directory is to found its quorum with, if it was given one.
+pub fn first_state(dir: &DataDir) -> Result<Option<ClusterState>> {
+    let path = first_state_path(dir);
+    files::read_if_present(&path)?.map(|json| decode(&json).at(&path)).transpose()
+}
+
+pub async fn latest_marker(remote: &Remote) -> Result<Option<Marker>> {
+    let Some(path) = remote.list(MARKERS).await?.pop() else { return Ok(None) };
+    for _ in 0..20 {
+        match remote.read_json(&path).await {
+            // In a folder, a marker is visible while it is still being written.
+            Err(error) if error.code == ErrorCode::Damaged => tokio::time::sleep(Duration::from_millis(50)).await,
+            marker => return marker,
+        }
+    }
+    remote.read_json(&path).await
+}
+
+/// Tries to become the founder of `first`'s generation.
+pub async fn claim(dir: &DataDir, remote: &Remote, first: &ClusterState) -> Result<Marker> {
+    files::replace(&first_state_path(dir), &encode(first))?;
+    let founder = Voter { id: dir.node_id, directory: dir.directory_id };
+    let marker = Marker { cluster_id: first.cluster_id.clone(), generation: first.generation, founder };
+    remote.create_json(&format!("{MARKERS}{:010}.json", marker.generation), &marker).await?;
+    Ok(latest_marker(remote).await?.unwrap_or(marker))
+}
+
+impl Quorum {
+    /// Founds the quorum if that falls to this node. Otherwise it will have to join through a peer.
+    pub async fn found_or_await(&self, remote: &Remote, bootstrap: bool, has_peers: bool) -> Result<()> {
+        if self.raft.is_initialized().await.map_err(stopped)? {
+            return Ok(());
+        }
+        let mut marker = latest_marker(remote).await?;
+        if marker.is_none() && bootstrap && self.dir.cluster_id().is_empty() {
+            marker = Some(claim(&self.dir, remote, &ClusterState::new(uuid::Uuid::new_v4().to_string())).await?);
+        }
+        if let Some(marker) = &marker {
+            self.dir.join_cluster(&marker.cluster_id)?;
+        }
+        match marker {
+            Some(marker) if marker.founder == self.me => {
+                return self
+                    .raft
+                    .initialize(BTreeMap::from([(self.me, BasicNode::new(&self.address))]))
+                    .await
+                    .map_err(stopped);
+            }
+            _ if has_peers => {}
+            Some(Marker { cluster_id, .. }) => bail!(
+                InvalidConfig,
+                "the remote storage belongs to cluster {cluster_id}, and this data directory is new. Name its \
+                 coordinators with --join or, if all of them are lost, run `tabletd restore`"
+            ),
+            None => bail!(
+                InvalidConfig,
+                "there is no cluster yet; found one with --bootstrap, or name its coordinators with --join"
+            ),
+        }
+        files::remove(&first_state_path(&self.dir))
+    }
+}

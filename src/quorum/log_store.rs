@@ -1,0 +1,136 @@
+//! The Raft log and vote, in RocksDB. All that Raft relies on is synced before it is reported.
+
+use std::fmt::Debug;
+use std::io;
+use std::ops::{Bound, RangeBounds};
+use std::path::Path;
+use std::sync::Arc;
+
+use openraft::storage::{IOFlushed, LogState, RaftLogReader, RaftLogStorage};
+use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
+use rocksdb::{DB, Direction, IteratorMode, Options, WriteBatch, WriteOptions};
+use serde::de::DeserializeOwned;
+
+use super::{Types, decode, encode};
+use crate::model::Result;
+
+const ENTRY: u8 = b'e';
+const VOTE: &[u8] = b"vote";
+const PURGED: &[u8] = b"purged";
+const COMMITTED: &[u8] = b"committed";
+
+#[derive(Clone)]
+pub struct LogStore(Arc<DB>);
+
+fn entry_key(index: u64) -> Vec<u8> {
+    [&[ENTRY][..], &index.to_be_bytes()].concat()
+}
+
+impl LogStore {
+    pub fn open(dir: &Path) -> Result<Self> {
+        let mut options = Options::default();
+        options.create_if_missing(true);
+        options.set_write_buffer_size(4 << 20);
+        options.set_keep_log_file_num(2);
+        options.set_manifest_preallocation_size(64 << 10);
+        options.set_stats_dump_period_sec(0);
+        // A record that is damaged before the end of the log must not silently drop what follows.
+        options.set_wal_recovery_mode(rocksdb::DBRecoveryMode::TolerateCorruptedTailRecords);
+        Ok(Self(Arc::new(DB::open(&options, dir)?)))
+    }
+
+    fn read<T: DeserializeOwned>(&self, key: &[u8]) -> io::Result<Option<T>> {
+        self.0.get(key).map_err(io::Error::other)?.map(|json| decode(&json)).transpose()
+    }
+
+    async fn write_synced(&self, batch: WriteBatch) -> io::Result<()> {
+        let (db, mut options) = (self.0.clone(), WriteOptions::default());
+        options.set_sync(true);
+        tokio::task::spawn_blocking(move || db.write_opt(batch, &options)).await?.map_err(io::Error::other)
+    }
+}
+
+impl RaftLogReader<Types> for LogStore {
+    async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> io::Result<Vec<EntryOf<Types>>> {
+        let first = match range.start_bound() {
+            Bound::Included(index) => *index,
+            Bound::Excluded(index) => index + 1,
+            Bound::Unbounded => 0,
+        };
+        let mut entries = Vec::new();
+        for item in self.0.iterator(IteratorMode::From(&entry_key(first), Direction::Forward)) {
+            let (key, json) = item.map_err(io::Error::other)?;
+            let index = key.strip_prefix(&[ENTRY]).and_then(|index| index.try_into().ok()).map(u64::from_be_bytes);
+            if !index.is_some_and(|index| range.contains(&index)) {
+                break;
+            }
+            entries.push(decode(&json)?);
+        }
+        Ok(entries)
+    }
+
+    async fn read_vote(&mut self) -> io::Result<Option<VoteOf<Types>>> {
+        self.read(VOTE)
+    }
+}
+
+impl RaftLogStorage<Types> for LogStore {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        let last_purged_log_id = self.read(PURGED)?;
+        let last = self.0.iterator(IteratorMode::From(&entry_key(u64::MAX), Direction::Reverse)).next();
+        let last_log_id = match last.transpose().map_err(io::Error::other)? {
+            Some((key, json)) if key[0] == ENTRY => Some(decode::<EntryOf<Types>>(&json)?.log_id),
+            _ => last_purged_log_id,
+        };
+        Ok(LogState { last_purged_log_id, last_log_id })
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &VoteOf<Types>) -> io::Result<()> {
+        let mut batch = WriteBatch::default();
+        batch.put(VOTE, encode(vote));
+        self.write_synced(batch).await
+    }
+
+    /// Only a hint that spares a restarted node from showing an old state, so it is not synced.
+    async fn save_committed(&mut self, committed: Option<LogIdOf<Types>>) -> io::Result<()> {
+        self.0.put(COMMITTED, encode(&committed)).map_err(io::Error::other)
+    }
+
+    async fn read_committed(&mut self) -> io::Result<Option<LogIdOf<Types>>> {
+        Ok(self.read(COMMITTED)?.flatten())
+    }
+
+    async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
+    where
+        I: IntoIterator<Item = EntryOf<Types>> + Send,
+        I::IntoIter: Send,
+    {
+        let mut batch = WriteBatch::default();
+        entries.into_iter().for_each(|entry| batch.put(entry_key(entry.log_id.index), encode(&entry)));
+        self.write_synced(batch).await?;
+        callback.io_completed(Ok(()));
+        Ok(())
+    }
+
+    async fn truncate_after(&mut self, last_log_id: Option<LogIdOf<Types>>) -> io::Result<()> {
+        let mut batch = WriteBatch::default();
+        batch.delete_range(entry_key(last_log_id.map_or(0, |id| id.index + 1)), entry_key(u64::MAX));
+        self.write_synced(batch).await
+    }
+
+    async fn purge(&mut self, log_id: LogIdOf<Types>) -> io::Result<()> {
+        let mut batch = WriteBatch::default();
+        batch.put(PURGED, encode(&log_id));
+        batch.delete_range(entry_key(0), entry_key(log_id.index + 1));
+        self.write_synced(batch).await
+    }
+}

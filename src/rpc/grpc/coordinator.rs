@@ -1,0 +1,161 @@
+//! `Coordinator` and `Quorum`: what other nodes ask of a coordinator.
+
+use tonic::{Request, Status};
+
+use super::{Answer, respond};
+use crate::actors::coordinator::CoordinatorHandle;
+use crate::client::transport::COORDINATOR_KEY;
+use crate::cluster::{Command, IsrProposal, Outcome, Registration, wire};
+use crate::model::{ErrorCode, Result, error};
+use crate::proto::{self, coordinator_server::Coordinator, quorum_server::Quorum};
+
+pub struct CoordinatorDoor(pub CoordinatorHandle);
+
+/// Names the active coordinator, if this one is not it and knows which is.
+pub(super) fn or_redirect<T>(coordinator: &CoordinatorHandle, result: Result<T>) -> Result<T, Status> {
+    result.map_err(|error| {
+        let leader = coordinator.quorum.leader_address().filter(|_| error.code == ErrorCode::NotCoordinator);
+        let mut status = Status::from(error);
+        if let Some(leader) = leader.and_then(|address| address.parse().ok()) {
+            status.metadata_mut().insert(COORDINATOR_KEY, leader);
+        }
+        status
+    })
+}
+
+#[tonic::async_trait]
+impl Coordinator for CoordinatorDoor {
+    async fn register(&self, request: Request<proto::RegisterRequest>) -> Answer<proto::RegisterResponse> {
+        let proto::RegisterRequest {
+            server_id,
+            cluster_id,
+            directory_id,
+            address,
+            peer_address,
+            rack,
+            version,
+            format_version,
+            may_have_lost_writes,
+            ..
+        } = request.into_inner();
+        let registration = Registration {
+            server: server_id,
+            directory_id,
+            address,
+            peer_address,
+            rack,
+            version,
+            format_version,
+            may_have_lost_writes,
+        };
+        let session_id = or_redirect(&self.0, self.0.register(&cluster_id, registration).await)?;
+        let heartbeat_interval_ms = (self.0.settings.session_timeout / 6).as_millis() as u32;
+        respond(proto::RegisterResponse {
+            cluster_id: self.0.quorum.dir.cluster_id(),
+            session_id,
+            heartbeat_interval_ms,
+        })
+    }
+
+    async fn heartbeat(&self, request: Request<proto::HeartbeatRequest>) -> Answer<proto::HeartbeatResponse> {
+        let request = request.into_inner();
+        // The server goes on to its other addresses.
+        self.0.quorum.dir.check_cluster(&request.cluster_id).map_err(|e| e.with_code(ErrorCode::Unavailable))?;
+        let reports = request.reports.into_iter().map(|report| (report.bucket.into(), report.into())).collect();
+        let (coordinator_epoch, lease) =
+            or_redirect(&self.0, self.0.heartbeat(request.server_id, request.session_id, reports).await)?;
+        respond(proto::HeartbeatResponse {
+            coordinator_epoch,
+            read_lease_ms: lease.as_millis() as u32,
+            coordinators: self.0.quorum.voter_addresses(),
+        })
+    }
+
+    async fn adjust_isr(&self, request: Request<proto::AdjustIsrRequest>) -> Answer<proto::AdjustIsrResponse> {
+        let proto::AdjustIsrRequest { server_id, session_id, coordinator_epoch, proposals } = request.into_inner();
+        let proposal = |p: &proto::adjust_isr_request::Proposal| IsrProposal {
+            bucket: p.bucket.into(),
+            leader_epoch: p.leader_epoch,
+            bucket_epoch: p.bucket_epoch,
+            members: p.isr.iter().map(|member| (member.server_id, member.session_id)).collect(),
+        };
+        let command = Command::AdjustIsr {
+            leader: server_id,
+            session: session_id,
+            coordinator_epoch,
+            proposals: proposals.iter().map(proposal).collect(),
+        };
+        let Outcome::Each(results) = or_redirect(&self.0, self.0.execute(command).await)? else {
+            return Err(error!(Internal, "the proposals got no results").into());
+        };
+        respond(proto::AdjustIsrResponse {
+            results: proposals
+                .iter()
+                .zip(results)
+                .map(|(p, result)| wire::bucket_result(p.bucket.into(), result))
+                .collect(),
+        })
+    }
+
+    async fn commit_snapshot(
+        &self,
+        request: Request<proto::CommitSnapshotRequest>,
+    ) -> Answer<proto::CommitSnapshotResponse> {
+        let request = request.into_inner();
+        let snapshot = request.snapshot.ok_or_else(|| error!(InvalidRequest, "the request has no snapshot"))?.into();
+        or_redirect(
+            &self.0,
+            self.0
+                .execute(Command::CommitSnapshot {
+                    bucket: request.bucket.into(),
+                    snapshot,
+                    base: request.base_snapshot,
+                })
+                .await,
+        )?;
+        respond(proto::CommitSnapshotResponse {})
+    }
+
+    async fn controlled_shutdown(
+        &self,
+        request: Request<proto::ControlledShutdownRequest>,
+    ) -> Answer<proto::ControlledShutdownResponse> {
+        let request = request.into_inner();
+        let remaining = or_redirect(&self.0, self.0.controlled_shutdown(request.server_id, request.session_id).await)?;
+        respond(proto::ControlledShutdownResponse { remaining: remaining.into_iter().filter_map(Into::into).collect() })
+    }
+
+    async fn end_session(&self, request: Request<proto::EndSessionRequest>) -> Answer<proto::EndSessionResponse> {
+        let request = request.into_inner();
+        or_redirect(
+            &self.0,
+            self.0.execute(Command::EndSessions(vec![(request.server_id, request.session_id)])).await,
+        )?;
+        respond(proto::EndSessionResponse {})
+    }
+}
+
+#[tonic::async_trait]
+impl Quorum for CoordinatorDoor {
+    async fn raft(&self, request: Request<proto::RaftRequest>) -> Answer<proto::RaftResponse> {
+        respond(proto::RaftResponse { json: self.0.quorum.receive(request.into_inner()).await?.into() })
+    }
+
+    async fn observe(&self, request: Request<proto::ChangeVoterRequest>) -> Answer<proto::ObserveResponse> {
+        or_redirect(&self.0, self.0.quorum.observe(request.into_inner()).await)?;
+        respond(proto::ObserveResponse {})
+    }
+
+    async fn auto_add_voter(&self, request: Request<proto::ChangeVoterRequest>) -> Answer<proto::AutoChangeResponse> {
+        or_redirect(&self.0, self.0.quorum.add_voter(request.into_inner(), true).await)?;
+        respond(proto::AutoChangeResponse {})
+    }
+
+    async fn auto_remove_voter(
+        &self,
+        request: Request<proto::ChangeVoterRequest>,
+    ) -> Answer<proto::AutoChangeResponse> {
+        or_redirect(&self.0, self.0.quorum.remove_voter(request.into_inner(), true).await)?;
+        respond(proto::AutoChangeResponse {})
+    }
+}

@@ -1,0 +1,223 @@
+//! `Tables`: rows by table name. The server acts as a client of the cluster on the caller's behalf.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use prost::Message;
+use tonic::Request;
+
+use super::values::{from_row, to_cells};
+use super::{Answer, Stream, respond};
+use crate::actors::Host;
+use crate::client::{ChangesFrom, Client, RowWrite, TableClient};
+use crate::model::{self, Result, Value, bail, limits};
+use crate::proto::tables_server::Tables;
+use crate::proto::{self, Row, lookup_response, prefix_lookup_response, write_response};
+use crate::record::WriterSequence;
+
+/// Keeps a streamed message under the 4 MiB that gRPC clients take by default.
+const MESSAGE_BYTES: usize = 1 << 20;
+/// Decoded rows take a few times their size on the wire.
+const DECODED_FACTOR: usize = 4;
+
+pub struct TablesDoor {
+    client: Client,
+    host: Arc<Host>,
+    /// Lent to callers who bring no writer, so that our own retries cannot duplicate.
+    idle_writers: Mutex<Vec<WriterSequence>>,
+}
+
+impl TablesDoor {
+    pub fn new(client: Client, host: Arc<Host>) -> Self {
+        Self { client, host, idle_writers: Mutex::default() }
+    }
+
+    async fn write(
+        &self,
+        table: &TableClient,
+        writes: Vec<RowWrite>,
+        writer: Option<proto::Writer>,
+    ) -> Answer<proto::WriteResponse> {
+        let outcomes = match writer {
+            Some(proto::Writer { id: id @ 1.., sequence: sequence @ 0.. }) => {
+                table.write_once(writes, WriterSequence { id, sequence }).await?
+            }
+            Some(_) => {
+                return Err(model::error!(
+                    InvalidRequest,
+                    "a writer needs an id from InitWriter, and a sequence that is not negative"
+                )
+                .into());
+            }
+            None => {
+                let idle = self.idle_writers.lock().pop();
+                let lent = idle.unwrap_or(WriterSequence { id: WriterSequence::random_id(), sequence: 0 });
+                let outcomes = table.write_once(writes, lent).await;
+                self.idle_writers.lock().extend(Some(lent.next()).filter(|next| next.sequence > 0));
+                outcomes?
+            }
+        };
+        let outcome =
+            |outcome: Result<()>| write_response::Outcome { ok: outcome.is_ok(), error: outcome.err().map(Into::into) };
+        respond(proto::WriteResponse { outcomes: outcomes.into_iter().map(outcome).collect() })
+    }
+}
+
+fn each<T>(rows: Vec<Row>, convert: impl Fn(Row) -> Result<T>) -> Result<Vec<T>> {
+    rows.into_iter()
+        .enumerate()
+        .map(|(index, row)| convert(row).map_err(|e| e.context(format_args!("row {}", index + 1))))
+        .collect()
+}
+
+fn keys(table: &model::Table, columns: &[usize], rows: Vec<Row>) -> Result<Vec<Vec<Value>>> {
+    each(rows, |row| table.pick_key(columns, to_cells(row, table.columns())?))
+}
+
+fn partition(name: &str) -> Option<&str> {
+    (!name.is_empty()).then_some(name)
+}
+
+fn in_messages<T: Message>(items: impl Iterator<Item = T>) -> Vec<Vec<T>> {
+    let (mut messages, mut size_bytes) = (Vec::<Vec<T>>::new(), MESSAGE_BYTES);
+    for item in items {
+        size_bytes += item.encoded_len();
+        match messages.last_mut().filter(|_| size_bytes < MESSAGE_BYTES) {
+            Some(message) => message.push(item),
+            None => {
+                size_bytes = item.encoded_len();
+                messages.push(vec![item]);
+            }
+        }
+    }
+    messages
+}
+
+#[tonic::async_trait]
+impl Tables for TablesDoor {
+    async fn init_writer(&self, _: Request<proto::InitWriterRequest>) -> Answer<proto::InitWriterResponse> {
+        respond(proto::InitWriterResponse { writer_id: WriterSequence::random_id() })
+    }
+
+    async fn upsert(&self, request: Request<proto::UpsertRequest>) -> Answer<proto::WriteResponse> {
+        let (request, budget) = (request.into_inner(), &self.host.budget);
+        let table = self.client.table(&request.table).await?;
+        let cells_bytes = request.rows.len() * table.table.columns().len() * size_of::<Value>();
+        let _permit = budget.routed.try_acquire(request.encoded_len() * DECODED_FACTOR + cells_bytes)?;
+        let writes =
+            each(request.rows, |row| Ok(RowWrite::upsert(to_cells(row, table.table.columns())?, request.partial)))?;
+        self.write(&table, writes, request.writer).await
+    }
+
+    async fn delete(&self, request: Request<proto::DeleteRequest>) -> Answer<proto::WriteResponse> {
+        let request = request.into_inner();
+        let _permit = self.host.budget.routed.try_acquire(request.encoded_len() * DECODED_FACTOR)?;
+        let table = self.client.table(&request.table).await?;
+        let writes =
+            keys(&table.table, &table.table.primary_key, request.keys)?.into_iter().map(|key| RowWrite::Delete { key });
+        self.write(&table, writes.collect(), request.writer).await
+    }
+
+    async fn lookup(&self, request: Request<proto::LookupRequest>) -> Answer<proto::LookupResponse> {
+        let request = request.into_inner();
+        let mut permit = self.host.budget.routed.try_acquire(request.encoded_len() * DECODED_FACTOR)?;
+        let table = self.client.table(&request.table).await?;
+        let (mut results, mut size_bytes) = (Vec::new(), 0);
+        for keys in keys(&table.table, &table.table.primary_key, request.keys)?.chunks(1024) {
+            for row in table.lookup(keys).await? {
+                let row = row.map(|row| from_row(row, table.table.columns()));
+                size_bytes += row.as_ref().map_or(0, Row::encoded_len);
+                results.push(lookup_response::Result { found: row.is_some(), row });
+            }
+            check_reply_size(size_bytes)?;
+            permit.try_resize(size_bytes * DECODED_FACTOR)?;
+        }
+        respond(proto::LookupResponse { results })
+    }
+
+    async fn prefix_lookup(&self, request: Request<proto::PrefixLookupRequest>) -> Answer<proto::PrefixLookupResponse> {
+        let request = request.into_inner();
+        let mut permit = self.host.budget.routed.try_acquire(request.encoded_len() * DECODED_FACTOR)?;
+        let table = self.client.table(&request.table).await?;
+        let (mut results, mut size_bytes) = (Vec::new(), 0);
+        for prefix in keys(&table.table, &table.table.prefix_columns()?, request.prefixes)? {
+            let (mut scan, mut rows) = (table.prefix_lookup(&prefix).await?, Vec::new());
+            while let Some(page) = scan.next_page().await? {
+                rows.extend(
+                    page.into_iter()
+                        .map(|row| from_row(row, table.table.columns()))
+                        .inspect(|row| size_bytes += row.encoded_len()),
+                );
+                check_reply_size(size_bytes)?;
+                permit.try_resize(size_bytes * DECODED_FACTOR)?;
+            }
+            results.push(prefix_lookup_response::Result { rows });
+        }
+        respond(proto::PrefixLookupResponse { results })
+    }
+
+    type ScanStream = Stream<proto::ScanResponse>;
+
+    async fn scan(&self, request: Request<proto::ScanRequest>) -> Answer<Self::ScanStream> {
+        let (request, permit) = (request.into_inner(), self.host.budget.routed.try_acquire(MESSAGE_BYTES)?);
+        let table = self.client.table(&request.table).await?;
+        let scan = table.scan(partition(&request.partition), request.limit).await?;
+        let pages = stream::try_unfold((scan, table, permit), |(mut scan, table, permit)| async move {
+            let Some(page) = scan.next_page().await? else { return Ok(None) };
+            let messages = in_messages(page.into_iter().map(|row| from_row(row, table.table.columns())));
+            Ok::<_, tonic::Status>(Some((
+                stream::iter(messages).map(|rows| Ok(proto::ScanResponse { rows })),
+                (scan, table, permit),
+            )))
+        });
+        respond(pages.try_flatten().boxed())
+    }
+
+    async fn count(&self, request: Request<proto::CountRequest>) -> Answer<proto::CountResponse> {
+        let request = request.into_inner();
+        respond(proto::CountResponse {
+            rows: self.client.table(&request.table).await?.count(partition(&request.partition)).await?,
+        })
+    }
+
+    type ChangesStream = Stream<proto::ChangesResponse>;
+
+    async fn changes(&self, request: Request<proto::ChangesRequest>) -> Answer<Self::ChangesStream> {
+        let (request, permit) = (request.into_inner(), self.host.budget.routed.try_acquire(MESSAGE_BYTES)?);
+        let table = self.client.table(&request.table).await?;
+        let offsets = request.from_offsets.into_iter().map(|at| ((at.partition, at.bucket), at.offset)).collect();
+        let from = ChangesFrom {
+            partition: partition(&request.partition).map(Into::into),
+            follow: request.follow,
+            offsets,
+            time_ms: request.from_time_ms,
+        };
+        let batches = stream::try_unfold(
+            (table.changes(from).await?, table, permit),
+            |(mut changes, table, permit)| async move {
+                let Some(batch) = changes.next_batch().await? else { return Ok(None) };
+                let messages = in_messages(batch.into_iter().map(|change| proto::Change {
+                    partition: change.partition,
+                    bucket: change.bucket,
+                    offset: change.offset,
+                    time_ms: change.time_ms,
+                    op: change.op as i32,
+                    row: Some(from_row(change.row, table.table.columns())),
+                }));
+                Ok::<_, tonic::Status>(Some((
+                    stream::iter(messages).map(|changes| Ok(proto::ChangesResponse { changes })),
+                    (changes, table, permit),
+                )))
+            },
+        );
+        respond(batches.try_flatten().boxed())
+    }
+}
+
+fn check_reply_size(size_bytes: usize) -> Result<()> {
+    if size_bytes > limits::REQUEST_BYTES {
+        bail!(TooLarge, "the rows take more than 100 MiB; ask for fewer at once, or scan");
+    }
+    Ok(())
+}

@@ -1,0 +1,194 @@
+//! `Tablet`: encoded batches, by bucket.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::{self, BoxFuture, join_all};
+use futures::{FutureExt, StreamExt, TryStreamExt};
+use tonic::{Request, Streaming};
+
+use super::{Answer, Stream, respond};
+use crate::actors::{Acks, Put, Replicas};
+use crate::client::transport::within;
+use crate::client::{Connection, Router};
+use crate::model::{BucketId, Result, error};
+use crate::proto::tablet_server::Tablet;
+use crate::proto::*;
+
+const PUTS_IN_FLIGHT_PER_STREAM: usize = 8192;
+const FORWARD_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct TabletDoor {
+    pub replicas: Replicas,
+    pub router: Arc<Router>,
+}
+
+impl TabletDoor {
+    /// Where to pass a request on to, if it asks for that and another server leads.
+    async fn elsewhere(&self, forward: bool, bucket: BucketId) -> Result<Option<Arc<Connection>>> {
+        if !forward || self.router.routes.leader(bucket).is_none_or(|leader| leader == self.replicas.host.id) {
+            return Ok(None);
+        }
+        Ok(Some(self.router.route(bucket).await?.connection))
+    }
+
+    /// Returns once the writes are on their way, with the wait for their results.
+    async fn submit(&self, request: PutKvRequest) -> BoxFuture<'static, PutKvResponse> {
+        let PutKvRequest { request_id, buckets, acks, timeout_ms, sparse_sequences, forward } = request;
+        let timeout = Duration::from_millis(if timeout_ms == 0 { 30_000 } else { timeout_ms.min(300_000).into() });
+        let mut results = Vec::new();
+        for entry in buckets {
+            let bucket = entry.bucket;
+            let submit = async {
+                let required = match acks {
+                    None | Some(-1) => Acks::All,
+                    Some(0 | 1) => Acks::Leader,
+                    Some(other) => return Err(error!(InvalidRequiredAcks, "acks must be -1, 0 or 1, not {other}")),
+                };
+                if let Some(leader) = self.elsewhere(forward, bucket.into()).await? {
+                    let reply = leader.put(PutKvRequest {
+                        buckets: vec![entry],
+                        acks,
+                        timeout_ms,
+                        sparse_sequences,
+                        ..Default::default()
+                    });
+                    return Ok(reply.map(|reply| only(reply?.buckets)).boxed());
+                }
+                let targets = entry.target_columns.into_iter().map(|columns| columns.positions).collect();
+                let put = Put {
+                    bucket: bucket.into(),
+                    records: entry.records,
+                    targets,
+                    acks: required,
+                    sparse_sequences,
+                    timeout,
+                };
+                let written = self.replicas.put(put)?;
+                Ok(written
+                    .map(move |offsets| {
+                        offsets.map(|o| put_kv_response::Bucket {
+                            bucket,
+                            error: None,
+                            base_offset: o.start,
+                            end_offset: o.end,
+                        })
+                    })
+                    .boxed())
+            };
+            let result = submit.await.unwrap_or_else(|error| future::err(error).boxed());
+            results.push(result.map(move |result| {
+                result.unwrap_or_else(|error| put_kv_response::Bucket {
+                    bucket,
+                    error: Some(error.into()),
+                    ..Default::default()
+                })
+            }));
+        }
+        join_all(results).map(move |buckets| PutKvResponse { request_id, buckets }).boxed()
+    }
+}
+
+fn only<T>(mut buckets: Vec<T>) -> Result<T> {
+    buckets.pop().ok_or_else(|| error!(Internal, "the leader's reply names no bucket"))
+}
+
+#[tonic::async_trait]
+impl Tablet for TabletDoor {
+    async fn put_kv(&self, request: Request<PutKvRequest>) -> Answer<PutKvResponse> {
+        respond(self.submit(request.into_inner()).await.await)
+    }
+
+    type PutKvStreamStream = Stream<PutKvResponse>;
+
+    async fn put_kv_stream(&self, request: Request<Streaming<PutKvRequest>>) -> Answer<Self::PutKvStreamStream> {
+        let door = self.clone();
+        let submitted = request.into_inner().and_then(move |request| {
+            let door = door.clone();
+            async move { Ok(door.submit(request).await.map(Ok)) }
+        });
+        respond(submitted.try_buffer_unordered(PUTS_IN_FLIGHT_PER_STREAM).boxed())
+    }
+
+    async fn lookup(&self, request: Request<BucketLookupRequest>) -> Answer<BucketLookupResponse> {
+        let BucketLookupRequest { buckets, forward } = request.into_inner();
+        let lookups = buckets.into_iter().map(|entry| async move {
+            let bucket = entry.bucket;
+            let lookup = async {
+                if let Some(leader) = self.elsewhere(forward, bucket.into()).await? {
+                    let request = BucketLookupRequest { buckets: vec![entry], forward: false };
+                    return Ok((only(within(FORWARD_PATIENCE, leader.tablet().lookup(request)).await?.buckets)?, None));
+                }
+                let (values, permit) = self.replicas.lookup(bucket.into(), entry.keys).await?;
+                Ok((bucket_lookup_response::Bucket { bucket, error: None, values }, Some(permit)))
+            };
+            let failed = |error: crate::model::Error| bucket_lookup_response::Bucket {
+                bucket,
+                error: Some(error.into()),
+                values: Vec::new(),
+            };
+            lookup.await.unwrap_or_else(|error| (failed(error), None))
+        });
+        respond(BucketLookupResponse {
+            buckets: join_all(lookups).await.into_iter().map(|(reply, _permit)| reply).collect(),
+        })
+    }
+
+    async fn scan_kv(&self, request: Request<ScanKvRequest>) -> Answer<ScanKvResponse> {
+        let request = request.into_inner();
+        if let Some(leader) = self.elsewhere(request.forward, request.bucket.into()).await? {
+            return leader.tablet().scan_kv(ScanKvRequest { forward: false, ..request }).await;
+        }
+        let max_rows = if request.limit == 0 { usize::MAX } else { request.limit as usize };
+        let page = self.replicas.scan(request.bucket.into(), request.prefix, request.after, max_rows).await?;
+        respond(ScanKvResponse { values: page.values, resume_after: page.resume_after })
+    }
+
+    async fn count_rows(&self, request: Request<CountRowsRequest>) -> Answer<CountRowsResponse> {
+        let request = request.into_inner();
+        match self.elsewhere(request.forward, request.bucket.into()).await? {
+            Some(leader) => leader.tablet().count_rows(CountRowsRequest { forward: false, ..request }).await,
+            None => respond(CountRowsResponse { rows: self.replicas.count(request.bucket.into()).await? }),
+        }
+    }
+
+    async fn fetch_log(&self, request: Request<FetchLogRequest>) -> Answer<FetchLogResponse> {
+        let request = request.into_inner();
+        // A client asks for buckets together only if it believes that they have one leader.
+        if let Some(first) = request.buckets.first()
+            && let Some(leader) = self.elsewhere(request.forward, first.bucket.into()).await?
+        {
+            return leader.tablet().fetch_log(FetchLogRequest { forward: false, ..request }).await;
+        }
+        let positions: Vec<_> =
+            request.buckets.iter().map(|entry| (BucketId::from(entry.bucket), entry.offset)).collect();
+        let fetched =
+            self.replicas.fetch(&positions, Duration::from_millis(request.max_wait_ms.min(10_000).into())).await?;
+        let buckets = request.buckets.iter().zip(fetched).map(|(entry, fetched)| match fetched {
+            Ok(fetched) => fetch_log_response::Bucket {
+                bucket: entry.bucket,
+                error: None,
+                batches: fetched.batches,
+                high_watermark: fetched.high_watermark,
+            },
+            Err(error) => {
+                fetch_log_response::Bucket { bucket: entry.bucket, error: Some(error.into()), ..Default::default() }
+            }
+        });
+        respond(FetchLogResponse { buckets: buckets.collect() })
+    }
+
+    async fn list_offsets(&self, request: Request<ListOffsetsRequest>) -> Answer<ListOffsetsResponse> {
+        let request = request.into_inner();
+        if let Some(leader) = self.elsewhere(request.forward, request.bucket.into()).await? {
+            return leader.tablet().list_offsets(ListOffsetsRequest { forward: false, ..request }).await;
+        }
+        let offsets = self.replicas.offsets(request.bucket.into(), request.time_ms).await?;
+        respond(ListOffsetsResponse {
+            log_start: offsets.log_start,
+            high_watermark: offsets.high_watermark,
+            at_time: offsets.at_time,
+        })
+    }
+}

@@ -1,0 +1,14 @@
+//! The doors: they translate requests for the actors, and decide nothing.
+
+pub mod grpc;
+pub mod http;
+
+use crate::actors::Replicas;
+use crate::actors::coordinator::CoordinatorHandle;
+
+/// What is behind a door.
+#[derive(Clone)]
+pub enum Node {
+    Server(Replicas),
+    Coordinator(CoordinatorHandle),
+}
