@@ -1,0 +1,38 @@
+# Each target first installs what it needs. After any of them, plain `cargo` works too.
+
+# rustup's folder is missing from PATH in shells that read no profile.
+export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin
+# Through env, because make before 4.4 looks commands up in the PATH it was started with.
+CARGO := env cargo
+
+.PHONY: build run test lint bench setup image image-test
+
+build:
+	@scripts/setup.sh build
+	$(CARGO) build --release --locked
+
+run: build
+	target/release/tabletd dev --demo
+
+test:
+	@scripts/setup.sh test
+	$(CARGO) test --locked
+
+lint:
+	@scripts/setup.sh lint
+	$(CARGO) fmt --check
+	$(CARGO) clippy --locked --all-targets -- -D warnings
+	scripts/lint-python.sh
+
+bench:
+	@scripts/setup.sh build
+	$(CARGO) bench --locked --bench cluster
+
+setup:
+	@scripts/setup.sh test lint
+
+image:
+	scripts/image.sh
+
+image-test: build image
+	scripts/image-test.sh

@@ -1,0 +1,48 @@
+# shellcheck shell=bash disable=SC2034
+# Sourced by the other scripts.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+
+ROCKSDB_VERSION=11.8.1
+CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/tabletd
+ROCKSDB_PREFIX=$CACHE/rocksdb-$ROCKSDB_VERSION
+TOOLS=$CACHE/tools
+VENV=$CACHE/venv
+IMAGE=${IMAGE:-tabletd}
+
+# rustup's folder is missing from PATH in shells that read no profile.
+PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+
+say() { printf '==> %s\n' "$*" >&2; }
+die() { printf 'error: %s\n' "$*" >&2; exit 1; }
+have() { command -v "$1" >/dev/null; }
+
+as_root() {
+    if ((EUID == 0)); then
+        "$@"
+    elif have sudo; then
+        sudo "$@"
+    else
+        die "sudo is missing; run this as root and try again: $*"
+    fi
+}
+
+apt_install() {
+    (($#)) || return 0
+    have apt-get || die "install your system's equivalent of these Debian packages: $*"
+    say "installing $*"
+    # One unreachable third-party source fails the update but seldom the install.
+    as_root apt-get update -qq || say "apt-get update failed; trying the lists at hand"
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
+}
+
+# Takes COMMAND:PACKAGE pairs, or one name where they agree, and installs those not on PATH.
+need_commands() {
+    local pair missing=()
+    for pair; do
+        PATH=$PATH:/usr/sbin have "${pair%:*}" || missing+=("${pair#*:}")
+    done
+    apt_install "${missing[@]}"
+}
+
+have_prebuilt_rocksdb() { [[ -e $ROCKSDB_PREFIX/lib/librocksdb.so ]]; }
