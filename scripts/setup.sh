@@ -63,8 +63,7 @@ setup_build() {
 }
 
 setup_python() {
-    local file files=(scripts/requirements.txt) arguments=() stamp=$VENV/installed.txt
-    [[ ! -f examples/coordinator/requirements.txt ]] || files+=(examples/coordinator/requirements.txt)
+    local files=(scripts/requirements.txt examples/coordinator/requirements.txt) stamp=$VENV/installed.txt
 
     if ! "$VENV/bin/python" -c 'import pip' 2>/dev/null; then
         python3 -c 'import ensurepip' 2>/dev/null || apt_install python3 python3-venv
@@ -72,8 +71,7 @@ setup_python() {
     fi
     if ! cmp -s <(cat "${files[@]}") "$stamp"; then
         say "installing Python packages into $VENV"
-        for file in "${files[@]}"; do arguments+=(--requirement "$file"); done
-        "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check "${arguments[@]}"
+        "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check "${files[@]/#/--requirement=}"
         cat "${files[@]}" >"$stamp"
     fi
 }
