@@ -156,7 +156,7 @@ impl Trouble {
                 }
                 let cause = match awaited.is_empty() {
                     true => "every complete replica has lost its disk".into(),
-                    false => each(&mut awaited.into_iter(), "is up; its log is compared once all have shown one"),
+                    false => each(&mut awaited.into_iter(), "is up, but it or another has no intact log to compare"),
                 };
                 format!("it has no leader: {cause}. To go on with what is left, see `tabletd elect`")
             }

@@ -52,14 +52,14 @@ fn combine(function: &Aggregate, old: Value, new: Value) -> Option<Value> {
     use Value::*;
     Some(match (function, old, new) {
         (Sum, Int(a), Int(b)) => Int(a.checked_add(b)?),
-        (Sum, Float(a), Float(b)) => Float(a + b),
-        (Sum, Double(a), Double(b)) => Double(a + b),
+        (Sum, Float(a), Float(b)) => Float(no_overflow(a, b, a + b, f32::is_finite)?),
+        (Sum, Double(a), Double(b)) => Double(no_overflow(a, b, a + b, f64::is_finite)?),
         (Sum, Decimal { unscaled: a, scale }, Decimal { unscaled: b, .. }) => {
             Decimal { unscaled: a.checked_add(b)?, scale }
         }
         (Product, Int(a), Int(b)) => Int(a.checked_mul(b)?),
-        (Product, Float(a), Float(b)) => Float(a * b),
-        (Product, Double(a), Double(b)) => Double(a * b),
+        (Product, Float(a), Float(b)) => Float(no_overflow(a, b, a * b, f32::is_finite)?),
+        (Product, Double(a), Double(b)) => Double(no_overflow(a, b, a * b, f64::is_finite)?),
         (Product, Decimal { unscaled: a, scale }, Decimal { unscaled: b, .. }) => {
             // Rounds half away from zero.
             let unit = 10i128.pow(scale.into());
@@ -74,6 +74,10 @@ fn combine(function: &Aggregate, old: Value, new: Value) -> Option<Value> {
         (BoolOr, Boolean(a), Boolean(b)) => Boolean(a || b),
         (function, ..) => unreachable!("the table's options allowed {function:?} on a wrong type"),
     })
+}
+
+fn no_overflow<T: Copy>(a: T, b: T, result: T, is_finite: fn(T) -> bool) -> Option<T> {
+    (is_finite(result) || !is_finite(a) || !is_finite(b)).then_some(result)
 }
 
 /// Null is lowest.
@@ -106,6 +110,7 @@ mod tests {
             (Sum, "DOUBLE", "2.5", "null", "2.5"),
             (Sum, "TINYINT", "127", "1", "the Sum overflows TINYINT"),
             (Sum, "DECIMAL(3,1)", "99.9", "0.1", "the Sum overflows DECIMAL(3, 1)"),
+            (Sum, "DOUBLE", "1e308", "1e308", "the Sum overflows DOUBLE"),
             (Product, "BIGINT", "-4", "3", "-12"),
             (Product, "DECIMAL(10,2)", "-1.25", "0.50", "-0.63"),
             (Product, "DECIMAL(38,18)", "1000", "1000", "1000000.000000000000000000"),

@@ -64,7 +64,7 @@ pub fn from_value(value: &Value, kind: &TypeKind) -> Json {
         (Value::Array(items), TypeKind::Array(element)) => {
             items.iter().map(|item| from_value(item, &element.kind)).collect()
         }
-        (Value::Map(entries), TypeKind::Map(key, value)) if key.is_nested() => entries
+        (Value::Map(entries), TypeKind::Map(key, value)) if !fits_an_object(entries, key) => entries
             .iter()
             .map(|(k, v)| Json::Array(vec![from_value(k, &key.kind), from_value(v, &value.kind)]))
             .collect(),
@@ -75,6 +75,12 @@ pub fn from_value(value: &Value, kind: &TypeKind) -> Json {
         (Value::Array(_) | Value::Map(_) | Value::Row(_), _) => Json::Null,
         _ => Json::String(text::format(value, kind)),
     }
+}
+
+/// An object cannot hold nested keys, or one key twice.
+fn fits_an_object(entries: &[(Value, Value)], key: &DataType) -> bool {
+    let mut seen = std::collections::HashSet::new();
+    !key.is_nested() && entries.iter().all(|(k, _)| seen.insert(text::format(k, &key.kind)))
 }
 
 pub fn from_row(values: &[Value], fields: &[Field]) -> Json {

@@ -67,8 +67,8 @@ impl<'a> Parser<'a> {
                 Double
             }
             "CHAR" => Char(self.parameter(1)?),
-            "STRING" | "TEXT" => String,
-            "VARCHAR" => self.parameter(0u32).map(|_| String)?,
+            "VARCHAR" if self.symbol('(') => bail!(InvalidTable, "VARCHAR with a length is not supported; use STRING"),
+            "STRING" | "TEXT" | "VARCHAR" => String,
             "BINARY" => Binary(self.parameter(1)?),
             "BYTES" | "VARBINARY" => Bytes,
             "DECIMAL" | "NUMERIC" => self.decimal()?,

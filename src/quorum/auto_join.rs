@@ -71,6 +71,7 @@ impl Quorum {
             cluster_id: self.dir.cluster_id(),
             caller_directory_id: self.me.directory.to_string(),
             format_version: FORMAT_VERSION,
+            generation: Some(self.state()).filter(|state| !state.cluster_id.is_empty()).map(|state| state.generation),
         }
     }
 

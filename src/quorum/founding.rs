@@ -68,7 +68,8 @@ impl Quorum {
         if marker.is_none() && bootstrap && self.dir.cluster_id().is_empty() {
             marker = Some(claim(&self.dir, remote, &ClusterState::new(uuid::Uuid::new_v4().to_string())).await?);
         }
-        if let Some(marker) = &marker {
+        // A directory that is turned away stays unused, so that `restore` can take it.
+        if let Some(marker) = marker.as_ref().filter(|marker| has_peers || marker.founder == self.me) {
             self.dir.join_cluster(&marker.cluster_id)?;
         }
         match marker {

@@ -53,7 +53,20 @@ impl Quorum {
             .changing
             .try_lock()
             .map_err(|_| error!(RequestTimedOut, "another membership change is in progress"))?;
-        Ok((turn, self.members().await?))
+        let (members, generation) = (self.members().await?, self.state().generation);
+        // A leader that has removed itself lingers for a moment, but may change nothing.
+        if !members.iter().any(|member| member.voter == self.me && member.votes) {
+            return Err(self.not_leader());
+        }
+        if let Some(theirs) = request.generation.filter(|theirs| *theirs != generation) {
+            bail!(
+                InconsistentClusterId,
+                "coordinator {} has the log of generation {theirs}, but the cluster has been restored as \
+                 generation {generation}; give it an empty directory",
+                request.id
+            );
+        }
+        Ok((turn, members))
     }
 
     async fn change(&self, change: ChangeMembers<Voter, BasicNode>) -> Result<()> {

@@ -1,0 +1,207 @@
+//! Failover and scale, with real processes and from a client's side. Run it on a quiet machine:
+//! `cargo bench --bench cluster [failover] [many-replicas] [coordinator]`.
+
+#[allow(dead_code, unused_imports)]
+#[path = "../tests/cluster/support/mod.rs"]
+mod support;
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::process::Signal;
+use support::*;
+use tabletd::{TableClient, Value};
+
+const ROW_BYTES: usize = 1000;
+
+#[tokio::main]
+async fn main() {
+    let chosen: Vec<_> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
+    let wanted = |name: &str| chosen.is_empty() || chosen.iter().any(|arg| arg == name);
+    if wanted("failover") {
+        println!("| Data | Standby | SIGTERM: pause | kill -9: pause | Restart: in sync |\n|---|---|---|---|---|");
+        for megabytes in [10, 2000] {
+            failover(megabytes).await;
+        }
+    }
+    if wanted("many-replicas") {
+        many_replicas().await;
+    }
+    if wanted("coordinator") {
+        coordinator().await;
+    }
+}
+
+/// Random, so that it does not compress.
+fn row(id: usize) -> [Value; 2] {
+    let mut payload = vec![0; ROW_BYTES];
+    rand::fill(&mut payload[..]);
+    [Value::Int(id as i64), Value::Bytes(payload)]
+}
+
+/// Writes 16 rows every 5 ms, and notes when each write is acknowledged.
+struct Load {
+    acknowledged: Arc<Mutex<Vec<Instant>>>,
+    stop: Arc<AtomicBool>,
+    task: tokio::task::JoinHandle<()>,
+}
+
+impl Load {
+    fn start(table: &TableClient, keys: usize) -> Self {
+        let (acknowledged, stop, mut writer) =
+            (Arc::new(Mutex::new(vec![Instant::now()])), Arc::<AtomicBool>::default(), table.writer());
+        let (times, stopped) = (acknowledged.clone(), stop.clone());
+        let task = tokio::spawn(async move {
+            while !stopped.load(SeqCst) {
+                for _ in 0..16 {
+                    writer.upsert(&row(rand::random_range(0..keys))).await.unwrap();
+                }
+                writer.flush().await.unwrap();
+                times.lock().unwrap().push(Instant::now());
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        });
+        Self { acknowledged, stop, task }
+    }
+
+    /// The longest time without an acknowledgement, from before `fault` until writes flow again.
+    fn longest_pause(&self, fault: impl FnOnce()) -> f64 {
+        let count = || self.acknowledged.lock().unwrap().len();
+        let before = count() - 1;
+        fault();
+        let after = count();
+        wait_until("writes to flow", || count() > after + 50);
+        self.acknowledged.lock().unwrap()[before..]
+            .windows(2)
+            .map(|pair| (pair[1] - pair[0]).as_secs_f64())
+            .fold(0.0, f64::max)
+    }
+
+    async fn stop(self) {
+        self.stop.store(true, SeqCst);
+        self.task.await.unwrap();
+    }
+}
+
+fn median(mut seconds: Vec<f64>) -> String {
+    seconds.sort_by(f64::total_cmp);
+    format!("{:.3} s ({:.3} to {:.3})", seconds[seconds.len() / 2], seconds[0], seconds[seconds.len() - 1])
+}
+
+async fn failover(megabytes: usize) {
+    let mut cluster = Cluster::empty(false, &["memory.budget=2GiB"]).with_nodes(1, 3);
+    cluster.create("sums", "id BIGINT, payload BYTES", "--key id");
+    let (table, keys) = (cluster.table("sums").await, megabytes * 1_000_000 / ROW_BYTES);
+    let mut writer = table.writer();
+    for id in 0..keys {
+        writer.upsert(&row(id)).await.unwrap();
+    }
+    writer.flush().await.unwrap();
+    let load = Load::start(&table, keys);
+    let leader = |cluster: &Cluster| cluster.cli("buckets sums").json()["leader"].as_u64().unwrap() as u32;
+    // A follower has rows only once it has been the standby, so each server gets a turn first.
+    for _ in 0..2 {
+        cluster.wait_green();
+        let standby = cluster.cli("buckets sums").json()["standby"].as_u64().unwrap() as u32;
+        cluster.node(standby).terminate().start();
+    }
+    for standby in [true, false] {
+        cluster.cli(&format!("table alter sums --option table.kv.standby-replica.enabled={standby}")).ok();
+        let (mut pauses, mut restarts) = ([Vec::new(), Vec::new()], Vec::new());
+        for kill in [false, true].repeat(3) {
+            cluster.wait_green();
+            let id = leader(&cluster);
+            pauses[usize::from(kill)].push(
+                load.longest_pause(|| _ = if kill { cluster.node(id).kill() } else { cluster.node(id).terminate() }),
+            );
+            let started = Instant::now();
+            cluster.node(id).start();
+            cluster.wait_isr(&[1, 2, 3]);
+            restarts.push(started.elapsed().as_secs_f64());
+        }
+        let [graceful, killed] = pauses.map(median);
+        println!(
+            "| {megabytes} MB | {} | {graceful} | {killed} | {} |",
+            if standby { "on" } else { "off" },
+            median(restarts)
+        );
+    }
+    load.stop().await;
+}
+
+fn proc_field(node: &Node, file: &str, pick: impl Fn(&str) -> f64) -> f64 {
+    pick(&std::fs::read_to_string(format!("/proc/{}/{file}", node.pid())).unwrap())
+}
+
+fn peak_mebibytes(node: &Node) -> f64 {
+    proc_field(node, "status", |status| {
+        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    }) / 1024.0
+}
+
+/// In clock ticks, of which there are 100 in a second.
+fn cpu_ticks(node: &Node) -> f64 {
+    proc_field(node, "stat", |stat| stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum())
+}
+
+async fn many_replicas() {
+    let mut cluster = Cluster::empty(false, &["memory.budget=2GiB"]).with_nodes(1, 3);
+    cluster.create("sums", "id BIGINT, payload BYTES", "--key id --buckets 2000");
+    cluster.cli("status --wait-green 5m").ok();
+    let mut writer = cluster.table("sums").await.writer();
+    let mut write = async |keys| {
+        for id in 0..keys {
+            writer.upsert(&row(id)).await.unwrap();
+        }
+        writer.flush().await.unwrap();
+    };
+    write(600_000).await;
+    cluster.wait_green();
+    assert!(cluster.nodes[&1].logs().values().filter(|log| !log.is_empty()).count() == 2000);
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    let before = [1, 2, 3].map(|id| cpu_ticks(&cluster.nodes[&id]));
+    tokio::time::sleep(Duration::from_secs(10)).await;
+    let idle =
+        (1..=3).zip(before).map(|(id, before)| (cpu_ticks(&cluster.nodes[&id]) - before) / 10.0).fold(0.0, f64::max);
+    println!("2,000 replicas on each server, 600 MB written: idle at {idle:.1}% of a core");
+
+    let (peak, killed) = (peak_mebibytes(&cluster.nodes[&1]), Instant::now());
+    cluster.node(1).kill();
+    wait_until("every bucket to have an active leader", || cluster.cli("status").stdout.contains("YELLOW"));
+    println!("kill -9 to every bucket led: {:.2} s", killed.elapsed().as_secs_f64());
+    write(20_000).await;
+    cluster.node(1).start();
+    cluster.cli("status --wait-green 5m").ok();
+    println!(
+        "peak resident memory: {:.0} MiB",
+        [2, 3].map(|id| peak_mebibytes(&cluster.nodes[&id])).into_iter().fold(peak, f64::max)
+    );
+    let stopped = Instant::now();
+    cluster.nodes[&2].signal(Signal::TERM);
+    let status = cluster.node(2).wait_exit();
+    println!("SIGTERM to exit: {:.2} s, with status {status}", stopped.elapsed().as_secs_f64());
+}
+
+async fn coordinator() {
+    let mut cluster = Cluster::empty(false, &[]).with_nodes(3, 3);
+    cluster.create("sums", "id BIGINT, payload BYTES", "--key id --buckets 3");
+    let (load, mut outages, mut pauses) = (Load::start(&cluster.table("sums").await, 10_000), Vec::new(), Vec::new());
+    for round in 0..5 {
+        cluster.wait_green();
+        let active = 100 + cluster.quorum().unwrap()["leader"].as_u64().unwrap() as u32;
+        pauses.push(load.longest_pause(|| {
+            let killed = Instant::now();
+            cluster.node(active).kill();
+            cluster.create(&format!("t{round}"), "id INT", "--key id");
+            outages.push(killed.elapsed().as_secs_f64());
+        }));
+        cluster.node(active).start();
+    }
+    load.stop().await;
+    println!(
+        "kill -9 of the active coordinator to a created table: {}; longest write pause: {}",
+        median(outages),
+        median(pauses)
+    );
+}

@@ -1,0 +1,13 @@
+//! Tests of real processes, in one binary so that it is linked once.
+
+mod commands;
+mod grpc;
+mod model;
+mod moves;
+mod outside_coordinator;
+mod quorum;
+mod replication;
+mod restore;
+mod snapshots;
+mod storage;
+mod support;

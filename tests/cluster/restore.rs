@@ -1,0 +1,74 @@
+//! After the loss of every coordinator.
+
+use crate::snapshots::wait_trimmed;
+use crate::support::*;
+
+fn restore(cluster: &mut Cluster, flags: &[&str]) -> String {
+    let data = cluster.node(C1).wipe().data();
+    let mut command = std::process::Command::new(BINARY);
+    let said =
+        Outcome::of(command.args(["restore", "--id", "1", "--remote", &cluster.remote, "--dir"]).arg(data).args(flags))
+            .ok()
+            .stdout;
+    cluster.node(C1).start();
+    said
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn surviving_servers_keep_every_write_although_the_backup_is_stale() {
+    let mut cluster = Cluster::start(4, &["metadata.backup-interval=1h"]);
+    let workload = Workload::start(&cluster.create_sums("").await);
+    cluster.cli("backup").ok();
+    // The backup has server 1 leading [1, 2, 3]. Then 3 is replaced by 4, and 1 falls behind.
+    cluster.cli("drain 3").ok();
+    cluster.create("later", "id INT", "--key id");
+    cluster.cli(r#"put later {"id":1}"#).ok();
+    cluster.node(1).terminate();
+    workload.progress();
+    let (epoch, later_logs) =
+        (cluster.cli("buckets sums").json()["leader_epoch"].as_u64(), cluster.nodes[&2].logs().len());
+
+    assert!(restore(&mut cluster, &[]).contains("Restored 1 tables"));
+    cluster.wait_for_reason("server 1 is down");
+    cluster.node(1).start();
+    workload.finish(&cluster).await;
+    let bucket = cluster.cli("buckets sums").json();
+    assert!(
+        bucket["leader_epoch"].as_u64() > epoch.max(Some(1 << 32))
+            && bucket["replicas"] == serde_json::json!([1, 2, 4]),
+        "{bucket}"
+    );
+    cluster.create("later", "id INT", "--key id --buckets 1 --replicas 3");
+    assert_eq!(cluster.cli("scan later --count").json(), 0, "its id is new");
+    assert!(
+        later_logs == 2 && cluster.nodes[&2].logs().values().filter(|log| !log.is_empty()).count() == 2,
+        "the unknown table is kept"
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn with_the_servers_lost_too_tables_come_back_from_their_snapshots() {
+    for flags in [&["--servers-lost"][..], &[]] {
+        let mut cluster = Cluster::start(3, &["snapshot.interval=300ms", "metadata.backup-interval=200ms"]);
+        let table = cluster.create_sums("--option table.log.ttl=1s").await;
+        add(&table, 1, 7).await.unwrap();
+        wait_trimmed(&cluster, 1);
+        for id in [1, 2, 3] {
+            cluster.node(id).wipe();
+        }
+        let said = restore(&mut cluster, flags);
+        for id in [1, 2, 3] {
+            cluster.node(id).start();
+        }
+        if flags.is_empty() {
+            cluster.wait_for_reason("tabletd elect");
+            assert!(
+                cluster.cli("elect --accept-data-loss").ok().stdout.contains("any change at offset 1 or later is lost")
+            );
+        } else {
+            assert!(said.contains("Lost: fluss.sums bucket 0: changes from offset 1 on"), "{said}");
+        }
+        add(&table, 1, 1).await.unwrap();
+        assert_eq!(cluster.check().await, [[1.into(), 8.into()]]);
+    }
+}

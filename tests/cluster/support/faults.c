@@ -1,0 +1,93 @@
+/* Preloaded into nodes under test, to inject faults without a hook in the product.
+ *
+ *   FAULTS_SOURCE  connections come from this address, so that a proxy can tell who is calling
+ *   FAULTS_DIR     while DIR/hang exists, disk writes block; DIR/synced lists each file's synced size
+ *   FAULTS_CRASH   "N:text" kills the process at its Nth rename, unlink or sync of a path with that text
+ *   FAULTS_SKEW    seconds to add to the wall clock
+ */
+#define _GNU_SOURCE
+#include <arpa/inet.h>
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#define REAL(name) static __typeof__(name) *real; if (!real) real = dlsym(RTLD_NEXT, #name)
+
+static void maybe_hang(void) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/hang", getenv("FAULTS_DIR"));
+    while (access(path, F_OK) == 0) usleep(10000);
+}
+
+static void maybe_crash(const char *path) {
+    static int steps;
+    const char *plan = getenv("FAULTS_CRASH");
+    if (plan && strstr(path, strchr(plan, ':') + 1) && __sync_add_and_fetch(&steps, 1) == atoi(plan)) {
+        kill(getpid(), SIGKILL);
+        pause();
+    }
+}
+
+static void path_of(int fd, char path[4096]) {
+    char link[64];
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    ssize_t length = readlink(link, path, 4095);
+    path[length < 0 ? 0 : length] = 0;
+}
+
+static int tracked_sync(int fd, int (*sync)(int)) {
+    char path[4096], journal[4096];
+    struct stat before;
+    maybe_hang();
+    path_of(fd, path);
+    maybe_crash(path);
+    fstat(fd, &before);
+    int result = sync(fd);
+    if (result == 0 && S_ISREG(before.st_mode)) {
+        snprintf(journal, sizeof journal, "%s/synced", getenv("FAULTS_DIR"));
+        int out = open(journal, O_WRONLY | O_CREAT | O_APPEND, 0644);
+        dprintf(out, "%lld %s\n", (long long)before.st_size, path);
+        close(out);
+    }
+    return result;
+}
+
+int fsync(int fd) { REAL(fsync); return tracked_sync(fd, real); }
+int fdatasync(int fd) { REAL(fdatasync); return tracked_sync(fd, real); }
+int rename(const char *from, const char *to) { REAL(rename); maybe_crash(from); return real(from, to); }
+int unlink(const char *path) { REAL(unlink); maybe_crash(path); return real(path); }
+
+int unlinkat(int dir, const char *name, int flags) {
+    REAL(unlinkat);
+    char path[4096];
+    path_of(dir, path);
+    maybe_crash(path);
+    return real(dir, name, flags);
+}
+
+ssize_t pwrite64(int fd, const void *bytes, size_t count, off64_t offset) {
+    REAL(pwrite64);
+    maybe_hang();
+    return real(fd, bytes, count, offset);
+}
+
+int connect(int fd, const struct sockaddr *address, socklen_t length) {
+    REAL(connect);
+    struct sockaddr_in source = {.sin_family = AF_INET};
+    if (address->sa_family == AF_INET && inet_aton(getenv("FAULTS_SOURCE"), &source.sin_addr))
+        bind(fd, (struct sockaddr *)&source, sizeof source);
+    return real(fd, address, length);
+}
+
+int clock_gettime(clockid_t clock, struct timespec *time) {
+    REAL(clock_gettime);
+    int result = real(clock, time);
+    if (clock == CLOCK_REALTIME && getenv("FAULTS_SKEW")) time->tv_sec += atoi(getenv("FAULTS_SKEW"));
+    return result;
+}

@@ -1,0 +1,76 @@
+//! Starts real nodes on loopback, and breaks them.
+
+mod cluster;
+mod network;
+mod node;
+mod workload;
+
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+pub use cluster::{C1, C2, C3, Cluster};
+pub use network::{CLIENT, Link};
+pub use node::{BINARY, Node, Outcome};
+pub use workload::{KEYS, Workload, add, check_table, total};
+
+pub mod proto {
+    #![allow(clippy::all, dead_code)]
+    tonic::include_proto!("tabletd.v1");
+}
+
+/// Only so that a broken test ends. Nothing is expected to take this long.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "timed out waiting for {what}");
+        std::thread::sleep(Duration::from_millis(40));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+/// A command that also finds the tools which `make test` installs.
+pub fn tool(name: &str) -> Command {
+    let home = || PathBuf::from(std::env::var("HOME").unwrap()).join(".cache");
+    let cache = std::env::var("XDG_CACHE_HOME").map_or_else(|_| home(), PathBuf::from).join("tabletd");
+    let mut command = Command::new(name);
+    command.env("PATH", format!("{0}/venv/bin:{0}/tools/bin:{1}", cache.display(), std::env::var("PATH").unwrap()));
+    command
+}
+
+/// The files under `dir` whose names end so, sorted.
+pub fn files(dir: &Path, suffix: &str) -> Vec<PathBuf> {
+    let mut found = Vec::new();
+    for path in std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        if path.is_dir() {
+            found.extend(files(&path, suffix));
+        } else if path.to_string_lossy().ends_with(suffix) {
+            found.push(path);
+        }
+    }
+    found.sort();
+    found
+}
+
+pub fn http_get(address: &str, path: &str) -> Option<String> {
+    let (mut stream, mut reply) = (std::net::TcpStream::connect(address).ok()?, String::new());
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
+    stream.read_to_string(&mut reply).ok().map(|_| reply)
+}
+
+pub fn flip_bit(path: &Path, position: usize) {
+    let mut bytes = std::fs::read(path).unwrap();
+    bytes[position] ^= 1;
+    std::fs::write(path, bytes).unwrap();
+}
