@@ -30,6 +30,7 @@ pub struct Entry {
 }
 
 #[derive(Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "a line is encoded at once, and never kept")]
 pub enum Line {
     Coordinator(Epoch),
     Replica(BucketId, Entry),
@@ -48,7 +49,7 @@ impl Contents {
             Line::Coordinator(epoch) => self.coordinator_epoch = self.coordinator_epoch.max(epoch),
             Line::Replica(id, entry) => drop(self.replicas.insert(id, entry)),
             Line::HighWatermark(id, offset) => {
-                drop(self.replicas.entry(id).and_modify(|entry| entry.high_watermark = offset))
+                _ = self.replicas.entry(id).and_modify(|entry| entry.high_watermark = offset)
             }
         }
     }

@@ -23,6 +23,9 @@ use crate::runtime::{DataDir, files};
 
 const TICK: Duration = Duration::from_secs(1);
 
+/// The leader epoch, the bucket epoch if it is to be checked, and what to delete.
+type Stop = (Epoch, Option<Epoch>, Removal);
+
 #[derive(Clone)]
 pub struct Replicas {
     pub host: Arc<Host>,
@@ -115,10 +118,7 @@ impl Replicas {
         }
     }
 
-    pub async fn stop(
-        &self,
-        stops: Vec<(BucketId, Result<(Epoch, Option<Epoch>, Removal)>)>,
-    ) -> Vec<(BucketId, Result<()>)> {
+    pub async fn stop(&self, stops: Vec<(BucketId, Result<Stop>)>) -> Vec<(BucketId, Result<()>)> {
         let stop = |id, (leader_epoch, bucket_epoch, removal)| async move {
             let _turn = self.removals.acquire().await;
             fencing::check_epochs(

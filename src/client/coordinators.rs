@@ -12,9 +12,12 @@ use crate::model::{Error, ErrorCode, Result, error};
 
 const KNOWN_MAX: usize = 32;
 
+/// An address and its channel.
+type Known = (String, Channel);
+
 pub struct Coordinators {
     /// The likeliest to be active comes first.
-    known: Mutex<VecDeque<(String, Channel)>>,
+    known: Mutex<VecDeque<Known>>,
 }
 
 impl Coordinators {
@@ -39,7 +42,7 @@ impl Coordinators {
         self.reorder(address, VecDeque::push_front);
     }
 
-    fn reorder(&self, address: &str, put_back: fn(&mut VecDeque<(String, Channel)>, (String, Channel))) {
+    fn reorder(&self, address: &str, put_back: fn(&mut VecDeque<Known>, Known)) {
         let mut known = self.known.lock();
         if let Some(entry) = known.iter().position(|(known, _)| known == address).and_then(|index| known.remove(index))
         {

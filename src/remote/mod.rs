@@ -28,6 +28,8 @@ pub struct S3Settings {
 #[derive(Clone)]
 pub struct Remote {
     operator: Operator,
+    /// Without retries, which would hide whether a failure is temporary.
+    plain: Operator,
     /// Set for a folder, whose directories need syncing too.
     folder: Option<PathBuf>,
     /// Lets a test hold up reads: each is announced, and goes on when the sender is used or dropped.
@@ -71,7 +73,8 @@ impl Remote {
         let timeouts =
             TimeoutLayer::new().with_timeout(Duration::from_secs(30)).with_io_timeout(Duration::from_secs(60));
         Ok(Self {
-            operator: operator.layer(timeouts).layer(retries),
+            operator: operator.clone().layer(timeouts).layer(retries),
+            plain: operator,
             folder,
             #[cfg(test)]
             gate: None,
@@ -83,15 +86,17 @@ impl Remote {
     pub async fn check_access(&self) -> Result<()> {
         let path = format!("probe-{}", uuid::Uuid::new_v4());
         let probe = async {
-            self.operator.write(&path, "probe").await?;
-            self.operator.delete(&path).await
+            self.plain.write(&path, "probe").await?;
+            self.plain.delete(&path).await
         };
-        match tokio::time::timeout(Duration::from_secs(3), probe).await {
+        match tokio::time::timeout(Duration::from_secs(5), probe).await {
             Ok(Ok(())) => Ok(()),
             Ok(Err(cause)) => {
-                let no_answer = cause.is_persistent() && !format!("{cause:?}").contains("credential");
-                let code = if no_answer { ErrorCode::Unavailable } else { ErrorCode::InvalidConfig };
-                Err(failure(&path, &cause).with_code(code).context("check the address, the bucket and the credentials"))
+                let error = failure(&path, &cause);
+                Err(match cause.is_temporary() {
+                    true => error.with_code(ErrorCode::Unavailable),
+                    false => error.with_code(ErrorCode::InvalidConfig).context("check the bucket and the credentials"),
+                })
             }
             Err(_) => bail!(Unavailable, "remote storage does not answer"),
         }

@@ -8,6 +8,7 @@ use crate::actors::coordinator::CoordinatorHandle;
 
 /// What is behind a door.
 #[derive(Clone)]
+#[expect(clippy::large_enum_variant, reason = "there is one for each node")]
 pub enum Node {
     Server(Replicas),
     Coordinator(CoordinatorHandle),

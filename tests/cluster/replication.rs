@@ -14,11 +14,17 @@ async fn start(settings: &[&str]) -> (Cluster, TableClient) {
     (cluster, table)
 }
 
-/// A write with acks=1, which the client library never sends: adds 1 to key 99 on that server.
+/// A write with acks=1, which the client library never sends.
 async fn add_unreplicated(cluster: &Cluster, server: u32, copies: usize) -> Option<proto::ErrorCode> {
+    send_batch(cluster, server, copies, None).await
+}
+
+/// Adds `copies` to key 99 on that very server. With a sequence, it is writer 7's and waits for all replicas.
+async fn send_batch(cluster: &Cluster, server: u32, copies: usize, sequence: Option<i32>) -> Option<proto::ErrorCode> {
+    let writer = sequence.map_or(vec![0xff; 12], |n| [&7i64.to_le_bytes()[..], &n.to_le_bytes()].concat());
     let key = [&[0; 8][..], &99u64.to_le_bytes()].concat();
     let record = [&[20, 0, 0, 0, 16][..], &key, &[0, 99, 1]].concat();
-    let checked = [&[1, 0, 0][..], &[0xff; 12], &(copies as u32).to_le_bytes(), &record.repeat(copies)].concat();
+    let checked = [&[1, 0, 0][..], &writer, &(copies as u32).to_le_bytes(), &record.repeat(copies)].concat();
     let records =
         [&(checked.len() as u32 + 5).to_le_bytes()[..], &[0], &crc_fast::crc32_iscsi(&checked).to_le_bytes(), &checked]
             .concat();
@@ -33,7 +39,7 @@ async fn add_unreplicated(cluster: &Cluster, server: u32, copies: usize) -> Opti
     let reply = proto::tablet_client::TabletClient::connect(url)
         .await
         .unwrap()
-        .put_kv(proto::PutKvRequest { buckets, acks: Some(1), ..Default::default() })
+        .put_kv(proto::PutKvRequest { buckets, acks: sequence.is_none().then_some(1), ..Default::default() })
         .await;
     reply.unwrap().into_inner().buckets.remove(0).error.map(|error| error.code())
 }
@@ -348,4 +354,18 @@ async fn sigterm_ends_a_server_whose_peers_are_down() {
         cluster.node(id).start();
     }
     assert_eq!(cluster.check().await.len(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_first_of_five_batches_is_still_a_repeat_after_a_failover() {
+    let (mut cluster, _) = start(&[]).await;
+    for sequence in 0..5 {
+        assert_eq!(send_batch(&cluster, 1, 1, Some(sequence)).await, None);
+    }
+    cluster.node(1).kill().start();
+    cluster.wait_green();
+    for (sequence, expected) in [(0, None), (6, Some(proto::ErrorCode::OutOfOrderSequence)), (5, None)] {
+        assert_eq!(send_batch(&cluster, 2, 1, Some(sequence)).await, expected);
+    }
+    assert_eq!(cluster.check().await, [[99.into(), 6.into()]]);
 }

@@ -4,7 +4,10 @@ use crate::snapshots::wait_trimmed;
 use crate::support::*;
 
 fn restore(cluster: &mut Cluster, flags: &[&str]) -> String {
-    let data = cluster.node(C1).wipe().data();
+    // Its supervisor starts it again, and it is turned away without its new directory being spoilt.
+    cluster.node(C1).wipe();
+    assert_eq!(cluster.define_as(C1, &["coordinator", "--id", "1", "--bootstrap"]).spawn().wait_exit(), 2);
+    let data = cluster.define(C1).data();
     let mut command = std::process::Command::new(BINARY);
     let said =
         Outcome::of(command.args(["restore", "--id", "1", "--remote", &cluster.remote, "--dir"]).arg(data).args(flags))
@@ -71,4 +74,15 @@ async fn with_the_servers_lost_too_tables_come_back_from_their_snapshots() {
         add(&table, 1, 1).await.unwrap();
         assert_eq!(cluster.check().await, [[1.into(), 8.into()]]);
     }
+}
+
+#[test]
+fn a_coordinator_from_before_the_restore_is_refused() {
+    let mut cluster = Cluster::empty(true, &[]).with_nodes(2, 0);
+    cluster.cli("backup").ok();
+    cluster.node(C2).kill();
+    restore(&mut cluster, &[]);
+    let old = cluster.node(C2).spawn();
+    assert!(old.wait_exit() == 2 && old.output().contains("restored as generation 1"), "{}", old.output());
+    cluster.node(C2).wipe().start();
 }

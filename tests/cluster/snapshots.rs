@@ -91,6 +91,8 @@ async fn the_standby_takes_over_while_s3_is_unreachable() {
         refused.output()
     );
 
+    assert_eq!(cluster.define(4).set("s3.secret-key=").set("s3.access-key=").spawn().wait_exit(), 2);
+
     let workload = Workload::start(&cluster.create_sums(SHORT_TTL).await);
     wait_trimmed(&cluster, 3);
     for server in [1, 2, 3] {
@@ -123,9 +125,9 @@ async fn kept_snapshots_stay_whole_and_others_are_deleted() {
     let shares_files = |files: &Vec<PathBuf>| files.iter().any(|file| file.parent() != files[0].parent());
     wait_until("an incremental snapshot", || snapshots(&cluster).iter().any(shares_files));
     // Its commit goes unanswered, and is refused if it is repeated after the leader has changed.
-    let newest = snapshots(&cluster).pop();
     cluster.network.set(1, C1, Link::RepliesHeld);
-    wait_until("another upload", || snapshots(&cluster).pop() != newest);
+    wait_until("a lost reply", || cluster.nodes[&1].output().contains("commit is unanswered"));
+    cluster.network.set(1, C1, Link::Held);
     cluster.wait_leader(2);
     cluster.network.heal();
     cluster.cli("drain 2").ok();
@@ -163,11 +165,14 @@ async fn an_idle_table_frees_its_log_after_a_restart() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_broken_snapshot_is_replaced_and_a_true_gap_is_never_served() {
     let mut cluster = Cluster::start(3, &OFTEN);
-    let rounds = Workload::start(&cluster.create_sums(SHORT_TTL).await).stop().await;
+    let workload = Workload::start(&cluster.create_sums(SHORT_TTL).await);
+    wait_trimmed(&cluster, 1);
+    let rounds = workload.stop().await;
     wait_all_trimmed(&cluster);
+    // Its oldest file is the likeliest to be shared with the snapshot before it.
     let break_newest = |cluster: &Cluster| {
-        fs::remove_file(snapshots(cluster).pop().unwrap().iter().find(|file| file.ends_with("CURRENT")).unwrap())
-            .unwrap()
+        let newest = snapshots(cluster).pop().unwrap();
+        fs::remove_file(newest.iter().find(|file| file.extension().is_some_and(|kind| kind == "sst")).unwrap()).unwrap()
     };
     break_newest(&cluster);
     cluster.node(2).terminate().wipe().start();

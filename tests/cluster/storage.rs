@@ -165,3 +165,22 @@ async fn a_full_disk_refuses_writes_and_recovers_by_itself() {
     workload.finish(&cluster).await;
     holder.kill().and_then(|()| holder.wait()).unwrap();
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn running_out_of_space_in_an_append_a_flush_or_a_checkpoint_needs_no_restart() {
+    let cluster = Cluster::dev(&["snapshot.interval=200ms"]);
+    let table = cluster.create_sums("").await;
+    let impatient = cluster.client(Duration::from_secs(1)).await.table("sums").await.unwrap();
+    let (workload, node) = (Workload::start(&table), &cluster.nodes[&1]);
+    fs::write(node.home.join("full"), ".segment").unwrap();
+    assert_eq!(add(&impatient, 99, 1).await.unwrap_err().code, ErrorCode::DiskFull);
+    for place in ["/scratch/", ".sst"] {
+        let seen = node.output().len();
+        fs::write(node.home.join("full"), place).unwrap();
+        let is_that_failure = |line: &str| line.contains("No space left") && line.contains(place);
+        wait_until("the failure", || node.output()[seen..].lines().any(is_that_failure));
+        assert!(total(&table, 0).await.unwrap() > 0);
+    }
+    fs::remove_file(node.home.join("full")).unwrap();
+    workload.finish(&cluster).await;
+}

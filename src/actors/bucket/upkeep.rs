@@ -118,9 +118,11 @@ impl Bucket {
             (now_ms as u64).max(leader.last_snapshot_id + 1).max(newest.map_or(0, |snapshot| snapshot.id + 1));
         let attempt =
             SnapshotRef { id: leader.last_snapshot_id, leader_epoch: order.leader_epoch, ..Default::default() };
+        // A gap means that a later snapshot was broken, perhaps in a file that it shared with this one.
+        let base = newest.filter(|_| covered >= log.start());
         let summary = move || crate::actors::ask(&bucket, super::Event::Summarize);
         let upload =
-            self.after(ctx, take_snapshot(host, id, reader, attempt, newest, summary), move |this, outcome, _| {
+            self.after(ctx, take_snapshot(host, id, reader, attempt, base, summary), move |this, outcome, _| {
                 let (Role::Leading(leader), true) = (&mut this.role, term == this.term) else { return };
                 let interval_ms = this.host.settings.snapshot_interval.as_millis() as i64;
                 let pause_ms = outcome.map(|()| interval_ms).unwrap_or_else(|error| {
@@ -159,6 +161,7 @@ async fn take_snapshot<F: Future<Output = Result<LogSummary>>>(
     // Retried for as long as this replica leads, so that no uploads pile up while no coordinator answers.
     let request = CommitSnapshotRequest { bucket: id.into(), snapshot: Some(snapshot.into()), base_snapshot };
     let commit = |channel| async move { CoordinatorClient::new(channel).commit_snapshot(request).await };
+    let mut warned = false;
     loop {
         match host.coordinators.call(Duration::from_secs(5), commit).await {
             Err(error)
@@ -167,6 +170,9 @@ async fn take_snapshot<F: Future<Output = Result<LogSummary>>>(
                     ErrorCode::Unavailable | ErrorCode::NotCoordinator | ErrorCode::RequestTimedOut
                 ) =>
             {
+                if !std::mem::replace(&mut warned, true) {
+                    tracing::warn!(bucket = %id, "a snapshot's commit is unanswered: {error}");
+                }
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
             outcome => return outcome.map(drop),

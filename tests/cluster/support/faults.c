@@ -2,12 +2,14 @@
  *
  *   FAULTS_SOURCE  connections come from this address, so that a proxy can tell who is calling
  *   FAULTS_DIR     while DIR/hang exists, disk writes block; DIR/synced lists each file's synced size
+ *                  writes to paths that contain the text in DIR/full fail for want of space
  *   FAULTS_CRASH   "N:text" kills the process at its Nth rename, unlink or sync of a path with that text
  *   FAULTS_SKEW    seconds to add to the wall clock
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <dlfcn.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
@@ -39,6 +41,18 @@ static void path_of(int fd, char path[4096]) {
     snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
     ssize_t length = readlink(link, path, 4095);
     path[length < 0 ? 0 : length] = 0;
+}
+
+static int is_full(int fd) {
+    char path[4096], text[64] = {0};
+    snprintf(path, sizeof path, "%s/full", getenv("FAULTS_DIR"));
+    int plan = open(path, O_RDONLY);
+    if (plan < 0) return 0;
+    ssize_t length = read(plan, text, sizeof text - 1);
+    close(plan);
+    path_of(fd, path);
+    errno = ENOSPC;
+    return length > 0 && strstr(path, text);
 }
 
 static int tracked_sync(int fd, int (*sync)(int)) {
@@ -74,8 +88,14 @@ int unlinkat(int dir, const char *name, int flags) {
 ssize_t pwrite64(int fd, const void *bytes, size_t count, off64_t offset) {
     REAL(pwrite64);
     maybe_hang();
-    return real(fd, bytes, count, offset);
+    if (!is_full(fd)) return real(fd, bytes, count, offset);
+    /* Part of it still fits. */
+    real(fd, bytes, count / 2, offset);
+    errno = ENOSPC;
+    return -1;
 }
+
+ssize_t write(int fd, const void *bytes, size_t count) { REAL(write); return is_full(fd) ? -1 : real(fd, bytes, count); }
 
 int connect(int fd, const struct sockaddr *address, socklen_t length) {
     REAL(connect);
