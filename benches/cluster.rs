@@ -168,7 +168,10 @@ async fn many_replicas() {
 
     let (peak, killed) = (peak_mebibytes(&cluster.nodes[&1]), Instant::now());
     cluster.node(1).kill();
-    wait_until("every bucket to have an active leader", || cluster.cli("status").stdout.contains("YELLOW"));
+    wait_until("every bucket to have a live, active leader", || {
+        let status = cluster.cli("status").lines().remove(0);
+        status["servers"][0]["live"] == false && status["status"] == "YELLOW"
+    });
     println!("kill -9 to every bucket led: {:.2} s", killed.elapsed().as_secs_f64());
     write(20_000).await;
     cluster.node(1).start();

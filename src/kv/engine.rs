@@ -28,7 +28,8 @@ impl Engine {
             shared_threads.set_high_priority_background_threads((cores / 2).max(2));
             shared_threads.set_low_priority_background_threads((cores / 2).max(2));
         }
-        let cache = Cache::new_lru_cache(budget.cache_bytes);
+        // Unlike the LRU cache it takes no lock on a hit. Zero lets it size its table as it fills.
+        let cache = Cache::new_hyper_clock_cache(budget.cache_bytes, 0);
         let memtables =
             WriteBufferManager::new_write_buffer_manager_with_cache(budget.memtable_bytes, false, cache.clone());
         Self { cache, memtables, memtable_limit: budget.memtable_bytes, blooms: Arc::new(()) }
@@ -57,6 +58,9 @@ impl Engine {
         table.set_block_cache(&self.cache);
         table.set_bloom_filter(10.0, false);
         table.set_cache_index_and_filter_blocks(true);
+        table.set_pin_l0_filter_and_index_blocks_in_cache(true);
+        // A lookup walks from a restart point to its row, missing the CPU cache at each step.
+        table.set_block_restart_interval(2);
         table.set_data_block_index_type(DataBlockIndexType::BinaryAndHash);
         // Fluss's Java client opens snapshot files itself, with RocksDB 6.20.
         table.set_format_version(5);

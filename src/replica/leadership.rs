@@ -109,8 +109,11 @@ impl Leadership {
     }
 
     /// The follower's log is not a prefix of ours, or it has gone away.
-    pub fn on_lost_track(&mut self, id: NodeId) {
+    pub fn on_lost_track(&mut self, id: NodeId, now: Instant) {
         if let Some(follower) = self.followers.get_mut(&id) {
+            if follower.stored_end >= Some(self.log_end) {
+                follower.caught_up_at = Some(now);
+            }
             (follower.stored_end, follower.live) = (None, false);
         }
     }
@@ -236,6 +239,17 @@ mod tests {
         assert_eq!((scene.proposal(), scene.high_watermark()), (None, 10));
         scene.leader.on_state(state(&[1, 2], 1), scene.now);
         assert_eq!(scene.high_watermark(), 20);
+    }
+
+    #[test]
+    fn an_idle_follower_that_loses_its_stream_gets_the_whole_lag_limit() {
+        let mut scene = Scene::new(&[1, 2]);
+        scene.stored(2, 10);
+        scene.now += Duration::from_secs(60);
+        scene.leader.on_lost_track(2, scene.now);
+        assert_eq!(scene.proposal(), None);
+        scene.now += Duration::from_secs(11);
+        assert_eq!(scene.proposal(), Some(vec![]));
     }
 
     #[test]

@@ -168,3 +168,11 @@ fn the_http_port_has_probes_and_counters() {
     wait_until("the server to listen", || server.get("/healthz").is_some_and(|reply| reply.contains(" 200 ")));
     assert!(server.get("/readyz").unwrap().contains(" 503 "));
 }
+
+#[test]
+fn a_table_can_be_created_the_moment_dev_is_started() {
+    let mut cluster = Cluster::empty(false, &[]);
+    cluster.define_as(1, &["dev", "--servers", "3"]).spawn();
+    cluster.create("t", "id INT", "--key id");
+    assert_eq!(cluster.cli("buckets t").json()["replicas"], json!([1, 2, 3]));
+}

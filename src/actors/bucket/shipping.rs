@@ -76,7 +76,7 @@ impl Bucket {
         let follower = link.follower;
         if position.start {
             leader.feeds.remove(&follower);
-            leader.rules.on_lost_track(follower);
+            leader.rules.on_lost_track(follower, Instant::now());
             let theirs = EpochEnd { epoch: position.last_batch_epoch, end: position.log_end };
             if !order.replicas.contains(&follower) {
                 return link.refuse(&position, error!(UnknownTableOrBucket, "server {follower} is not a replica"));

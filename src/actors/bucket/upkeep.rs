@@ -1,7 +1,7 @@
 //! What a replica does by the clock: lag checks, flushes, snapshots and retention.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 
@@ -27,7 +27,7 @@ impl Bucket {
             leader
                 .feeds
                 .extract_if(.., |_, feed| feed.is_closed())
-                .for_each(|(follower, _)| leader.rules.on_lost_track(follower));
+                .for_each(|(follower, _)| leader.rules.on_lost_track(follower, Instant::now()));
             leader.rules.refresh_liveness(|id, session| self.host.routes.is_live(id, session));
             leader.waiters.retain(|(_, reply)| !reply.is_closed());
             leader.sleepers.retain(|sleeper| sleeper.strong_count() > 0);

@@ -26,6 +26,7 @@ pub struct CoordinatorHandle {
     actor: Addr<Coordinator>,
     health: Addr<HealthAggregator>,
     remote: Remote,
+    started_at: Instant,
 }
 
 impl CoordinatorHandle {
@@ -41,7 +42,7 @@ impl CoordinatorHandle {
             taking_office: false,
             ticked_at: Instant::now(),
         };
-        Self { quorum, settings, actor: coordinator.start(), health, remote }
+        Self { quorum, settings, actor: coordinator.start(), health, remote, started_at: Instant::now() }
     }
 
     /// The state as of some moment during the call. Only the active coordinator has it.
@@ -55,6 +56,13 @@ impl CoordinatorHandle {
         // Confirmed first, so that a command refused for want of a majority cannot take effect later.
         self.current().await?;
         self.quorum.propose(command).await
+    }
+
+    /// Servers that were started together with this coordinator get a session timeout to register.
+    pub async fn await_servers(&self, count: usize) {
+        let (mut state, deadline) = (self.quorum.subscribe(), self.started_at + self.settings.session_timeout);
+        let enough = async { drop(state.wait_for(|cluster| cluster.placeable_servers().count() >= count).await) };
+        let _ = tokio::time::timeout_at(deadline.into(), enough).await;
     }
 
     /// Returns once the servers route by the result, so the caller's next request meets it anywhere.

@@ -47,7 +47,8 @@ pub async fn create_table(coordinator: Coordinator, request: CreateTableRequest)
     let descriptor = model::TableDescriptor::try_from(request.definition.unwrap_or_default())?;
     let descriptor = descriptor.with_defaults(coordinator.settings.default_replicas);
     // Checked before it enters the log too, where every node must be able to read it back.
-    model::Table::new(0, path.clone(), 1, descriptor.clone())?;
+    let planned = model::Table::new(0, path.clone(), 1, descriptor.clone())?;
+    coordinator.await_servers(planned.options.replication_factor.unwrap_or(1) as usize).await;
     let command = Command::CreateTable { path: path.clone(), descriptor, if_not_exists: request.if_not_exists };
     Ok((&*coordinator.change_catalogue(command).await?.table(&path)?.table).into())
 }
