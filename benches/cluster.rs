@@ -98,7 +98,6 @@ async fn failover(megabytes: usize) {
         writer.upsert(&row(id)).await.unwrap();
     }
     writer.flush().await.unwrap();
-    let load = Load::start(&table, keys);
     let leader = |cluster: &Cluster| cluster.cli("buckets sums").json()["leader"].as_u64().unwrap() as u32;
     // A follower has rows only once it has been the standby, so each server gets a turn first.
     for _ in 0..2 {
@@ -106,6 +105,9 @@ async fn failover(megabytes: usize) {
         let standby = cluster.cli("buckets sums").json()["standby"].as_u64().unwrap() as u32;
         cluster.node(standby).terminate().start();
     }
+    cluster.wait_green();
+    wait_for_compactions(&cluster);
+    let load = Load::start(&table, keys);
     for standby in [true, false] {
         cluster.cli(&format!("table alter sums --option table.kv.standby-replica.enabled={standby}")).ok();
         let (mut pauses, mut restarts) = ([Vec::new(), Vec::new()], Vec::new());
@@ -128,6 +130,16 @@ async fn failover(megabytes: usize) {
         );
     }
     load.stop().await;
+}
+
+/// Three servers share this machine, and the bulk load leaves all of them compacting for a while.
+fn wait_for_compactions(cluster: &Cluster) {
+    let ticks = || cluster.nodes.values().map(cpu_ticks).sum::<f64>();
+    wait_until("the servers to go quiet", || {
+        let before = ticks();
+        std::thread::sleep(Duration::from_secs(2));
+        ticks() - before < 10.0
+    });
 }
 
 fn proc_field(node: &Node, file: &str, pick: impl Fn(&str) -> f64) -> f64 {

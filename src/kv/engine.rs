@@ -76,6 +76,8 @@ impl Engine {
         meta.set_max_write_buffer_number(3);
         meta.set_compression_type(DBCompressionType::None);
         meta.set_allow_concurrent_memtable_write(false);
+        // Left to one sync at its end, a large file holds up every log's syncs on that disk.
+        meta.set_bytes_per_sync(512 << 10);
         // The rest keeps an empty tablet small, in memory, on disk and in descriptors.
         meta.set_arena_block_size(64 << 10);
         meta.set_manifest_preallocation_size(64 << 10);
