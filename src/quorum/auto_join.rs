@@ -87,10 +87,10 @@ impl Quorum {
             membership.nodes().for_each(|(_, node)| peers.learn(&node.addr));
             let following = metrics.current_leader.filter(|leader| *leader != self.me);
             let view = View { me: self.me, enabled, following, voters: membership.voter_ids().collect() };
-            // A node that was removed is not told, so anyone but the leader asks from time to time.
+            // A node that was removed, or outlived by a restore, is not told. So each asks from time to time.
             let listed = membership.get_node(&self.me).is_some_and(|node| node.addr == self.address);
             let step = auto_join.poll(&view, Instant::now());
-            if step.is_none() && ((listed && metrics.state.is_leader()) || Instant::now() < next_greeting) {
+            if step.is_none() && Instant::now() < next_greeting {
                 continue;
             }
             let request = self.introduction(if let Some(Step::Remove(old)) = step { old } else { self.me });

@@ -130,6 +130,7 @@ async fn kept_snapshots_stay_whole_and_others_are_deleted() {
     cluster.network.set(1, C1, Link::Held);
     cluster.wait_leader(2);
     cluster.network.heal();
+    cluster.wait_green();
     cluster.cli("drain 2").ok();
     let rounds = workload.stop().await;
     wait_all_trimmed(&cluster);
