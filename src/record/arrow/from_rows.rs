@@ -6,14 +6,11 @@ use arrow_data::ArrayData;
 use arrow_schema::DataType as ArrowType;
 
 use super::types::{arrow_type, schema, time_unit, to_ticks};
-use super::{in_column, invalid};
+use super::{NullBudget, in_column, invalid};
 use crate::model::{Field, Result, TypeKind, bail, error};
 use crate::record::cursor::Cursor;
 use crate::record::row::{has_nanos, is_null};
 use crate::record::slots::{Raw, walk_array};
-
-/// A null takes a bit in a row but its full width in Arrow, so small rows can ask for any amount.
-const NULL_BYTES_MAX: usize = 1 << 30;
 
 /// The columns at the positions in `projection`, in that order, or else all of them. Times are
 /// rounded down to their column's Arrow unit.
@@ -26,10 +23,10 @@ pub fn from_rows(fields: &[Field], rows: &[&[u8]], projection: Option<&[usize]>)
         };
         columns[position] = Some(Column::new(&field.data_type.kind, rows.len()));
     }
-    let mut null_bytes = 0;
+    let mut null_budget = NullBudget::default();
     for row in rows {
         walk_row(fields, row, |position, raw| match &mut columns[position] {
-            Some(column) => column.push(raw, &mut null_bytes),
+            Some(column) => column.push(raw, &mut null_budget),
             None => Ok(()),
         })?;
     }
@@ -117,9 +114,9 @@ impl<'a> Column<'a> {
     }
 
     #[inline]
-    fn push(&mut self, raw: Option<Raw>, null_bytes: &mut usize) -> Result<()> {
+    fn push(&mut self, raw: Option<Raw>, null_budget: &mut NullBudget) -> Result<()> {
         use TypeKind as T;
-        let Some(raw) = raw else { return self.push_null(null_bytes) };
+        let Some(raw) = raw else { return self.push_null(null_budget) };
         self.validity.append_non_null();
         match (raw, self.kind) {
             (Raw::Word(bits), T::Boolean) => self.truths.append(bits != 0),
@@ -138,12 +135,12 @@ impl<'a> Column<'a> {
                 self.values.extend_from_slice(bytes);
                 self.push_offset(self.values.len())?;
             }
-            (Raw::Bytes(bytes), _) => self.push_encoded(bytes, null_bytes)?,
+            (Raw::Bytes(bytes), _) => self.push_encoded(bytes, null_budget)?,
         }
         Ok(())
     }
 
-    fn push_encoded(&mut self, bytes: &[u8], null_bytes: &mut usize) -> Result<()> {
+    fn push_encoded(&mut self, bytes: &[u8], null_budget: &mut NullBudget) -> Result<()> {
         match self.kind {
             TypeKind::Binary(_) if bytes.len() == self.width => self.values.extend_from_slice(bytes),
             TypeKind::Decimal { .. } if (1..=16).contains(&bytes.len()) => {
@@ -151,44 +148,41 @@ impl<'a> Column<'a> {
                 self.values.push(bytes[1..].iter().fold(sign, |high, &byte| high << 8 | i128::from(byte)));
             }
             TypeKind::Array(_) => {
-                self.children[0].push_elements(bytes, null_bytes)?;
+                self.children[0].push_elements(bytes, null_budget)?;
                 self.push_offset(self.children[0].validity.len())?;
             }
             TypeKind::Map(..) => {
                 let mut cursor = Cursor::new(bytes);
                 let keys_length = cursor.u32()? as usize;
-                let key_count = self.children[0].push_elements(cursor.take(keys_length)?, null_bytes)?;
-                let value_count = self.children[1].push_elements(cursor.rest, null_bytes)?;
+                let key_count = self.children[0].push_elements(cursor.take(keys_length)?, null_budget)?;
+                let value_count = self.children[1].push_elements(cursor.rest, null_budget)?;
                 if key_count != value_count {
                     bail!(InvalidRecord, "a MAP has {key_count} keys but {value_count} values");
                 }
                 self.push_offset(self.children[0].validity.len())?;
             }
             TypeKind::Row(fields) => {
-                walk_row(fields, bytes, |position, raw| self.children[position].push(raw, null_bytes))?;
+                walk_row(fields, bytes, |position, raw| self.children[position].push(raw, null_budget))?;
             }
             kind => bail!(InvalidRecord, "{kind} cannot take {} bytes", bytes.len()),
         }
         Ok(())
     }
 
-    fn push_elements(&mut self, array: &[u8], null_bytes: &mut usize) -> Result<usize> {
-        walk_array(self.kind, array, |raw| self.push(raw, null_bytes))
+    fn push_elements(&mut self, array: &[u8], null_budget: &mut NullBudget) -> Result<usize> {
+        walk_array(self.kind, array, |raw| self.push(raw, null_budget))
     }
 
-    fn push_null(&mut self, null_bytes: &mut usize) -> Result<()> {
+    fn push_null(&mut self, null_budget: &mut NullBudget) -> Result<()> {
         use TypeKind as T;
-        *null_bytes += self.width.max(size_of::<i32>());
-        if *null_bytes > NULL_BYTES_MAX {
-            bail!(TooLarge, "the nulls of one batch take more than 1 GiB as Arrow");
-        }
+        null_budget.spend(self.width.max(size_of::<i32>()))?;
         self.validity.append_null();
         match self.kind {
             T::Boolean => self.truths.append(false),
             T::String | T::Char(_) | T::Bytes | T::Array(_) | T::Map(..) => {
                 self.offsets.push(self.offsets[self.offsets.len() - 1]);
             }
-            T::Row(_) => self.children.iter_mut().try_for_each(|child| child.push_null(null_bytes))?,
+            T::Row(_) => self.children.iter_mut().try_for_each(|child| child.push_null(null_budget))?,
             _ => self.values.extend_zeros(self.width),
         }
         Ok(())

@@ -1,6 +1,11 @@
 //! Rows as Arrow columns, and back.
 
 mod from_rows;
+pub(super) mod ipc;
+#[cfg(test)]
+pub(super) mod samples;
+#[cfg(test)]
+mod tests;
 mod to_rows;
 mod types;
 
@@ -9,7 +14,24 @@ pub use to_rows::to_rows;
 pub use types::schema;
 
 use crate::model::text::quote;
-use crate::model::{Error, Field, error};
+use crate::model::{Error, Field, Result, bail, error};
+
+/// A null takes a bit in a row but its full width in Arrow, so a few small rows could otherwise
+/// ask for any amount of memory.
+#[derive(Default)]
+struct NullBudget {
+    spent_bytes: usize,
+}
+
+impl NullBudget {
+    fn spend(&mut self, size_bytes: usize) -> Result<()> {
+        self.spent_bytes += size_bytes;
+        if self.spent_bytes > 1 << 30 {
+            bail!(TooLarge, "the nulls of one batch take more than 1 GiB as Arrow");
+        }
+        Ok(())
+    }
+}
 
 fn invalid(error: arrow_schema::ArrowError) -> Error {
     error!(InvalidRecord, "{error}")
