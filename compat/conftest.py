@@ -3,6 +3,7 @@ import shutil
 from contextlib import ExitStack
 
 import pytest
+
 from support.cluster import Cluster
 from support.driver import CLIENTS, Driver
 

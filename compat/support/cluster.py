@@ -14,7 +14,8 @@ from typing import Any, Self
 from support.waiting import PATIENCE, wait_for
 
 ROOT = Path(__file__).resolve().parents[2]
-BINARY = Path(os.environ.get("TABLETD_BIN") or ROOT / "target/debug/tabletd").absolute()
+TARGET = ROOT / (os.environ.get("CARGO_TARGET_DIR") or "target")
+BINARY = Path(os.environ.get("TABLETD_BIN") or TARGET / "debug/tabletd").absolute()
 COORDINATOR = 0
 # Leaders stay where a test has put them.
 USUAL_SETTINGS = ("memory.budget=256MiB", "leader.auto-return=false")

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from support.cluster import ROOT, environment
+from support.cluster import ROOT, TARGET, environment
 from support.columns import parse_columns
 from support.waiting import PATIENCE, wait_for
 
@@ -38,7 +38,7 @@ def command(client: str) -> list[str]:
         from support import java
 
         return java.command()
-    target = ROOT / (os.environ.get("CARGO_TARGET_DIR") or "target") / "compat"
+    target = TARGET / "compat"
     build = ["cargo", "build", "--quiet", "--locked", "--target-dir", str(target)]
     subprocess.run(build, cwd=ROOT / "compat/rust", check=True, timeout=3600)
     return [str(target / "debug/fluss-driver")]
