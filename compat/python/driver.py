@@ -108,13 +108,13 @@ class Session:
         if any("agg" in column for column in columns):
             raise ValueError("pyfluss cannot declare an aggregate")
         fields = pa.schema([to_field(column["name"], column["data_type"]) for column in columns])
+        optional: Row = {"bucket_count": buckets, "comment": comment}
         descriptor = fluss.TableDescriptor(
             fluss.Schema(fields, key or None, auto_increment),
             partition_keys=partition_by,
-            bucket_count=buckets,
             bucket_keys=bucket_key,
-            comment=comment,
             properties=options,
+            **{name: value for name, value in optional.items() if value is not None},
         )
         await self.admin.create_table(path_of(table), descriptor, if_not_exists)
 

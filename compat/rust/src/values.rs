@@ -3,10 +3,10 @@
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime, Timelike};
-use fluss::metadata::{DataType, RowType};
+use fluss::metadata::{DataType, DataTypes, RowType};
 use fluss::row::{
-    DataGetters, Date, Datum, Decimal, FlussMapWriter, GenericRow, InternalArray, InternalMap, Time, TimestampLtz,
-    TimestampNtz,
+    ArrayView, DataGetters, Date, Datum, Decimal, FlussMapWriter, GenericRow, InternalArray, InternalMap, Time,
+    TimestampLtz, TimestampNtz,
 };
 use serde_json::{Map, Value as Json, json};
 
@@ -51,7 +51,7 @@ fn to_datum(json: &Json, data_type: &DataType) -> Result<Datum<'static>> {
         DataType::Array(t) => {
             // The map writer is the client's only way to build an array from datums of any type.
             let items = json.as_array().context("expected an array")?;
-            let mut writer = FlussMapWriter::new(items.len(), &fluss::metadata::DataTypes::int(), t.get_element_type());
+            let mut writer = FlussMapWriter::new(items.len(), &DataTypes::int(), t.get_element_type());
             for (index, item) in (0..).zip(items) {
                 writer.write_entry(Datum::Int32(index), to_datum(item, t.get_element_type())?)?;
             }
@@ -111,7 +111,21 @@ fn from_cell(cells: &dyn DataGetters, at: usize, data_type: &DataType) -> Result
             let time = cells.get_timestamp_ltz(at, t.precision())?;
             format!("{:?}Z", date_time(time.get_epoch_millisecond(), time.get_nano_of_millisecond())?).into()
         }
-        DataType::Array(t) => from_array(&cells.get_array(at)?, t.get_element_type())?.into(),
+        DataType::Array(t) => {
+            match (cells.get_array(at)?, t.get_element_type()) {
+                // Only this form of an array needs to be told the type of its rows.
+                (ArrayView::Binary(array), DataType::Row(fields)) => (0..array.size())
+                    .map(|at| {
+                        if array.is_null_at(at) {
+                            Ok(Json::Null)
+                        } else {
+                            from_row(&array.get_row(at, fields)?, fields)
+                        }
+                    })
+                    .collect::<Result<_>>()?,
+                (array, element) => from_array(&array, element)?.into(),
+            }
+        }
         DataType::Map(t) => {
             let map = cells.get_map(at)?;
             let keys = from_array(map.key_array(), t.key_type())?;

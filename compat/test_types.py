@@ -1,0 +1,116 @@
+"""Every type, through every way of writing and reading."""
+
+import pytest
+
+from support.checks import by_id, ops
+
+# A type, and three of its values: ordinary, extreme and small.
+SCALARS = [
+    ("BOOLEAN", True, False, True),
+    ("TINYINT", 127, -128, 0),
+    ("SMALLINT", 32767, -32768, 0),
+    ("INT", 2**31 - 1, -(2**31), 128),
+    ("BIGINT", 2**63 - 1, -(2**63), 0),
+    ("FLOAT", 2.5, -1024.125, 0.0),
+    ("DOUBLE", 0.1, -1.7976931348623157e308, 5e-324),
+    ("DECIMAL(10,2)", "12.50", "-99999999.99", "0.00"),
+    ("DECIMAL(38,6)", "1.000001", "-" + "9" * 32 + ".999999", "-0.000001"),
+    ("STRING", "Zürich", "東京 🚄 " * 40, ""),
+    ("CHAR(4)", "abcd", "żółw", "wxyz"),
+    ("BYTES", "AP+A", "/" * 400, ""),
+    ("BINARY(3)", "AQID", "////", "AAAA"),
+    ("DATE", "2026-01-23", "1900-02-28", "1970-01-01"),
+    ("TIME(0)", "10:13:47", "23:59:59", "00:00:00"),
+    ("TIME(3)", "10:13:47.120", "23:59:59.999", "00:00:00"),
+    ("TIME(6)", "10:13:47.120", "23:59:59.999", "00:00:00"),
+    ("TIME(9)", "10:13:47.120", "23:59:59.999", "00:00:00"),
+    ("TIMESTAMP(0)", "2026-01-23T10:13:47", "1969-12-31T23:59:59", "1970-01-01T00:00:00"),
+    ("TIMESTAMP(3)", "2026-01-23T10:13:47.120", "1969-12-31T23:59:59.999", "1970-01-01T00:00:00"),
+    ("TIMESTAMP(6)", "2026-01-23T10:13:47.123456", "1969-12-31T23:59:59.999", "1970-01-01T00:00:00.000001"),
+    ("TIMESTAMP(9)", "2026-01-23T10:13:47.123456", "2200-01-01T00:00:00", "1970-01-01T00:00:00"),
+    ("TIMESTAMP_LTZ(3)", "2026-01-23T10:13:47.120Z", "1969-12-31T23:59:59.999Z", "1970-01-01T00:00:00Z"),
+    ("TIMESTAMP_LTZ(6)", "2026-01-23T10:13:47.123456Z", "2200-01-01T00:00:00Z", "1970-01-01T00:00:00.000001Z"),
+]
+NESTED = [
+    *((f"ARRAY<{name}>", [first, None, second], [third] * 33, []) for name, first, second, third in SCALARS),
+    ("ARRAY<ARRAY<INT>>", [[1, None], None, []], [[-1]], []),
+    ("MAP<STRING, BIGINT>", {"a": 1, "a longer key": None}, {"é": -1}, {}),
+    ("MAP<INT, ARRAY<STRING>>", {"1": ["x", None], "-2": None}, {"0": []}, {}),
+    ("ROW<n INT, s STRING>", {"n": 1, "s": "ß"}, {"n": -1, "s": ""}, {"n": None, "s": None}),
+    ("ROW<sub ROW<d DECIMAL(20,1)>>", {"sub": {"d": "1.5"}}, {"sub": {"d": None}}, {"sub": None}),
+    ("ARRAY<ROW<n INT, s STRING>>", [{"n": 1, "s": "a"}, None], [{"n": None, "s": "longer than a slot"}], []),
+]
+NOT_FINITE = [("FLOAT", "NaN", "inf", "-inf"), ("DOUBLE", "NaN", "inf", "-inf")]
+NANOSECONDS = [
+    ("TIMESTAMP(9)", "2026-01-23T10:13:47.123456789", "2200-01-01T00:00:00.999999999", "1970-01-01T00:00:00.000000001"),
+    ("TIMESTAMP_LTZ(9)", "2026-01-23T10:13:47.123456789Z", "2200-01-01T00:00:00Z", "1970-01-01T00:00:00.000000001Z"),
+]
+
+
+def supported(client_name, samples):
+    """pyfluss declares columns in Arrow, which has no CHAR, and its rows hold microseconds at most."""
+    if client_name != "python":
+        return samples
+    return [sample for sample in samples if "CHAR" not in sample[0] and sample not in NANOSECONDS]
+
+
+def columns_and_rows(samples):
+    columns = ", ".join(f"c{index} {sample[0]}" for index, sample in enumerate(samples))
+    values = [{f"c{index}": sample[n] for index, sample in enumerate(samples)} for n in (1, 2, 3)]
+    return f"id INT, {columns}", [{"id": n} | row for n, row in enumerate([*values, dict.fromkeys(values[0])])]
+
+
+@pytest.fixture(params=["scalars", "nested"])
+def samples(request, client_name):
+    return supported(client_name, NESTED if request.param == "nested" else SCALARS + NOT_FINITE + NANOSECONDS)
+
+
+def test_a_key_table_holds_every_type(client, dev, table, samples):
+    columns, rows = columns_and_rows(samples)
+    client.create_table(table, columns, key="id", buckets=1)
+    client.upsert(table, rows)
+    assert by_id(dev.cli("scan", table)) == rows
+
+    copies = [row | {"id": row["id"] + 10} for row in rows]
+    dev.put(table, copies)
+    assert client.lookup(table, rows + copies) == rows + copies
+    assert by_id(client.call("limit_scan", table=table, bucket=0, limit=100)) == rows + copies
+
+    replacement = rows[1] | {"id": 0}
+    client.upsert(table, [replacement])
+    client.delete(table, [{"id": 2}])
+    expected = [*(("+I", row) for row in rows + copies), ("-U", rows[0]), ("+U", replacement), ("-D", rows[2])]
+    assert ops(client.changes(table, len(expected))) == expected
+
+
+def test_a_log_table_holds_every_type(client, dev, table, samples):
+    columns, rows = columns_and_rows(samples)
+    client.create_table(table, columns, buckets=1)
+    client.append(table, rows)
+    dev.put(table, rows)
+    expected = [("+A", row) for row in rows + rows]
+    assert ops(client.changes(table, len(expected))) == expected
+    assert ops(dev.cli("changes", table)) == expected
+    assert client.call("limit_scan", table=table, bucket=0, limit=100) == rows + rows
+
+
+def test_every_scalar_type_can_be_in_a_key(client, dev, table):
+    """One byte of difference in the key's encoding would lose the row, or double it."""
+    columns, rows = columns_and_rows(supported(client.name, SCALARS + NANOSECONDS))
+    rows = rows[:3]
+    client.create_table(table, columns, key=",".join(name for name in rows[0] if name != "id"), buckets=3)
+    dev.put(table, rows)
+    assert client.lookup(table, rows) == rows
+
+    renumbered = [row | {"id": row["id"] + 10} for row in rows]
+    client.upsert(table, renumbered)
+    assert by_id(dev.cli("scan", table)) == renumbered
+
+
+@pytest.mark.clients("python")
+def test_pyfluss_uses_a_char_column_that_it_cannot_declare(client, dev, table):
+    dev.cli("table", "create", table, "--columns", "id INT, code CHAR(4)", "--key", "id")
+    rows = [{"id": 1, "code": "żółw"}]
+    client.upsert(table, rows)
+    assert client.lookup(table, rows) == dev.cli("scan", table) == rows
+    assert ops(client.changes(table, 1)) == [("+I", rows[0])]
