@@ -5,7 +5,11 @@ export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin
 # Through env, because make before 4.4 looks commands up in the PATH it was started with.
 CARGO := env cargo
 
-.PHONY: build run test lint bench setup image image-test
+# Only when TABLETD_BIN does not name the server for the compatibility tests.
+BUILD_DEBUG := $(if $(TABLETD_BIN),,$(CARGO) build --locked)
+COMPAT_PYTHON = scripts/compat.sh -m 'not java and not rust' $(PYTEST_ARGS)
+
+.PHONY: build run test compat compat-python lint bench setup image image-test
 
 build:
 	@scripts/setup.sh build
@@ -17,10 +21,22 @@ run: build
 test:
 	@scripts/setup.sh test
 	$(CARGO) test --locked
+	$(COMPAT_PYTHON)
+
+compat:
+	@scripts/setup.sh build python java
+	$(BUILD_DEBUG)
+	scripts/compat.sh $(PYTEST_ARGS)
+
+compat-python:
+	@scripts/setup.sh build python
+	$(BUILD_DEBUG)
+	$(COMPAT_PYTHON)
 
 lint:
 	@scripts/setup.sh lint
 	$(CARGO) fmt --check
+	$(CARGO) fmt --check --manifest-path compat/rust/Cargo.toml
 	$(CARGO) clippy --locked --all-targets -- -D warnings
 	scripts/lint-python.sh
 

@@ -6,3 +6,4 @@ scripts/setup.sh python
 "$VENV/bin/ruff" check .
 "$VENV/bin/ruff" format --check --extend-exclude '*.md' .
 "$VENV/bin/mypy" --strict examples/coordinator/*.py
+"$VENV/bin/mypy" --config-file compat/mypy.ini compat/python compat/support

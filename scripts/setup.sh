@@ -30,6 +30,10 @@ have_libclang() {
         compgen -G '/usr/lib*/libclang.so' >/dev/null
 }
 
+have_openssl_headers() {
+    [[ ${OPENSSL_DIR:-} || -e /usr/include/openssl/ssl.h ]] || pkg-config --exists openssl 2>/dev/null
+}
+
 cargo_config() {
     if have_prebuilt_rocksdb; then
         printf '[env]\nROCKSDB_LIB_DIR = "%s/lib"\n\n' "$ROCKSDB_PREFIX"
@@ -50,6 +54,8 @@ setup_build() {
     local missing=()
     { have cc && have c++; } || missing+=(build-essential)
     have mold || missing+=(mold)
+    have pkg-config || missing+=(pkg-config)
+    have_openssl_headers || missing+=(libssl-dev)
     have_libclang || missing+=(libclang-dev)
     apt_install "${missing[@]}"
 
@@ -94,18 +100,23 @@ setup_test() {
     need_tool minio minio-server "$MINIO_MODULE"
 }
 
+setup_java() {
+    need_commands javac:default-jdk-headless mvn:maven
+}
+
 need_component() {
     cargo "$1" --version >/dev/null 2>&1 && return
     have rustup || die "cargo $1 is missing; install $2 for your Rust toolchain"
     rustup component add "$2"
 }
 
-(($#)) || die "usage: $0 build|test|lint|python|rocksdb..."
+(($#)) || die "usage: $0 build|test|lint|python|java|rocksdb..."
 mkdir -p "$CACHE"
 for purpose; do
     case $purpose in
     build) setup_build ;;
     python) setup_python ;;
+    java) setup_java ;;
     rocksdb) setup_rocksdb ;;
     test)
         setup_build
@@ -118,6 +129,6 @@ for purpose; do
         need_component fmt rustfmt
         need_component clippy clippy
         ;;
-    *) die "unknown purpose '$purpose'; expected build, test, lint, python or rocksdb" ;;
+    *) die "unknown purpose '$purpose'; expected build, test, lint, python, java or rocksdb" ;;
     esac
 done
