@@ -52,6 +52,11 @@ impl Engine {
         self.memtable_bytes() > self.memtable_limit / 2 * 3
     }
 
+    /// For an instance that is not a tablet but shares the tablets' memory and threads.
+    pub fn shared_options(&self) -> Options {
+        self.options().1
+    }
+
     /// The options, and a token to keep for as long as the tablet is open.
     pub(super) fn options(&self) -> (Options, Options, Option<Arc<()>>) {
         let mut table = BlockBasedOptions::default();

@@ -1,8 +1,11 @@
 //! Remote storage: a folder or an S3 prefix that every node can reach.
 
+use std::collections::BTreeSet;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use bytes::Bytes;
 use opendal::layers::{RetryLayer, TimeoutLayer};
 use opendal::services::{Fs, S3};
 use opendal::{ErrorKind, Operator};
@@ -14,6 +17,9 @@ use crate::model::{BucketId, Error, ErrorCode, IoContext, PartitionId, Result, T
 use crate::runtime::files;
 
 const CHUNK_BYTES: usize = 8 << 20;
+const IO_TIMEOUT: Duration = Duration::from_secs(60);
+/// Starts the name under which a file in a folder is written before it is given its own.
+pub const STAGING_PREFIX: &str = ".staged-";
 
 #[derive(Clone, Default)]
 pub struct S3Settings {
@@ -44,6 +50,14 @@ pub struct Fingerprint {
     pub crc32c: u32,
 }
 
+impl Fingerprint {
+    pub fn of(mut contents: impl Read) -> std::io::Result<Self> {
+        let mut digest = new_digest();
+        std::io::copy(&mut contents, &mut digest)?;
+        Ok(fingerprint(&digest))
+    }
+}
+
 pub fn table_prefix(table: TableId) -> String {
     format!("tables/{table}/")
 }
@@ -70,8 +84,7 @@ impl Remote {
         };
         let operator = operator.map_err(|cause| error!(InvalidConfig, "remote storage {url:?}: {cause}"))?;
         let retries = RetryLayer::new().with_min_delay(Duration::from_millis(100)).with_max_times(2);
-        let timeouts =
-            TimeoutLayer::new().with_timeout(Duration::from_secs(30)).with_io_timeout(Duration::from_secs(60));
+        let timeouts = TimeoutLayer::new().with_timeout(Duration::from_secs(30)).with_io_timeout(IO_TIMEOUT);
         Ok(Self {
             operator: operator.clone().layer(timeouts).layer(retries),
             plain: operator,
@@ -102,35 +115,83 @@ impl Remote {
         }
     }
 
-    pub async fn read_json<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
-        #[cfg(test)]
+    #[cfg(test)]
+    pub async fn pass_gate(&self, announcement: &str) {
         if let Some(gate) = &self.gate {
             let (release, released) = tokio::sync::oneshot::channel();
-            let _ = gate.send((path.into(), release));
+            let _ = gate.send((announcement.into(), release));
             let _ = released.await;
         }
+    }
+
+    pub async fn read(&self, path: &str) -> Result<Option<Bytes>> {
         match self.operator.read(path).await {
-            Ok(json) => serde_json::from_slice(&json.to_bytes())
-                .map_err(|cause| error!(Damaged, "remote file {path} cannot be read: {cause}")),
+            Ok(contents) => Ok(Some(contents.to_bytes())),
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
             Err(cause) => Err(failure(path, &cause)),
         }
     }
 
+    pub async fn read_json<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        #[cfg(test)]
+        self.pass_gate(path).await;
+        let json = self.read(path).await?.map(|json| serde_json::from_slice(&json)).transpose();
+        json.map_err(|cause| error!(Damaged, "remote file {path} cannot be read: {cause}"))
+    }
+
+    /// For a file that nobody reads yet. In a folder its name is durable only after [`Self::sync_directories`].
+    pub async fn write(&self, path: &str, contents: Bytes) -> Result<()> {
+        self.operator.write(path, contents).await.map(drop).map_err(|e| failure(path, &e))
+    }
+
+    /// Makes a file appear whole and durable. Unless it may `replace` one, it says whether the name was free.
+    pub async fn publish(&self, path: &str, contents: Bytes, replace: bool) -> Result<bool> {
+        let Some(root) = &self.folder else { return self.put(path, contents, replace).await };
+        let target = root.join(path);
+        in_folder(move || {
+            let directory = target.parent().unwrap_or(&target);
+            files::create_dir(directory)?;
+            let name = target.file_name().unwrap_or_default().display();
+            let staged = directory.join(format!("{STAGING_PREFIX}{}-{name}", uuid::Uuid::new_v4()));
+            let write = |mut file: std::fs::File| file.write_all(&contents).and_then(|()| file.sync_all());
+            // Unlike a rename, a link fails if the name is taken.
+            let name_it =
+                |()| if replace { std::fs::rename(&staged, &target) } else { std::fs::hard_link(&staged, &target) };
+            let outcome = std::fs::File::create(&staged).and_then(write).and_then(name_it);
+            files::remove(&staged)?;
+            match outcome {
+                Err(cause) if cause.kind() == std::io::ErrorKind::AlreadyExists => Ok(false),
+                other => other.at(&target).and_then(|()| files::sync(directory)).map(|()| true),
+            }
+        })
+        .await
+    }
+
     /// Creates the file unless it exists, and says whether it did. Files are never overwritten.
     pub async fn create_json(&self, path: &str, value: &impl Serialize) -> Result<bool> {
         let json = serde_json::to_vec(value).expect("plain data");
-        match self.operator.write_with(path, json).if_not_exists(true).await {
-            Ok(_) => self.sync_directories(path).await.map(|()| true),
+        let created = self.put(path, json.into(), false).await?;
+        if created {
+            self.sync_directories(&[path.into()]).await?;
+        }
+        Ok(created)
+    }
+
+    async fn put(&self, path: &str, contents: Bytes, replace: bool) -> Result<bool> {
+        match self.operator.write_with(path, contents).if_not_exists(!replace).await {
+            Ok(_) => Ok(true),
             Err(cause) if matches!(cause.kind(), ErrorKind::ConditionNotMatch | ErrorKind::AlreadyExists) => Ok(false),
             Err(cause) => Err(failure(path, &cause)),
         }
     }
 
-    async fn sync_directories(&self, path: &str) -> Result<()> {
+    /// Makes the names of these files durable.
+    pub async fn sync_directories(&self, paths: &[String]) -> Result<()> {
         let Some(root) = &self.folder else { return Ok(()) };
-        for directory in Path::new(path).ancestors().skip(1).map(|parent| root.join(parent)) {
-            tokio::fs::File::open(&directory).await.at(&directory)?.sync_all().await.at(&directory)?;
+        let directories: BTreeSet<_> =
+            paths.iter().flat_map(|path| Path::new(path).ancestors().skip(1)).map(|parent| root.join(parent)).collect();
+        for directory in directories {
+            in_folder(move || files::sync(&directory)).await?;
         }
         Ok(())
     }
@@ -153,6 +214,10 @@ impl Remote {
 
     /// Fails with `Damaged` if the file is missing or is not what was uploaded.
     pub async fn download(&self, path: &str, expected: Fingerprint, local: &Path) -> Result<()> {
+        self.download_unsynced(path, expected, local).await?.sync_all().await.at(local)
+    }
+
+    pub async fn download_unsynced(&self, path: &str, expected: Fingerprint, local: &Path) -> Result<tokio::fs::File> {
         let read_failure = |cause: opendal::Error| match cause.kind() {
             ErrorKind::NotFound => error!(Damaged, "remote file {path} is missing"),
             _ => failure(path, &cause),
@@ -171,12 +236,21 @@ impl Remote {
             bail!(Damaged, "remote file {path} fails its checksum");
         }
         file.flush().await.at(local)?;
-        file.sync_all().await.at(local)
+        Ok(file)
     }
 
     /// The paths directly under a prefix, sorted. Those of directories end with `/`.
     pub async fn list(&self, prefix: &str) -> Result<Vec<String>> {
-        let entries = self.operator.list(prefix).await.map_err(|e| failure(prefix, &e))?;
+        self.list_to_depth(prefix, false).await
+    }
+
+    /// Like [`Self::list`], at every depth.
+    pub async fn list_all(&self, prefix: &str) -> Result<Vec<String>> {
+        self.list_to_depth(prefix, true).await
+    }
+
+    async fn list_to_depth(&self, prefix: &str, recursive: bool) -> Result<Vec<String>> {
+        let entries = self.operator.list_with(prefix).recursive(recursive).await.map_err(|e| failure(prefix, &e))?;
         let mut paths: Vec<_> = entries.iter().map(|entry| entry.path().to_owned()).filter(|p| p != prefix).collect();
         paths.sort();
         Ok(paths)
@@ -185,6 +259,14 @@ impl Remote {
     /// Deletes a file or, if the path ends with `/`, everything under it.
     pub async fn delete(&self, path: &str) -> Result<()> {
         self.operator.delete_with(path).recursive(path.ends_with('/')).await.map_err(|e| failure(path, &e))
+    }
+}
+
+/// A folder may be a network mount that hangs.
+async fn in_folder<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    match tokio::time::timeout(IO_TIMEOUT, tokio::task::spawn_blocking(work)).await {
+        Ok(Ok(outcome)) => outcome,
+        _ => bail!(Storage, "remote storage does not answer"),
     }
 }
 

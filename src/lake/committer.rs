@@ -1,0 +1,215 @@
+//! Committing: upload data files, write manifests, make their names durable, then create the snapshot.
+//! A crash before the last step leaves only files that nothing refers to.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use paimon::spec::{CommitKind, Snapshot};
+use uuid::Uuid;
+
+use super::buffer::{Buffer, Unsorted};
+use super::columns::{Columns, Record};
+use super::data_file::Target;
+use super::expiry::{Expiry, Retention};
+use super::keys::SliceId;
+use super::manifest::{self, Entry, Manifest};
+use super::store::Store;
+use super::tasks::blocking;
+use super::view::View;
+use super::{Position, check_table, compaction, outward, schema, snapshots};
+use crate::model::{BucketId, Epoch, Offset, PartitionId, Result};
+use crate::runtime::now_ms;
+
+const SNAPSHOT_VERSION: i32 = 3;
+/// From this many manifests on, the newest are merged.
+const MERGE_MANIFESTS: usize = 12;
+const PARALLEL_FLUSHES: usize = 4;
+const PARALLEL_COMPACTIONS: usize = 2;
+/// The rows that are buffered between two looks at the memory limit.
+const WRITE_STEP_ROWS: usize = 256;
+
+/// The writer of one table. After an error, or a call that was cancelled, it must be dropped.
+pub struct Committer {
+    store: Store,
+    columns: Arc<Columns>,
+    schema_id: i64,
+    epoch: Epoch,
+    /// Tells this committer's snapshots from those of any other.
+    user: String,
+    view: View,
+    position: Position,
+    next_sequence: i64,
+    buffer: Buffer,
+    uploaded: Vec<Entry>,
+    expiry: Expiry,
+}
+
+impl Committer {
+    pub(super) async fn open(store: Store, epoch: Epoch, retention: Retention) -> Result<Self> {
+        check_table(&store.table)?;
+        let view = View::default().latest(&store).await?;
+        let mut position = Position::default();
+        if let Some(snapshot) = &view.snapshot {
+            snapshots::check_epoch(snapshot, epoch)?;
+            position = snapshots::position(snapshot)?;
+            // Its writer may have crashed before this step, and the caller will trim logs on our word.
+            store.sync_directories(&[snapshots::path(view.id())]).await?;
+        }
+        Ok(Self {
+            columns: Arc::new(Columns::new(store.table.clone())?),
+            schema_id: schema::ensure(&store).await?,
+            epoch,
+            user: format!("tabletd-{}", Uuid::new_v4()),
+            position,
+            next_sequence: view.files().map(|file| file.max_sequence_number + 1).max().unwrap_or(0),
+            buffer: Buffer::default(),
+            uploaded: Vec::new(),
+            expiry: Expiry::new(&store, retention, view.id()).await?,
+            view,
+            store,
+        })
+    }
+
+    pub fn position(&self) -> &Position {
+        &self.position
+    }
+
+    /// Takes whole rows in log order, each with whether it is a delete.
+    pub async fn write(&mut self, partition: &str, bucket: u32, rows: &[(bool, &[u8])]) -> Result<()> {
+        let slice = SliceId { partition: partition.into(), bucket };
+        slice.check(&self.store.table)?;
+        for rows in rows.chunks(WRITE_STEP_ROWS) {
+            let records = (self.next_sequence..).zip(rows).map(|(sequence, &(deleted, row))| Record {
+                sequence,
+                deleted,
+                row: row.to_vec(),
+            });
+            self.buffer.add(&self.store.site, slice.clone(), records);
+            self.next_sequence += rows.len() as i64;
+            let excess = self.buffer.take_excess(&self.store.site);
+            self.flush(excess).await.map_err(outward)?;
+        }
+        Ok(())
+    }
+
+    /// Commits what has been written. The two maps replace those of the last position.
+    pub async fn commit(
+        &mut self,
+        offsets: BTreeMap<BucketId, Offset>,
+        partitions: BTreeMap<PartitionId, String>,
+    ) -> Result<&Position> {
+        let buffered = self.buffer.take_all();
+        self.flush(buffered).await.map_err(outward)?;
+        let entries = std::mem::take(&mut self.uploaded);
+        self.publish(CommitKind::APPEND, entries, offsets, partitions).await.map_err(outward)?;
+        Ok(&self.position)
+    }
+
+    /// Compacts and expires whatever is due. It may add a snapshot, with the same offsets.
+    pub async fn tidy(&mut self) -> Result<&Position> {
+        // Uploaded files are named for the next snapshot, so a compaction cannot take that number.
+        if self.uploaded.is_empty() {
+            self.compact().await.map_err(outward)?;
+        }
+        self.expiry.run(&self.store, &self.view).await.map_err(outward)?;
+        Ok(&self.position)
+    }
+
+    fn target(&self) -> Target {
+        let (store, columns) = (self.store.clone(), self.columns.clone());
+        Target { store, columns, schema_id: self.schema_id, snapshot: self.view.id() + 1 }
+    }
+
+    async fn flush(&mut self, slices: Vec<(SliceId, Unsorted)>) -> Result<()> {
+        let flush = |(slice, unsorted): (SliceId, Unsorted)| {
+            let (target, store) = (self.target(), &self.store);
+            async move {
+                match blocking(move |interest| unsorted.write(&target, interest)).await? {
+                    Some(file) => file.upload(store, slice).await.map(Some),
+                    None => Ok(None),
+                }
+            }
+        };
+        let entries: Vec<_> = stream::iter(slices).map(flush).buffer_unordered(PARALLEL_FLUSHES).try_collect().await?;
+        self.uploaded.extend(entries.into_iter().flatten());
+        Ok(())
+    }
+
+    async fn compact(&mut self) -> Result<()> {
+        let mut merges = Vec::new();
+        for (slice, files) in &self.view.slices {
+            if let Some(due) = compaction::due(files) {
+                merges.push(compaction::compact(self.target(), slice.clone(), due.to_vec(), due.len() == files.len()));
+            }
+        }
+        if merges.is_empty() {
+            return Ok(());
+        }
+        let entries = stream::iter(merges).buffer_unordered(PARALLEL_COMPACTIONS).try_concat().await?;
+        let Position { offsets, partitions, .. } = self.position.clone();
+        self.publish(CommitKind::COMPACT, entries, offsets, partitions).await
+    }
+
+    async fn publish(
+        &mut self,
+        kind: CommitKind,
+        entries: Vec<Entry>,
+        offsets: BTreeMap<BucketId, Offset>,
+        partitions: BTreeMap<PartitionId, String>,
+    ) -> Result<()> {
+        let (store, id) = (&self.store, self.view.id() + 1);
+        let position = Position { snapshot: id, offsets, partitions };
+        let added = entries.iter().filter(|entry| entry.added);
+        let mut written =
+            added.map(|entry| entry.slice.path(&store.table, &entry.file.file_name)).collect::<Result<Vec<_>>>()?;
+        let records: i64 = entries.iter().map(|entry| entry.file.row_count * if entry.added { 1 } else { -1 }).sum();
+        let (base, delta) = futures::try_join!(self.inherited_manifests(), self.write_manifest(entries))?;
+        let (base_list, delta_list) = futures::try_join!(
+            manifest::write_list(store, &base, id),
+            manifest::write_list(store, delta.as_slice(), id)
+        )?;
+        written.push(manifest::path(&base_list));
+        store.sync_directories(&written).await?;
+
+        let parent = self.view.snapshot.as_ref();
+        let snapshot = Snapshot::builder()
+            .version(SNAPSHOT_VERSION)
+            .uuid(Some(Uuid::new_v4().to_string()))
+            .id(id as i64)
+            .schema_id(self.schema_id)
+            .base_manifest_list(base_list)
+            .delta_manifest_list(delta_list)
+            .commit_user(self.user.clone())
+            .commit_identifier(id as i64)
+            .commit_kind(kind)
+            .time_millis(now_ms() as u64)
+            .total_record_count(Some(parent.and_then(Snapshot::total_record_count).unwrap_or(0) + records))
+            .delta_record_count(Some(records))
+            .properties(Some(snapshots::properties(self.epoch, parent, &position)?))
+            .build();
+        snapshots::append(store, &snapshot, self.epoch).await?;
+        self.view = View::new(snapshot, base.into_iter().chain(delta).collect()).await?;
+        self.position = position;
+        Ok(())
+    }
+
+    /// The present manifests, with the newest merged if there are many.
+    async fn inherited_manifests(&self) -> Result<Vec<Arc<Manifest>>> {
+        let mut manifests = self.view.manifests.clone();
+        if manifests.len() >= MERGE_MANIFESTS {
+            let count = compaction::newest_to_merge(manifests.iter().rev().map(|m| m.entries.len() as u64));
+            let merged = manifests.split_off(manifests.len() - count);
+            let entries = blocking(move |_| Ok(manifest::net_entries(&merged).cloned().collect())).await?;
+            manifests.extend(self.write_manifest(entries).await?);
+        }
+        Ok(manifests)
+    }
+
+    async fn write_manifest(&self, entries: Vec<Entry>) -> Result<Option<Arc<Manifest>>> {
+        if entries.is_empty() {
+            return Ok(None);
+        }
+        Manifest::write(&self.store, entries, self.schema_id, self.view.id() + 1).await.map(Some)
+    }
+}

@@ -1,0 +1,196 @@
+//! Data files: Parquet, sorted by key, with each key once. They are written and read on local disk,
+//! so that a file of any size takes little memory and no blocking thread waits for remote storage.
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+
+use paimon::spec::{DataFileMeta, EMPTY_SERIALIZED_ROW};
+use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::arrow::{ArrowWriter, ProjectionMask};
+use parquet::basic::Compression;
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use tempfile::TempPath;
+
+use super::columns::{Columns, Record};
+use super::failure;
+use super::keys::{SliceId, binary_row, key_values};
+use super::manifest::{Entry, statistics};
+use super::store::{Store, file_name};
+use super::tasks::Interest;
+use crate::model::{IoContext, Result};
+use crate::record::Cells;
+use crate::remote::Fingerprint;
+
+const BATCH_ROWS: usize = 1024;
+const BATCH_BYTES: usize = 256 << 10;
+/// What a batch may take if all of its rows are as large as the file's largest.
+const WORST_BATCH_BYTES: usize = 8 << 20;
+/// A merge holds a page and a dictionary of every column of every input.
+const PAGE_BYTES: usize = 64 << 10;
+/// Parquet keeps a zstd context for each column, which a very wide table cannot afford.
+const ZSTD_COLUMNS: usize = 64;
+/// Tells readers how many rows to decode at a time, which compressed sizes do not.
+const BATCH_ROWS_KEY: &str = "tabletd.batch-rows";
+
+/// Where new files go, and what they are for.
+#[derive(Clone)]
+pub struct Target {
+    pub store: Store,
+    pub columns: Arc<Columns>,
+    pub schema_id: i64,
+    pub snapshot: u64,
+}
+
+/// A finished file that has not been uploaded.
+pub struct LocalFile {
+    pub path: TempPath,
+    pub meta: DataFileMeta,
+}
+
+impl LocalFile {
+    pub async fn upload(self, store: &Store, slice: SliceId) -> Result<Entry> {
+        store.upload(&self.path, &slice.path(&store.table, &self.meta.file_name)?).await?;
+        Ok(Entry { added: true, slice, file: Arc::new(self.meta) })
+    }
+}
+
+#[derive(Default)]
+struct Tally {
+    rows: usize,
+    deletes: usize,
+    bytes: usize,
+    largest_bytes: usize,
+    sequences: Option<(i64, i64)>,
+    first_row: Option<Vec<u8>>,
+    last_row: Vec<u8>,
+}
+
+impl Tally {
+    fn add(&mut self, batch: Vec<Record>) {
+        for Record { sequence, deleted, row } in batch {
+            self.rows += 1;
+            self.deletes += usize::from(deleted);
+            self.bytes += row.len();
+            self.largest_bytes = self.largest_bytes.max(row.len());
+            let (low, high) = self.sequences.unwrap_or((sequence, sequence));
+            self.sequences = Some((low.min(sequence), high.max(sequence)));
+            self.first_row.get_or_insert_with(|| row.clone());
+            self.last_row = row;
+        }
+    }
+
+    fn batch_rows(&self) -> usize {
+        let typical = BATCH_BYTES / (self.bytes / self.rows.max(1)).max(1);
+        typical.min(WORST_BATCH_BYTES / self.largest_bytes.max(1)).clamp(1, BATCH_ROWS)
+    }
+}
+
+/// Writes records that are in key order. Without any there is no file.
+pub fn write(
+    target: &Target,
+    records: impl Iterator<Item = Result<Record>>,
+    interest: &Interest,
+) -> Result<Option<LocalFile>> {
+    let (site, columns) = (&target.store.site, &target.columns);
+    let path = site.scratch_file()?;
+    let mut writer = open_writer(&path, columns)?;
+    let row_group_bytes = (site.memory_bytes / 16).clamp(4 << 20, 64 << 20);
+    let (mut records, mut tally) = (records.peekable(), Tally::default());
+    while records.peek().is_some() {
+        interest.check()?;
+        let (mut batch, mut batch_bytes) = (Vec::new(), 0);
+        while batch.len() < BATCH_ROWS && batch_bytes < BATCH_BYTES {
+            let Some(record) = records.next().transpose()? else { break };
+            batch_bytes += record.row.len();
+            batch.push(record);
+        }
+        writer.write(&columns.encode(&batch)?).map_err(failure)?;
+        if writer.in_progress_size() >= row_group_bytes {
+            writer.flush().map_err(failure)?;
+        }
+        tally.add(batch);
+    }
+    writer.append_key_value_metadata(KeyValue::new(BATCH_ROWS_KEY.into(), tally.batch_rows().to_string()));
+    writer.close().map_err(failure)?;
+    let fingerprint = File::open(&path).and_then(Fingerprint::of).at(&path)?;
+    Ok(describe(target, tally, fingerprint)?.map(|meta| LocalFile { path, meta }))
+}
+
+fn open_writer(path: &Path, columns: &Columns) -> Result<ArrowWriter<File>> {
+    let narrow = columns.schema.flattened_fields().len() <= ZSTD_COLUMNS;
+    let properties = WriterProperties::builder()
+        .set_compression(if narrow { Compression::ZSTD(Default::default()) } else { Compression::SNAPPY })
+        .set_data_page_size_limit(PAGE_BYTES)
+        .set_dictionary_page_size_limit(PAGE_BYTES)
+        .set_statistics_enabled(EnabledStatistics::Chunk)
+        // Gives the parts of lists and maps their standard names.
+        .set_coerce_types(true)
+        .build();
+    let options = ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
+    ArrowWriter::try_new_with_options(File::create(path).at(path)?, columns.schema.clone(), options).map_err(failure)
+}
+
+fn describe(target: &Target, tally: Tally, fingerprint: Fingerprint) -> Result<Option<DataFileMeta>> {
+    let (Some(first_row), Some((min_sequence_number, max_sequence_number))) = (tally.first_row, tally.sequences) else {
+        return Ok(None);
+    };
+    let (table, cells) = (&target.store.table, &mut Cells::default());
+    let (first, last) = (key_values(table, &first_row, cells)?, key_values(table, &tally.last_row, cells)?);
+    let key = |values| binary_row(table, &table.stored_key, values);
+    Ok(Some(DataFileMeta {
+        file_name: file_name("data", fingerprint, target.snapshot, ".parquet"),
+        file_size: fingerprint.size_bytes as i64,
+        row_count: tally.rows as i64,
+        min_key: key(&first)?,
+        max_key: key(&last)?,
+        // The first and last keys bound only the leading column. The others stay unknown.
+        key_stats: statistics(&key(&first[..1])?, &key(&last[..1])?, first.len())?,
+        value_stats: statistics(&EMPTY_SERIALIZED_ROW, &EMPTY_SERIALIZED_ROW, 0)?,
+        value_stats_cols: Some(Vec::new()),
+        min_sequence_number,
+        max_sequence_number,
+        schema_id: target.schema_id,
+        level: 0,
+        creation_time: Some(chrono::Utc::now()),
+        delete_row_count: Some(tally.deletes as i64),
+        file_source: Some(0),
+        extra_files: Vec::new(),
+        embedded_index: None,
+        external_path: None,
+        first_row_id: None,
+        write_cols: None,
+        column_max_sequence_numbers: None,
+    }))
+}
+
+/// The records of a local file, with rows in the table's present schema.
+pub struct Records<'a> {
+    columns: &'a Columns,
+    interest: &'a Interest,
+    batches: ParquetRecordBatchReader,
+    decoded: std::vec::IntoIter<Record>,
+}
+
+impl<'a> Records<'a> {
+    pub fn open(path: &Path, columns: &'a Columns, interest: &'a Interest) -> Result<Self> {
+        let builder = ParquetRecordBatchReaderBuilder::try_new(File::open(path).at(path)?).map_err(failure)?;
+        let mut notes = builder.metadata().file_metadata().key_value_metadata().into_iter().flatten();
+        let batch_rows = notes.find(|note| note.key == BATCH_ROWS_KEY).and_then(|n| n.value.as_ref()?.parse().ok());
+        let after_key = columns.table.stored_key.len()..builder.schema().fields().len();
+        let projection = ProjectionMask::roots(builder.parquet_schema(), after_key);
+        let builder = builder.with_projection(projection).with_batch_size(batch_rows.unwrap_or(BATCH_ROWS));
+        Ok(Self { columns, interest, batches: builder.build().map_err(failure)?, decoded: Vec::new().into_iter() })
+    }
+
+    pub fn read(&mut self) -> Result<Option<Record>> {
+        while self.decoded.len() == 0 {
+            self.interest.check()?;
+            let Some(batch) = self.batches.next() else { break };
+            self.decoded = self.columns.decode(&batch.map_err(failure)?)?.into_iter();
+        }
+        Ok(self.decoded.next())
+    }
+}

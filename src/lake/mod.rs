@@ -1,0 +1,144 @@
+//! The lake: Apache Paimon primary-key tables in remote storage. `docs/lake-format.md` has the layout.
+//!
+//! A [`Committer`] buffers rows (`buffer`), uploads them as sorted Parquet files (`data_file`), and
+//! names those in a new snapshot (`view`, `manifest`, `snapshots`); `compaction` and `expiry` keep the
+//! table small. Reads (`reader`) copy the files that they need into a local RocksDB (`cache`).
+
+mod buffer;
+mod cache;
+mod columns;
+mod committer;
+mod compaction;
+mod data_file;
+mod expiry;
+mod keys;
+mod manifest;
+mod reader;
+mod schema;
+mod snapshots;
+mod store;
+mod tasks;
+#[cfg(test)]
+mod tests;
+mod view;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytes::Bytes;
+pub use committer::Committer;
+pub use schema::check_table;
+
+use self::expiry::Retention;
+use self::reader::Reader;
+use self::store::Site;
+use crate::kv::Engine;
+use crate::model::{BucketId, Epoch, Error, ErrorCode, Offset, PartitionId, Result, Table, TableId, error};
+use crate::remote::Remote;
+
+/// A tablet server's access to every lake table.
+pub struct Lake {
+    site: Arc<Site>,
+    reader: Arc<Reader>,
+    retention: Retention,
+}
+
+/// One bucket of one partition.
+#[derive(Clone, Copy)]
+pub struct Slice<'a> {
+    pub table: &'a Arc<Table>,
+    /// The oldest snapshot that may answer. Zero if none is known.
+    pub at_least: u64,
+    /// Empty for an unpartitioned table.
+    pub partition: &'a str,
+    pub bucket: u32,
+}
+
+/// How much of the changelog a snapshot holds.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Position {
+    /// Zero before the first commit.
+    pub snapshot: u64,
+    /// Exclusive ends.
+    pub offsets: BTreeMap<BucketId, Offset>,
+    pub partitions: BTreeMap<PartitionId, String>,
+}
+
+/// Where a table lies under the remote root. The id keeps a re-created name apart.
+pub fn path(table: &Table) -> String {
+    format!("lake/{}.db/{}_{}", table.path.database, table.path.table, table.id)
+}
+
+impl Lake {
+    /// `cache_dir` must be empty or missing.
+    pub fn new(
+        remote: Remote,
+        engine: &Engine,
+        cache_dir: PathBuf,
+        cache_disk_bytes: u64,
+        memory_bytes: usize,
+    ) -> Self {
+        let site = Arc::new(Site { remote, local: cache_dir, memory_bytes, writers: Arc::new(()) });
+        let reader = Arc::new(Reader::new(site.clone(), engine, cache_disk_bytes));
+        Self { site, reader, retention: Retention::DEFAULT }
+    }
+
+    /// Creates the Paimon table or adds the columns that it lacks, and reads the last position.
+    pub async fn committer(&self, table: Arc<Table>, epoch: Epoch) -> Result<Committer> {
+        Committer::open(self.site.store(table), epoch, self.retention).await.map_err(outward)
+    }
+
+    /// For each stored key, the schema id and row.
+    pub async fn get(&self, slice: Slice<'_>, keys: &[Bytes]) -> Result<Vec<Option<Bytes>>> {
+        let runs = self.reader.runs(slice).await.map_err(outward)?;
+        if runs.is_empty() {
+            return Ok(vec![None; keys.len()]);
+        }
+        let keys = keys.to_vec();
+        tasks::blocking(move |_| cache::get(&runs, &keys)).await.map_err(outward)
+    }
+
+    /// The keys that start with `prefix` and come after `after`, with their values. Empty only at the end.
+    pub async fn page(
+        &self,
+        slice: Slice<'_>,
+        prefix: &[u8],
+        after: &[u8],
+        max_rows: usize,
+        max_bytes: usize,
+    ) -> Result<Vec<(Bytes, Bytes)>> {
+        let runs = self.reader.runs(slice).await.map_err(outward)?;
+        let (prefix, after) = (prefix.to_vec(), after.to_vec());
+        tasks::blocking(move |_| cache::page(&runs, &prefix, &after, max_rows, max_bytes)).await.map_err(outward)
+    }
+
+    /// The names of the partitions that have files, sorted. None for an unpartitioned table.
+    pub async fn partitions(&self, table: &Arc<Table>, at_least: u64) -> Result<Vec<String>> {
+        let view = self.reader.view(table, at_least).await.map_err(outward)?;
+        let mut names: Vec<_> = view.slices.keys().map(|slice| &slice.partition).collect();
+        names.dedup();
+        Ok(names.into_iter().filter(|name| !name.is_empty()).cloned().collect())
+    }
+
+    pub fn forget(&self, table: TableId) {
+        self.reader.forget(table);
+    }
+
+    /// The local disk that cached rows take.
+    pub fn cache_bytes(&self) -> u64 {
+        self.reader.cache.size_bytes()
+    }
+}
+
+/// Callers take `Damaged` and `DiskFull` to be about their own bucket, so those stay inside.
+fn outward(error: Error) -> Error {
+    use ErrorCode::{FencedLeaderEpoch, InvalidConfig, InvalidPartition, Storage};
+    let code =
+        if matches!(error.code, FencedLeaderEpoch | InvalidConfig | InvalidPartition) { error.code } else { Storage };
+    error.with_code(code).context("lake")
+}
+
+fn failure(cause: impl std::fmt::Display) -> Error {
+    error!(Storage, "{cause}")
+}

@@ -1,0 +1,129 @@
+//! Finds the files of a slice in a recent enough snapshot, and has them cached.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+use paimon::spec::DataFileMeta;
+use parking_lot::RwLock;
+use tokio::sync::Semaphore;
+
+use super::cache::{Cache, PARALLEL_LOADS, Run, RunKey};
+use super::keys::SliceId;
+use super::store::Site;
+use super::tasks::{Loads, blocking};
+use super::view::View;
+use super::{Slice, failure, snapshots};
+use crate::kv::Engine;
+use crate::model::{ErrorCode, Result, Table, TableId, bail};
+
+pub struct Reader {
+    site: Arc<Site>,
+    pub cache: Cache,
+    views: RwLock<HashMap<TableId, Arc<View>>>,
+    view_loads: Loads<TableId, Arc<View>>,
+    run_loads: Loads<RunKey, Arc<Run>>,
+    load_slots: Semaphore,
+}
+
+impl Reader {
+    pub fn new(site: Arc<Site>, engine: &Engine, cache_disk_bytes: u64) -> Self {
+        Self {
+            cache: Cache::new(site.clone(), engine, cache_disk_bytes),
+            site,
+            views: RwLock::default(),
+            view_loads: Loads::new(),
+            run_loads: Loads::new(),
+            load_slots: Semaphore::new(PARALLEL_LOADS),
+        }
+    }
+
+    pub fn forget(&self, table: TableId) {
+        let _view = self.views.write().remove(&table);
+        self.cache.retain(|key| key.table != table);
+    }
+
+    pub async fn view(self: &Arc<Self>, table: &Arc<Table>, at_least: u64) -> Result<Arc<View>> {
+        if let Some(view) = self.views.read().get(&table.id).filter(|view| view.id() >= at_least) {
+            return Ok(view.clone());
+        }
+        // The first load may be one that began before that snapshot was made.
+        for _ in 0..2 {
+            let view = self.view_loads.share(table.id, self.clone().load_view(table.clone())).await?;
+            if view.id() >= at_least {
+                return Ok(view);
+            }
+        }
+        bail!(Storage, "{} has no snapshot {at_least} or later", super::path(table))
+    }
+
+    async fn load_view(self: Arc<Self>, table: Arc<Table>) -> Result<Arc<View>> {
+        let (id, known) = (table.id, self.views.read().get(&table.id).cloned().unwrap_or_default());
+        let view = Arc::new(known.latest(&self.site.store(table)).await?);
+        if view.id() < known.id() {
+            return Ok(known);
+        }
+        self.views.write().insert(id, view.clone());
+        blocking(move |_| {
+            let live: HashSet<_> = view.files().map(|file| &file.file_name).collect();
+            self.cache.retain(|key| key.table != id || live.contains(&key.file));
+            Ok(view.clone())
+        })
+        .await
+    }
+
+    /// The cached files of a slice, newest first.
+    pub async fn runs(self: &Arc<Self>, slice: Slice<'_>) -> Result<Vec<Arc<Run>>> {
+        let (table, id) = (slice.table, SliceId { partition: slice.partition.into(), bucket: slice.bucket });
+        let mut view = self.view(table, slice.at_least).await?;
+        let mut attempts = 1..snapshots::ATTEMPTS;
+        loop {
+            let Some(files) = view.slices.get(&id) else { return id.check(table).map(|()| Vec::new()) };
+            // Those that are here are all held first, so that loading the others cannot evict them.
+            let held: Vec<_> = files.iter().map(|file| self.cache.find(&RunKey::new(table, file))).collect();
+            if held.iter().all(Option::is_some) {
+                return Ok(held.into_iter().flatten().collect());
+            }
+            let runs: Vec<_> = files.iter().zip(held).map(|(file, held)| self.run(table, &id, file, held)).collect();
+            match try_join_all(runs).await {
+                // A file is missing, so this snapshot has probably expired.
+                Err(error) if error.code == ErrorCode::Damaged && attempts.next().is_some() => {
+                    view = self.view(table, view.id() + 1).await.map_err(|_| error)?;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn run(
+        self: &Arc<Self>,
+        table: &Arc<Table>,
+        slice: &SliceId,
+        file: &DataFileMeta,
+        held: Option<Arc<Run>>,
+    ) -> Result<Arc<Run>> {
+        if let Some(run) = held {
+            return Ok(run);
+        }
+        let (key, path) = (RunKey::new(table, file), slice.path(table, &file.file_name)?);
+        let load = self.clone().load_run(table.clone(), key.clone(), path, file.file_size as u64);
+        self.run_loads.share(key, load).await
+    }
+
+    async fn load_run(
+        self: Arc<Self>,
+        table: Arc<Table>,
+        key: RunKey,
+        path: String,
+        size_bytes: u64,
+    ) -> Result<Arc<Run>> {
+        // Another load may have ended since the caller looked.
+        if let Some(run) = self.cache.find(&key) {
+            return Ok(run);
+        }
+        let _slot = self.load_slots.acquire().await.map_err(failure)?;
+        let local = self.site.store(table.clone()).download(&path, size_bytes).await?;
+        let reader = self.clone();
+        blocking(move |interest| reader.cache.load(key, table, &local, interest)).await
+    }
+}

@@ -1,0 +1,109 @@
+use super::*;
+use crate::model::ErrorCode;
+
+fn daily() -> Arc<Table> {
+    define("day INT, id BIGINT", &["day", "id"], &["day"], &[], 1)
+}
+
+fn day(day: i32, id: i64) -> Row {
+    Row::new(&daily(), &[day.into(), id.into()])
+}
+
+#[tokio::test]
+async fn warm_reads_make_no_requests_and_stay_warm_across_commits() {
+    let (fixture, table) = (Fixture::new(), daily());
+    let (lake, requests) = fixture.watched_lake(1 << 30, 1 << 20);
+    assert_eq!(day(1, 1).look_up(&lake, &table, 0).await.unwrap(), None);
+    requests.take_count("");
+    assert_eq!(day(1, 1).look_up(&lake, &table, 0).await.unwrap(), None);
+    assert_eq!(requests.take_count(""), 0, "a missing table is remembered");
+
+    let mut committer = fixture.lake().committer(table.clone(), 1).await.unwrap();
+    round(&mut committer, &[day(1, 1)], 1).await;
+    assert!(day(1, 1).look_up(&lake, &table, 1).await.unwrap().is_some());
+    requests.take_count("");
+    assert!(day(1, 1).look_up(&lake, &table, 1).await.unwrap().is_some());
+    assert_eq!(day(2, 1).look_up(&lake, &table, 1).await.unwrap(), None);
+    assert_eq!(requests.take_count(""), 0);
+
+    round(&mut committer, &[day(2, 1)], 2).await;
+    assert!(day(1, 1).look_up(&lake, &table, 2).await.unwrap().is_some());
+    assert_eq!(requests.take_count("download"), 0);
+    assert!(lake.cache_bytes() > 0);
+    lake.forget(table.id);
+    assert_eq!(lake.cache_bytes(), 0);
+}
+
+#[tokio::test]
+async fn misses_share_a_load_that_outlives_a_cancelled_caller() {
+    let fixture = Fixture::new();
+    round(&mut fixture.lake().committer(notes(), 1).await.unwrap(), &[note(1, "a")], 1).await;
+    let (lake, requests) = fixture.watched_lake(1 << 30, 1 << 20);
+    let (lake, held) = (Arc::new(lake), requests.hold_next("download"));
+    let look_up = |lake: Arc<Lake>| tokio::spawn(async move { note(1, "").look_up(&lake, &notes(), 1).await });
+    let first = look_up(lake.clone());
+    let release = held.await.unwrap();
+    let others: Vec<_> = (0..5).map(|_| look_up(lake.clone())).collect();
+    tokio::task::yield_now().await;
+    first.abort();
+    drop(release);
+    for other in others {
+        assert_eq!(other.await.unwrap().unwrap(), Some(note(1, "a").value));
+    }
+    assert_eq!(requests.take_count("download"), 1);
+}
+
+#[tokio::test]
+async fn a_read_moves_on_from_an_expired_snapshot() {
+    let (fixture, table) = (Fixture::new(), notes());
+    let (lake, mut committer) = (fixture.lake(), fixture.lake().committer(notes(), 1).await.unwrap());
+    round(&mut committer, &[note(1, "old")], 1).await;
+    lake.partitions(&table, 1).await.unwrap();
+    for end in 2..=8 {
+        round(&mut committer, &[note(1, "new")], end).await;
+    }
+    assert_eq!(note(1, "").look_up(&lake, &table, 1).await.unwrap(), Some(note(1, "new").value));
+}
+
+#[tokio::test]
+async fn a_missing_or_damaged_lake_is_an_error_until_it_is_back() {
+    let (fixture, table) = (Fixture::new(), notes());
+    round(&mut fixture.lake().committer(notes(), 1).await.unwrap(), &[note(1, "a")], 1).await;
+    let code = async |lake: &Lake, at_least| note(1, "").look_up(lake, &table, at_least).await.unwrap_err().code;
+    assert_eq!(code(&fixture.lake(), 2).await, ErrorCode::Storage);
+    for file in ["bucket-0/", "manifest/", "snapshot/"].into_iter().flat_map(|prefix| fixture.files(prefix)) {
+        let (lake, path) = (fixture.lake(), fixture.table_dir().join(file));
+        let contents = std::fs::read(&path).unwrap();
+        std::fs::write(&path, &contents[..contents.len() - 1]).unwrap();
+        assert_eq!(code(&lake, 1).await, ErrorCode::Storage);
+        std::fs::remove_file(&path).unwrap();
+        assert_eq!(code(&lake, 1).await, ErrorCode::Storage);
+        std::fs::write(&path, contents).unwrap();
+        assert!(note(1, "").look_up(&lake, &table, 1).await.unwrap().is_some());
+    }
+}
+
+#[tokio::test]
+async fn the_least_recently_used_file_is_evicted_from_disk() {
+    let (fixture, table) = (Fixture::new(), daily());
+    let writer = fixture.lake();
+    let rows: Vec<_> = (1..=9).map(|number| day(number, 1)).collect();
+    round(&mut writer.committer(table.clone(), 1).await.unwrap(), &rows, 1).await;
+    rows[0].look_up(&writer, &table, 1).await.unwrap();
+    let limit = writer.cache_bytes() * 5 / 2;
+    let (lake, requests) = fixture.watched_lake(limit, 1 << 20);
+    for row in &rows[1..] {
+        for row in [&rows[0], row] {
+            assert!(row.look_up(&lake, &table, 1).await.unwrap().is_some());
+        }
+    }
+    assert_eq!(requests.take_count("download"), 9);
+    assert!(lake.cache_bytes() <= limit);
+    let on_disk = || crate::runtime::files::list(&lake.site.local.join("rows")).unwrap();
+    let freed = async {
+        while on_disk().iter().filter(|name| name.ends_with(".sst")).count() > 2 {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(30), freed).await.unwrap();
+}
