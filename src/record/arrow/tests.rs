@@ -88,6 +88,9 @@ fn times_that_arrow_cannot_hold_do_not_fail() {
     assert_eq!(batch.column(0).as_primitive::<Time32SecondType>().value(0), 1);
     assert_eq!(batch.column(1).as_primitive::<TimestampSecondType>().value(0), -1);
     assert_eq!(batch.column(2).as_primitive::<TimestampNanosecondType>().value(0), i64::MAX);
+
+    let earliest = row_of(&written, &[Value::Null, instant(i64::MIN), instant(i64::MIN)]);
+    rows_of(&fields, &from_rows(&fields, &[&earliest], None).unwrap()).unwrap();
 }
 
 #[test]

@@ -60,7 +60,8 @@ pub(super) fn time_unit(digits: u8) -> TimeUnit {
 pub(super) fn to_ticks(unit: TimeUnit, millis: i64, nanos: u32) -> i64 {
     let clamp = |ticks: i128| ticks.clamp(i64::MIN.into(), i64::MAX.into()) as i64;
     match unit {
-        TimeUnit::Second => millis.div_euclid(1000),
+        // Any lower, and it would not convert back to milliseconds.
+        TimeUnit::Second => millis.div_euclid(1000).max(i64::MIN / 1000),
         TimeUnit::Millisecond => millis,
         TimeUnit::Microsecond => clamp(i128::from(millis) * 1000 + i128::from(nanos / 1000)),
         TimeUnit::Nanosecond => clamp(i128::from(millis) * 1_000_000 + i128::from(nanos)),
