@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from support import java
 from support.cluster import ROOT, TARGET, environment
 from support.columns import parse_columns
 from support.waiting import PATIENCE, wait_for
@@ -35,8 +36,6 @@ def command(client: str) -> list[str]:
     if client == "python":
         return [sys.executable, str(ROOT / "compat/python/driver.py")]
     if client == "java":
-        from support import java
-
         return java.command()
     target = TARGET / "compat"
     build = ["cargo", "build", "--quiet", "--locked", "--target-dir", str(target)]
