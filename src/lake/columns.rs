@@ -18,8 +18,8 @@ use crate::record::widen_row;
 pub const KEY_PREFIX: &str = "_KEY_";
 pub const SEQUENCE: &str = spec::SEQUENCE_NUMBER_FIELD_NAME;
 pub const KIND: &str = spec::VALUE_KIND_FIELD_NAME;
-/// The encoded row, where a timestamp is finer than its Parquet column or out of its range. It is in
-/// no schema, so only we read it.
+/// The encoded row, where Parquet's microseconds cannot hold a timestamp: clients need not round theirs
+/// to the column's precision. It is in no schema, so only we read it.
 pub const EXACT: &str = "_TABLETD_ROW";
 const KEY_FIELD_IDS_START: i32 = i32::MAX / 2;
 const EXACT_FIELD_ID: i32 = KEY_FIELD_IDS_START - 1;

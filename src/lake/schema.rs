@@ -34,7 +34,9 @@ fn obstacle(table: &Table, column: usize, Field { name, data_type, .. }: &Field)
     Some(match data_type.kind {
         _ if RESERVED_NAMES.contains(&name.as_str()) || name.starts_with(columns::KEY_PREFIX) => "its name is reserved",
         T::Float | T::Double if in_key => "Paimon's readers disagree on how FLOAT and DOUBLE keys compare",
-        T::Timestamp(7..) | T::TimestampLtz(7..) if in_key => "a timestamp in a key can have at most 6 digits",
+        _ if is_finer_than_micros(&data_type.kind) => {
+            "a timestamp can have at most 6 digits, as pypaimon drops the rest"
+        }
         T::Bytes | T::Binary(_) if partitions => "Paimon has no directory name for a binary partition",
         _ if partitions && keys::escape(name).len() > PARTITION_COLUMN_BYTES => {
             "its name is too long for a partition directory"
@@ -44,6 +46,16 @@ fn obstacle(table: &Table, column: usize, Field { name, data_type, .. }: &Field)
         }
         _ => return None,
     })
+}
+
+fn is_finer_than_micros(kind: &TypeKind) -> bool {
+    match kind {
+        TypeKind::Timestamp(digits) | TypeKind::TimestampLtz(digits) => *digits > 6,
+        TypeKind::Array(element) => is_finer_than_micros(&element.kind),
+        TypeKind::Map(key, value) => is_finer_than_micros(&key.kind) || is_finer_than_micros(&value.kind),
+        TypeKind::Row(fields) => fields.iter().any(|field| is_finer_than_micros(&field.data_type.kind)),
+        _ => false,
+    }
 }
 
 /// The id of the lake's schema for this table, which is written if it is missing.

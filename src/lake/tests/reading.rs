@@ -107,3 +107,15 @@ async fn the_least_recently_used_file_is_evicted_from_disk() {
     };
     tokio::time::timeout(Duration::from_secs(30), freed).await.unwrap();
 }
+
+#[tokio::test]
+async fn every_call_can_move_between_threads() {
+    let fixture = Fixture::new();
+    let calls = async move {
+        let (lake, table) = (fixture.lake(), notes());
+        round(&mut lake.committer(table.clone(), 1).await.unwrap(), &[note(1, "a")], 1).await;
+        assert!(lake.partitions(&table, 1).await.unwrap().is_empty());
+        lake.page(Slice { table: &table, at_least: 1, partition: "", bucket: 0 }, &[], &[], 1, 1).await
+    };
+    assert_eq!(tokio::spawn(calls).await.unwrap().unwrap(), [(note(1, "a").key, note(1, "a").value)]);
+}

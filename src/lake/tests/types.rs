@@ -28,7 +28,7 @@ const SCALARS: [(&str, &str); 18] = [
 const OTHERS: [(&str, &str); 6] = [
     ("FLOAT", "[-0.0, 1.5]"),
     ("DOUBLE", "[-1e300, 0.1]"),
-    ("TIMESTAMP(9)", r#"["1969-12-31T23:59:59.999999999"]"#),
+    ("TIMESTAMP(4)", r#"["0001-01-01T00:00:00", "9999-12-31T23:59:59.9999"]"#),
     ("ARRAY<ARRAY<TIME(0)> NOT NULL>", r#"[[], [[], ["10:00:00", null]]]"#),
     ("MAP<STRING, BINARY(2)>", r#"[{}, {"a": "AAA=", "b": null}]"#),
     (
@@ -84,10 +84,10 @@ async fn scalars_are_held_as_keys_and_partitions() {
 #[tokio::test]
 async fn timestamps_that_parquet_cannot_hold_are_looked_up_exactly() {
     let fixture = Fixture::new();
-    let table = define("id INT, nanos TIMESTAMP(9), micros TIMESTAMP(6)", &["id"], &[], &[], 1);
-    let unrounded = define("id INT, nanos TIMESTAMP(9), micros TIMESTAMP(9)", &["id"], &[], &[], 1);
-    let time = Value::Timestamp { millis: 253_402_300_799_999, nanos: 999_999 };
-    let values = [1.into(), time.clone(), time];
+    let table = define("id INT, fine TIMESTAMP(6), far TIMESTAMP(6)", &["id"], &[], &[], 1);
+    let unrounded = define("id INT, fine TIMESTAMP(9), far TIMESTAMP(9)", &["id"], &[], &[], 1);
+    let time = |millis, nanos| Value::Timestamp { millis, nanos };
+    let values = [1.into(), time(0, 999_999), time(i64::MAX, 0)];
     let lake = fixture.lake();
     round(&mut lake.committer(table.clone(), 1).await.unwrap(), &[Row::new(&unrounded, &values)], 1).await;
     let row = Row::new(&with_columns(&unrounded, "added INT"), &values);
@@ -99,7 +99,7 @@ fn what_the_lake_cannot_hold_is_refused_by_name() {
     let long = "p".repeat(55);
     for (table, name) in [
         (define("k DOUBLE", &["k"], &[], &[], 1), "k"),
-        (define("k TIMESTAMP(9)", &["k"], &[], &[], 1), "k"),
+        (define("k INT, t ARRAY<TIMESTAMP(9)>", &["k"], &[], &[], 1), "t"),
         (define("k INT, p BYTES", &["k", "p"], &["p"], &[], 1), "p"),
         (define(&format!("k INT, {long} INT"), &["k", &long], &[&long], &[], 1), &long),
         (define("k INT, _KEY_k INT", &["k"], &[], &[], 1), "_KEY_k"),
