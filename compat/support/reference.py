@@ -3,17 +3,20 @@
 `python -m support.reference`, run in `compat`, prints a bootstrap address and serves until interrupted.
 """
 
+import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
 from support import java
-from support.cluster import environment, free_ports, tail
+from support.cluster import Cluster, environment, free_ports, tail
 from support.waiting import PATIENCE, wait_for
 
 HOST = "127.0.0.1"
@@ -116,6 +119,17 @@ class Reference:
             return line in (self.root / name / "output").read_text(errors="replace")
 
         wait_for(what, has_logged, 3 * PATIENCE)
+
+
+@contextmanager
+def server_under_test(
+    root: Path, settings: Sequence[str], fluss_settings: Mapping[str, str]
+) -> Iterator[Cluster | Reference]:
+    """`tabletd dev`, or with `COMPAT_SERVER=fluss` Fluss's own server, which checks the tests themselves."""
+    is_fluss = os.environ.get("COMPAT_SERVER") == "fluss"
+    with Reference(root, fluss_settings) if is_fluss else Cluster(root, settings=settings) as server:
+        yield server
+    shutil.rmtree(root)
 
 
 if __name__ == "__main__":

@@ -69,7 +69,9 @@ record Catalogue(Admin admin) {
 
     Map<String, Integer> databaseSummaries() throws Exception {
         Map<String, Integer> tableCounts = new HashMap<>();
-        admin.listDatabaseSummaries().get().forEach(each -> tableCounts.put(each.getDatabaseName(), each.getTableCount()));
+        for (var summary : admin.listDatabaseSummaries().get()) {
+            tableCounts.put(summary.getDatabaseName(), summary.getTableCount());
+        }
         return tableCounts;
     }
 
@@ -96,7 +98,8 @@ record Catalogue(Admin admin) {
                 .customProperties(request.textMap("custom"))
                 .comment(request.text("comment"));
         if (request.has("buckets") || !request.texts("bucket_key").isEmpty()) {
-            table.distributedBy(request.has("buckets") ? request.integer("buckets") : null, request.texts("bucket_key"));
+            Integer buckets = request.has("buckets") ? request.integer("buckets") : null;
+            table.distributedBy(buckets, request.texts("bucket_key"));
         }
         return admin.createTable(path(request), table.build(), request.flag("if_not_exists")).get();
     }

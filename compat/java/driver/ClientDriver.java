@@ -2,7 +2,7 @@ import java.io.IOException;
 import org.apache.fluss.client.ConnectionFactory;
 import org.apache.fluss.config.Configuration;
 
-/** The driver for fluss-client. compat/README.md has the protocol, and README.md beside this folder the additions. */
+/** The driver for fluss-client. compat/README.md has the protocol, and compat/java/README.md the additions. */
 public final class ClientDriver {
     private Catalogue catalogue;
     private Rows rows;
@@ -21,7 +21,8 @@ public final class ClientDriver {
             case "list_databases" -> catalogue.admin().listDatabases().get();
             case "database_summaries" -> catalogue.databaseSummaries();
             case "database_exists" -> catalogue.admin().databaseExists(request.text("name")).get();
-            case "database_info" -> JsonLines.object("comment", catalogue.databaseInfo(request).getComment().orElse(null));
+            case "database_info" ->
+                    JsonLines.object("comment", catalogue.databaseInfo(request).getComment().orElse(null));
             case "database_properties" -> catalogue.databaseInfo(request).getCustomProperties();
             case "create_table" -> catalogue.createTable(request);
             case "drop_table" -> {
@@ -52,9 +53,9 @@ public final class ClientDriver {
             case "limit_scan", "scan" -> rows.scan(request);
             case "subscribe" -> rows.subscribe(request);
             case "poll" -> rows.poll(request);
+            case "poll_to" -> rows.pollTo(request);
             case "unsubscribe" -> rows.unsubscribe(request);
             case "latest_snapshots" -> recovery.latestSnapshots(request);
-            case "kept_snapshots" -> recovery.keptSnapshots(request);
             case "snapshot_metadata" -> recovery.snapshotMetadata(request);
             case "acquire_lease" -> recovery.acquireLease(request);
             case "renew_lease" -> recovery.lease(request).renew().get();

@@ -27,14 +27,9 @@ record Recovery(Catalogue catalogue) {
         return latest;
     }
 
-    Object keptSnapshots(Request request) throws Exception {
-        TableBucket bucket = bucket(request, request);
-        var kept = catalogue.admin().listKvSnapshots(bucket.getTableId(), bucket.getPartitionId()).get();
-        return new TreeSet<>(kept.getSnapshotIdsByBucket().getOrDefault(bucket.getBucket(), new TreeSet<>()));
-    }
-
     Object snapshotMetadata(Request request) throws Exception {
-        var metadata = catalogue.admin().getKvSnapshotMetadata(bucket(request, request), request.number("snapshot")).get();
+        TableBucket bucket = bucket(request, request);
+        var metadata = catalogue.admin().getKvSnapshotMetadata(bucket, request.number("snapshot")).get();
         Map<String, String> files = new HashMap<>();
         metadata.getSnapshotFiles().forEach(file -> files.put(file.getFileName(), file.getPath().toString()));
         return JsonLines.object("offset", metadata.getLogOffset(), "files", files);

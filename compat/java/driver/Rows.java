@@ -3,6 +3,7 @@ import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Objects;
 import java.util.concurrent.CompletableFuture;
 import org.apache.fluss.client.Connection;
 import org.apache.fluss.client.lookup.Lookup;
@@ -13,6 +14,7 @@ import org.apache.fluss.client.table.scanner.Scan;
 import org.apache.fluss.client.table.scanner.ScanRecord;
 import org.apache.fluss.client.table.scanner.batch.BatchScanner;
 import org.apache.fluss.client.table.scanner.log.LogScanner;
+import org.apache.fluss.client.table.scanner.log.ScanRecords;
 import org.apache.fluss.client.table.writer.AppendWriter;
 import org.apache.fluss.client.table.writer.TableWriter;
 import org.apache.fluss.client.table.writer.Upsert;
@@ -159,7 +161,25 @@ final class Rows {
 
     List<Object> poll(Request request) {
         Subscription subscription = subscriptions.get(request.integer("scanner"));
-        var polled = subscription.scanner().poll(Duration.ofMillis(request.number("timeout_ms")));
+        return spell(subscription, subscription.scanner().poll(Duration.ofMillis(request.number("timeout_ms"))));
+    }
+
+    /** For a scanner of one bucket. Unlike a count of changes, this sees past batches that changed nothing. */
+    List<Object> pollTo(Request request) {
+        Subscription subscription = subscriptions.get(request.integer("scanner"));
+        List<Object> changes = new ArrayList<>();
+        long reached = 0;
+        while (reached < request.number("offset")) {
+            ScanRecords polled = subscription.scanner().poll(Duration.ofMillis(100));
+            changes.addAll(spell(subscription, polled));
+            for (TableBucket bucket : polled.buckets()) {
+                reached = Objects.requireNonNullElse(polled.consumedUpToOffset(bucket), reached);
+            }
+        }
+        return changes;
+    }
+
+    private static List<Object> spell(Subscription subscription, ScanRecords polled) {
         List<Object> changes = new ArrayList<>();
         for (TableBucket bucket : polled.buckets()) {
             for (ScanRecord change : polled.records(bucket)) {
@@ -182,7 +202,8 @@ final class Rows {
 
     private Handle open(Request request) {
         return handles.computeIfAbsent(
-                Catalogue.path(request), path -> new Handle(connection.getTable(path), new HashMap<>(), new HashMap<>()));
+                Catalogue.path(request),
+                path -> new Handle(connection.getTable(path), new HashMap<>(), new HashMap<>()));
     }
 
     private BatchScanner newBatchScanner(Handle handle, Request request) throws Exception {
