@@ -24,6 +24,7 @@ mod cli;
 mod client;
 mod cluster;
 mod kv;
+mod lake;
 mod log;
 mod model;
 mod node;
@@ -37,6 +38,6 @@ mod runtime;
 
 #[doc(hidden)]
 pub use cli::main;
-pub use client::{Change, Changes, ChangesFrom, Client, Scan, TableClient, Writer};
+pub use client::{Change, Changes, ChangesFrom, Client, ClientOptions, Scan, TableClient, Writer};
 pub use model::{DataType, Error, ErrorCode, Field, Result, Schema, TableDescriptor, TypeKind, Value};
 pub use record::Op;

@@ -110,9 +110,9 @@ impl Terms {
 
     async fn is_reachable(&self) -> bool {
         tokio::time::sleep(RECONNECT_PAUSE).await;
-        match self.address.as_deref().map(transport::endpoint) {
-            Some(Ok(endpoint)) => endpoint.connect().await.is_ok(),
-            _ => false,
+        match &self.address {
+            Some(address) => transport::is_listening(address.trim().trim_start_matches("http://")).await,
+            None => false,
         }
     }
 }

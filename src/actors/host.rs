@@ -4,25 +4,28 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::client::transport::Channel;
 use actix::{Actor, Addr, ArbiterHandle};
 use dashmap::DashMap;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, watch};
-use tonic::transport::Channel;
 
 use super::bucket::Bucket;
 use super::downloads::Downloads;
 use super::fetcher::Fetcher;
 use super::health::HealthAggregator;
+use super::historical::LakeAccess;
 use super::ledger::Ledger;
 use super::supervisor::TransitionSupervisor;
+use super::tiering::Tierings;
 use crate::client::{Coordinators, transport};
 use crate::cluster::Routes;
 use crate::kv::Engine;
-use crate::model::{BucketId, NodeId, Result, Table, error};
+use crate::lake::Lake;
+use crate::model::{BucketId, NodeId, Offset, Result, Table, error};
 use crate::remote::Remote;
 use crate::replica::{Lease, Proposal};
-use crate::runtime::{DataDir, Disk, DiskSettings, MemoryBudget, Workers, files};
+use crate::runtime::{DataDir, Disk, DiskSettings, MemoryBudget, Metrics, Workers, files};
 
 #[derive(Clone)]
 pub struct ServerSettings {
@@ -37,8 +40,17 @@ pub struct ServerSettings {
     pub transitions_at_once: usize,
     pub downloads_at_once: usize,
     pub move_bytes_per_second: u64,
+    pub lake: LakeSettings,
     /// How long running transitions get to finish at shutdown.
     pub transition_grace: Duration,
+}
+
+#[derive(Clone)]
+pub struct LakeSettings {
+    /// Historical requests, queued and running.
+    pub requests_at_once: usize,
+    pub reads_at_once: usize,
+    pub cache_disk_bytes: u64,
 }
 
 #[derive(Clone)]
@@ -46,6 +58,16 @@ pub(super) struct Hosted {
     pub actor: Addr<Bucket>,
     /// `None` until the replica has had an order in this process.
     pub table: Option<Arc<Table>>,
+    pub progress: Progress,
+}
+
+/// How a replica stood at its last tick.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Progress {
+    /// Committed offsets that a standby has yet to apply.
+    pub standby_lag: Offset,
+    /// Since when a leader has had changes that are in no snapshot.
+    pub unsnapshotted_since: Option<Instant>,
 }
 
 pub struct Host {
@@ -53,13 +75,16 @@ pub struct Host {
     pub dir: Arc<DataDir>,
     pub settings: ServerSettings,
     pub budget: MemoryBudget,
+    pub metrics: Metrics,
     pub engine: Engine,
     pub disk: Arc<Disk>,
     pub routes: Arc<Routes>,
     pub coordinators: Arc<Coordinators>,
     pub health: Addr<HealthAggregator>,
     pub lease: watch::Sender<Lease>,
-    pub(super) remote: Remote,
+    pub remote: Remote,
+    pub lake: LakeAccess,
+    pub tierings: Tierings,
     pub(super) ledger: Ledger,
     pub(super) buckets: DashMap<BucketId, Hosted>,
     pub(super) supervisor: Addr<TransitionSupervisor>,
@@ -70,7 +95,7 @@ pub struct Host {
     pub(super) syncers: Workers,
     pub(super) readers: Workers,
     pub(super) loaders: Workers,
-    arbiters: Vec<ArbiterHandle>,
+    pub(super) arbiters: Vec<ArbiterHandle>,
     fetchers: DashMap<NodeId, Addr<Fetcher>>,
     peers: DashMap<NodeId, (String, Channel)>,
     /// When the bytes sent so far to joining replicas will have been paid for.
@@ -95,9 +120,19 @@ impl Host {
         }
         let budget = MemoryBudget::new(settings.memory_budget_bytes);
         let (proposals, proposed) = mpsc::unbounded_channel();
+        let engine = Engine::new(&budget);
+        let lake = Lake::new(
+            remote.clone(),
+            &engine,
+            dir.path.join("scratch/lake"),
+            settings.lake.cache_disk_bytes,
+            budget.lake_bytes,
+        );
         let host = Self {
             id: dir.node_id,
-            engine: Engine::new(&budget),
+            engine,
+            lake: LakeAccess::new(lake, &settings.lake)?,
+            tierings: Tierings::default(),
             ledger: Ledger::open(&dir.path.join("ledger"), disk.clone())?,
             health: HealthAggregator::for_server().start(),
             supervisor: TransitionSupervisor::new(settings.transitions_at_once).start(),
@@ -108,6 +143,7 @@ impl Host {
             loaders: Workers::new(8.max(settings.transitions_at_once as u32 * 2)),
             moves_paid_at: Mutex::new(Instant::now()),
             routes: Arc::default(),
+            metrics: Metrics::default(),
             lease: Default::default(),
             buckets: DashMap::new(),
             fetchers: DashMap::new(),
@@ -122,6 +158,14 @@ impl Host {
             arbiters,
         };
         Ok((Arc::new(host), proposed))
+    }
+
+    /// The worst standby lag, and the longest that changes have waited for a snapshot.
+    pub fn worst_progress(&self) -> (Offset, Duration) {
+        self.buckets.iter().fold((0, Duration::ZERO), |(lag, age), hosted| {
+            let Progress { standby_lag, unsnapshotted_since } = hosted.progress;
+            (lag.max(standby_lag), age.max(unsnapshotted_since.map_or(Duration::ZERO, |since| since.elapsed())))
+        })
     }
 
     pub(super) fn bucket_dir(&self, id: BucketId) -> PathBuf {
@@ -148,6 +192,7 @@ impl Host {
                     Bucket::new(id, host)
                 }),
                 table: None,
+                progress: Progress::default(),
             }
         };
         self.buckets.entry(id).or_insert_with(start).actor.clone()

@@ -6,25 +6,30 @@
 
 mod bucket;
 pub mod coordinator;
+mod digest;
 mod downloads;
 mod fetcher;
 pub mod health;
+mod historical;
 mod host;
 mod ledger;
 mod replicas;
+mod scanner;
 mod serving;
 pub mod session;
 mod shipper;
 mod supervisor;
 #[cfg(test)]
 mod tests;
+mod tiering;
 
 use tokio::sync::oneshot;
 
 pub use bucket::{Acks, Removal};
-pub use host::{Host, ServerSettings};
+pub use host::{Host, LakeSettings, ServerSettings};
 pub use replicas::Replicas;
-pub use serving::Put;
+pub use scanner::Scanner;
+pub use serving::{Address, Put, Records, Wanted};
 
 use crate::model::{Result, error};
 

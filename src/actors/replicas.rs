@@ -3,20 +3,21 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use actix::ArbiterHandle;
 use futures::future::{join_all, try_join_all};
 use tokio::sync::{Semaphore, oneshot};
 
-use super::bucket::{Event, Removal};
+use super::bucket::{Acks, Content, Event, Frozen, Removal, Write};
 use super::ledger::Line;
 use super::supervisor::Transition;
 use super::{Host, ServerSettings, ask, session};
 use crate::client::Coordinators;
 use crate::cluster::wire;
-use crate::model::{BucketId, BucketState, Epoch, Result, Table, TableId, bail, error};
-use crate::proto::{Addressee, describe_replicas_response::Replica};
+use crate::model::{BucketId, BucketState, Epoch, ErrorCode, Original, Result, Table, TableId, bail, error};
+use crate::proto::{Addressee, UpdateMetadataRequest, describe_replicas_response::Replica};
+use crate::record::WriterSequence;
 use crate::remote::{self, Remote};
 use crate::replica::fencing;
 use crate::runtime::{DataDir, files};
@@ -112,7 +113,10 @@ impl Replicas {
         let (bucket, epoch) = (self.host.bucket_or_new(id), state.leader_epoch);
         match ask(&bucket, |reply| Event::Order { table, state, reply }).await? {
             Some(lane) => {
-                ask(&self.host.supervisor, |reply| Transition::MakeLeader { id, epoch, bucket, lane, reply }).await
+                let started = Instant::now();
+                ask(&self.host.supervisor, |reply| Transition::MakeLeader { id, epoch, bucket, lane, reply }).await?;
+                self.host.metrics.transition_seconds.observe(started.elapsed().as_secs_f64());
+                Ok(())
             }
             None => Ok(()),
         }
@@ -166,6 +170,32 @@ impl Replicas {
         Ok([try_join_all(asked).await?, deleted].concat())
     }
 
+    pub fn update_routes(&self, update: UpdateMetadataRequest) -> Result<()> {
+        let dropped = update.dropped_tables.clone();
+        self.host.routes.update(update)?;
+        dropped.into_iter().for_each(|table| self.host.lake.forget(table));
+        Ok(())
+    }
+
+    pub async fn freeze(&self, id: BucketId) -> Result<Frozen> {
+        ask(&self.bucket(id)?, Event::Freeze).await
+    }
+
+    /// Returns once the historical bucket has committed every one of the batches, or knows a later one.
+    pub async fn adopt_writers(&self, id: BucketId, original: Original, batches: Vec<WriterSequence>) -> Result<()> {
+        let bucket = self.bucket(id)?;
+        for batches in batches.chunks(1024) {
+            let adopt = |batch: &WriterSequence| {
+                let (content, permit) = (Content::Adopt(original.clone(), *batch), self.host.budget.writes.charge(0));
+                let write = Write { content, acks: Acks::All, sparse_sequences: true, permit, _admitted: None };
+                ask(&bucket, |reply| Event::Write(Box::new(write), reply))
+            };
+            let failures = join_all(batches.iter().map(adopt)).await.into_iter().filter_map(Result::err);
+            failures.filter(|error| error.code != ErrorCode::OutOfOrderSequence).try_for_each(Err)?;
+        }
+        Ok(())
+    }
+
     /// The numbers of running and of queued leader transitions.
     pub async fn transitions(&self) -> Result<(usize, usize)> {
         ask(&self.host.supervisor, Transition::Count).await
@@ -176,6 +206,7 @@ impl Replicas {
     pub async fn close(&self) -> impl Future<Output = Result<()>> + use<> {
         self.closing.store(true, SeqCst);
         let host = self.host.clone();
+        host.tierings.stop_all();
         let _ =
             ask(&host.supervisor, |reply| Transition::Shutdown { grace: host.settings.transition_grace, reply }).await;
         let close = |bucket: &actix::Addr<_>| {

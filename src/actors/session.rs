@@ -41,13 +41,14 @@ macro_rules! call {
 pub struct Profile {
     pub address: String,
     pub peer_address: String,
+    pub fluss_address: String,
     pub rack: String,
 }
 
 pub struct Session {
     host: Arc<Host>,
     profile: Profile,
-    process_id: String,
+
     /// Rung when there is something to report.
     bell: Arc<Notify>,
     may_have_lost_writes: bool,
@@ -59,13 +60,7 @@ impl Session {
         if !host.settings.sync_always {
             files::replace(&unsynced_marker(&host), b"")?;
         }
-        let session = Self {
-            host,
-            profile,
-            process_id: uuid::Uuid::new_v4().to_string(),
-            bell: Arc::default(),
-            may_have_lost_writes,
-        };
+        let session = Self { host, profile, bell: Arc::default(), may_have_lost_writes };
         session.publish(false);
         Ok(session)
     }
@@ -114,7 +109,7 @@ impl Session {
     }
 
     async fn register(&mut self) -> Result<(SessionId, Duration)> {
-        let (host, Profile { address, peer_address, rack }) = (&self.host, self.profile.clone());
+        let (host, Profile { address, peer_address, fluss_address, rack }) = (&self.host, self.profile.clone());
         while host.disk.is_hung() {
             sleep(RETRY_PAUSE).await;
         }
@@ -122,7 +117,7 @@ impl Session {
             server_id: host.id,
             cluster_id: host.dir.cluster_id(),
             directory_id: host.dir.directory_id.to_string(),
-            process_id: self.process_id.clone(),
+            fluss_address,
             address,
             peer_address,
             rack,

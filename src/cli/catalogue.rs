@@ -5,15 +5,16 @@ use serde_json::json;
 
 use super::input::find_column;
 use super::{Output, key_value};
-use crate::client::Client;
+use crate::client::{Client, admin};
 use crate::model::{Field, Result, Schema, TableDescriptor, TableOptions, bail};
+use crate::proto;
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Create, list, describe, alter or drop tables
     #[command(subcommand)]
     Table(TableCommand),
-    /// List, create or drop a table's partitions
+    /// List, create, drop or retire a table's partitions
     #[command(subcommand)]
     Partition(PartitionCommand),
     /// List, create or drop databases
@@ -36,17 +37,23 @@ pub enum TableCommand {
     List { database: Option<String> },
     /// Show a table's columns, keys and options
     Describe { name: String },
-    /// Change a table's replica count or options
+    /// Change a table's replica count or options, or add columns
     Alter {
         name: String,
         /// How many copies of each bucket
-        #[arg(long, value_name = "N", required_unless_present = "option")]
+        #[arg(long, value_name = "N", required_unless_present_any = ["option", "reset", "add_column"])]
         replicas: Option<u32>,
         /// A table option; may be repeated
         #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
         option: Vec<(String, String)>,
+        /// Return an option to its default; may be repeated
+        #[arg(long, value_name = "KEY")]
+        reset: Vec<String>,
+        /// Nullable columns to add at the end, as in "note STRING"; may be repeated
+        #[arg(long, value_name = "COLUMNS")]
+        add_column: Vec<String>,
     },
-    /// Drop a table and delete its data
+    /// Drop a table and delete its data, but not its lake
     Drop {
         name: String,
         /// Do nothing if it is missing
@@ -63,6 +70,8 @@ pub enum PartitionCommand {
     Create { name: String, partition: String },
     /// Drop a partition and delete its data
     Drop { name: String, partition: String },
+    /// Move a past partition to the lake now, and wait for that
+    Retire { name: String, partition: String },
 }
 
 #[derive(Subcommand)]
@@ -85,7 +94,7 @@ pub struct Shape {
     /// The columns, as in "id BIGINT, name STRING"
     #[arg(long)]
     pub columns: Option<String>,
-    /// The primary key's columns
+    /// The primary key's columns. Without one it is a log table, which only takes appends
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     pub key: Vec<String>,
     /// The key columns that choose a row's bucket [default: all but the partition columns]
@@ -94,6 +103,9 @@ pub struct Shape {
     /// The key columns that choose a row's partition
     #[arg(long, value_name = "C", value_delimiter = ',')]
     pub partition_by: Vec<String>,
+    /// An INT or BIGINT column to fill in when a row is inserted
+    #[arg(long, value_name = "C")]
+    pub auto_increment: Option<String>,
     /// Buckets in each partition [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub buckets: Option<u32>,
@@ -133,14 +145,8 @@ impl Shape {
         };
         let options = options(&self.option, self.replicas).into_iter().map(option).collect();
         let (bucket_count, comment) = (self.buckets.unwrap_or(0), self.comment.clone().unwrap_or_default());
-        TableDescriptor { schema: Schema::new(columns, key), partition_key, bucket_key, bucket_count, options, comment }
-    }
-
-    pub fn check_key(&self) -> Result<()> {
-        if self.key.is_empty() {
-            bail!(InvalidTable, "a new table needs --key, the columns that identify a row");
-        }
-        Ok(())
+        let schema = Schema { auto_increment: self.auto_increment.as_deref().map(exact), ..Schema::new(columns, key) };
+        TableDescriptor { schema, partition_key, bucket_key, bucket_count, options, comment, ..Default::default() }
     }
 }
 
@@ -151,27 +157,43 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Resu
             let Some(columns) = &shape.columns else {
                 bail!(InvalidTable, "a table needs --columns, as in \"id BIGINT, name STRING\"")
             };
-            shape.check_key()?;
+
             client.create_table(&name, &shape.descriptor(Field::parse_list(columns)?), if_not_exists).await?;
         }
         Command::Table(TableCommand::List { database }) => {
             output.records(named(client.list_tables(database.as_deref()).await?))
         }
-        Command::Table(TableCommand::Describe { name }) => describe(&client.table(&name).await?.table, output),
-        Command::Table(TableCommand::Alter { name, replicas, option }) => {
-            client.alter_table(&name, options(&option, replicas)).await?
+        Command::Table(TableCommand::Describe { name }) => {
+            let table = client.table(&name).await?;
+            // Only a lake needs the coordinator.
+            let lake = if table.table.options.lake { table.describe().await?.lake } else { None };
+            describe(&table.table, lake.map(|lake| lake.path), output)
+        }
+        Command::Table(TableCommand::Alter { name, replicas, option, reset, add_column }) => {
+            let columns = add_column.iter().map(|list| Field::parse_list(list)).collect::<Result<Vec<_>>>()?;
+            let add_columns = columns.into_iter().flatten().map(Into::into).collect();
+            let request = proto::AlterTableRequest {
+                table: name,
+                set_options: options(&option, replicas),
+                reset_options: reset,
+                add_columns,
+                ..Default::default()
+            };
+            admin!(client.router, alter_table, request).await?;
         }
         Command::Table(TableCommand::Drop { name, if_exists }) => client.drop_table(&name, if_exists).await?,
         Command::Partition(PartitionCommand::List { name }) => {
-            output.records(
-                client
-                    .table(&name)
-                    .await?
-                    .list_partitions()
-                    .await?
-                    .into_iter()
-                    .map(|name| json!({"name": name, "state": "live"})),
-            );
+            let table = client.table(&name).await?;
+            let (names, routes) = (table.list_partitions().await?, client.router.fresh(&table.table).await?);
+            let state = |name: &String| match routes.partitions.get(name) {
+                Some(id) if routes.expiry.frozen.contains(id) => "frozen",
+                Some(_) => "live",
+                None => "historical",
+            };
+            output.records(names.iter().map(|name| json!({"name": name, "state": state(name)})));
+        }
+        Command::Partition(PartitionCommand::Retire { name, partition }) => {
+            client.table(&name).await?.retire_partition(&partition).await?
         }
         Command::Partition(PartitionCommand::Create { name, partition }) => {
             client.table(&name).await?.create_partition(&partition, false).await?
@@ -188,14 +210,15 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Resu
     Ok(())
 }
 
-fn describe(table: &crate::model::Table, output: &mut Output) {
-    let TableDescriptor { schema, partition_key, bucket_key, bucket_count, options, comment } = &table.descriptor;
+fn describe(table: &crate::model::Table, lake_path: Option<String>, output: &mut Output) {
+    let TableDescriptor { schema, partition_key, bucket_key, bucket_count, options, comment, .. } = &table.descriptor;
     let column = |c: &Field| json!({"name": c.name, "type": c.data_type.kind.to_string(), "nullable": c.data_type.nullable, "comment": c.comment});
     let columns: Vec<_> = schema.columns.iter().map(column).collect();
     if output.json {
         return output.line(json!({
             "name": table.path.to_string(), "columns": columns, "key": schema.primary_key, "partition_by": partition_key,
-            "bucket_key": bucket_key, "buckets": bucket_count, "options": options, "comment": comment, "lake_path": null,
+            "bucket_key": bucket_key, "buckets": bucket_count, "options": options, "comment": comment, "lake_path": lake_path,
+            "auto_increment": schema.auto_increment,
         }));
     }
     output.line(format_args!("{}\n", table.path));
@@ -207,6 +230,8 @@ fn describe(table: &crate::model::Table, output: &mut Output) {
         ("bucket key", bucket_key.join(", ")),
         ("buckets", bucket_count.to_string()),
         ("comment", comment.clone()),
+        ("auto-increment", schema.auto_increment.clone().unwrap_or_default()),
+        ("lake", lake_path.unwrap_or_default()),
     ];
     let facts = facts
         .iter()

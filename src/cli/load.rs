@@ -35,7 +35,7 @@ pub async fn run(args: LoadArgs, client: &Client, output: &mut Output) -> Result
     );
     let existing = match client.table(&args.name).await {
         Ok(table) => Some(check_shape(&args.shape, &table).map(|()| table)?),
-        Err(error) if error.code == ErrorCode::TableNotExist => args.shape.check_key().map(|()| None)?,
+        Err(error) if error.code == ErrorCode::TableNotExist => None,
         Err(error) => return Err(error),
     };
     let untouched = |error: Error| Error::new(error.code, format!("{source}: {error}\nNothing was loaded."));
@@ -48,7 +48,9 @@ pub async fn run(args: LoadArgs, client: &Client, output: &mut Output) -> Result
     };
     // The file is checked against the table before that is created, so a bad file leaves none behind.
     let planned = crate::model::Table::new(0, args.name.parse()?, 1, descriptor.clone().with_defaults(1))?;
-    let mut rows = input.rows(&planned.descriptor.schema).map_err(untouched)?;
+    let mut expected = planned.descriptor.schema.clone();
+    planned.auto_increment.inspect(|column| expected.columns[*column].data_type.nullable = true);
+    let mut rows = input.rows(&expected).map_err(untouched)?;
     let (created, table) = match existing {
         Some(table) => (false, table),
         None => {
@@ -80,7 +82,11 @@ pub async fn run(args: LoadArgs, client: &Client, output: &mut Output) -> Result
             let seconds = (started.elapsed().as_secs_f64() * 100.0).round() / 100.0;
             let sentence = format!(
                 "Loaded {loaded} rows into {}{path} in {seconds} s.",
-                if created { "the new table " } else { "" }
+                match (created, table.table.is_log()) {
+                    (false, _) => "",
+                    (true, false) => "the new table ",
+                    (true, true) => "the new log table ",
+                }
             );
             output.report(
                 json!({"table": path.to_string(), "created": created, "rows": loaded, "seconds": seconds}),
@@ -114,6 +120,10 @@ fn check_shape(shape: &Shape, table: &TableClient) -> Result<()> {
         ("--columns", shape.columns.as_deref().is_none_or(same_columns)),
         ("--key", agrees(&asked.schema.primary_key, &actual.schema.primary_key)),
         ("--bucket-key", agrees(&asked.bucket_key, &actual.bucket_key)),
+        (
+            "--auto-increment",
+            asked.schema.auto_increment.is_none() || asked.schema.auto_increment == actual.schema.auto_increment,
+        ),
         ("--partition-by", agrees(&asked.partition_key, &actual.partition_key)),
         ("--buckets", shape.buckets.is_none_or(|buckets| buckets == actual.bucket_count)),
         (

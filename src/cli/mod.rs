@@ -3,20 +3,23 @@
 mod bench;
 mod catalogue;
 mod input;
+mod lake;
 mod load;
+mod local;
+mod logging;
 mod nodes;
 mod operate;
 mod output;
 mod rows;
+mod verify;
 
-use std::io::IsTerminal;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
 
-use crate::client::Client;
-use crate::model::Result;
+use crate::client::{Client, ClientOptions};
+use crate::model::{Result, error};
 use output::Output;
 
 /// A tablet server for primary-key tables with a changelog.
@@ -50,6 +53,12 @@ struct ClientArgs {
     /// How long each request may take, retries included
     #[arg(long, global = true, value_name = "DURATION", default_value = "30s", value_parser = duration)]
     timeout: Duration,
+    /// Log in as this user, with the password in TABLETD_PASSWORD
+    #[arg(long, global = true, env = "TABLETD_USER", value_name = "NAME")]
+    user: Option<String>,
+    /// Use TLS, trusting the authorities in this PEM file
+    #[arg(long, global = true, env = "TABLETD_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -64,6 +73,13 @@ enum Command {
     Rows(rows::Command),
     #[command(flatten)]
     Operate(operate::Command),
+    /// Bring a table's lake up to date, or show how it stands
+    #[command(subcommand)]
+    Lake(lake::Command),
+    /// Compare a table's replicas with each other, and its rows with its changelog
+    Verify { name: String },
+    #[command(flatten)]
+    Local(local::Command),
     /// Measure upserts or lookups of 100-byte rows, on the table `bench`
     Bench(bench::BenchArgs),
 }
@@ -86,20 +102,23 @@ fn key_value(text: &str) -> Result<(String, String), String> {
 
 impl ClientArgs {
     async fn connect(&self) -> Result<Client> {
-        Client::connect_with_timeout(self.endpoint.clone(), self.timeout).await
+        self.connect_within(self.timeout).await
+    }
+
+    async fn connect_within(&self, timeout: Duration) -> Result<Client> {
+        let password = || {
+            std::env::var("TABLETD_PASSWORD")
+                .map_err(|_| error!(InvalidConfig, "--user needs its password in TABLETD_PASSWORD"))
+        };
+        let login = self.user.clone().map(|user| password().map(|password| (user, password))).transpose()?;
+        Client::connect_with(self.endpoint.clone(), &ClientOptions { timeout, login, tls_ca: self.tls_ca.clone() })
+            .await
     }
 }
 
 /// Runs the command line and ends the process.
 pub fn main() -> ! {
     let Cli { command, client } = Cli::parse();
-    let filter = EnvFilter::try_from_env("TABLETD_LOG").unwrap_or_else(|_| EnvFilter::new("tabletd=info"));
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .init();
     let mut output = Output::new(client.json);
     let verdict = match command {
         Command::Node(command) => nodes::run(command).map(|()| true),
@@ -116,6 +135,7 @@ pub fn main() -> ! {
 }
 
 fn run_client(command: Command, args: &ClientArgs, output: &mut Output) -> Verdict {
+    logging::start(false);
     let runtime = tokio::runtime::Runtime::new()?;
     let verdict = runtime.block_on(async {
         match command {
@@ -124,6 +144,9 @@ fn run_client(command: Command, args: &ClientArgs, output: &mut Output) -> Verdi
             Command::Rows(command) => rows::run(command, &args.connect().await?, output).await,
             Command::Operate(command) => operate::run(command, args, output).await,
             Command::Bench(bench) => bench::run(bench, &args.connect().await?, output).await.map(|()| true),
+            Command::Lake(command) => lake::run(command, &args.connect().await?, output).await.map(|()| true),
+            Command::Verify { name } => verify::run(&args.connect().await?, &name, output).await,
+            Command::Local(command) => local::run(command, output).await,
             Command::Node(_) => unreachable!("nodes run on an actix system"),
         }
     });

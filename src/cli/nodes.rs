@@ -1,12 +1,14 @@
 //! The commands that run nodes, and `restore`, which prepares one.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use clap::{Args, Subcommand};
 
 use super::key_value;
-use crate::client::Client;
-use crate::model::text::date_time;
+use crate::client::transport::Credentials;
+use crate::client::{Client, Router};
+use crate::model::text::{date_time, quote};
 use crate::model::{ErrorCode, Field, Result, Schema, TableDescriptor, Value};
 use crate::node::dev::DevCluster;
 use crate::node::{self, CoordinatorNode, ServerNode, Settings};
@@ -78,9 +80,18 @@ pub struct NodeArgs {
     /// The gRPC address; port 0 picks a free one
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,
-    /// The address for probes and metrics
+    /// The address for probes, metrics and the status page
     #[arg(long, value_name = "ADDR")]
     http_listen: Option<String>,
+    /// The address for Fluss's clients
+    #[arg(long, value_name = "ADDR")]
+    fluss_listen: Option<String>,
+    /// The address that Fluss's clients are told
+    #[arg(long, value_name = "ADDR")]
+    fluss_advertise: Option<String>,
+    /// Require a login from this file; see `tabletd user add`
+    #[arg(long, value_name = "FILE")]
+    users: Option<String>,
     /// The gRPC address that clients are told
     #[arg(long, value_name = "ADDR")]
     advertise: Option<String>,
@@ -99,12 +110,27 @@ pub struct NodeArgs {
 }
 
 impl NodeArgs {
-    fn settings(self, own: &[(&str, Option<String>)]) -> Result<Settings> {
+    /// Gives the settings, which say how to log.
+    fn start_logging(self, own: &[(&str, Option<String>)]) -> Result<Settings> {
+        let settings = self.settings(own)?;
+        super::logging::start(settings.json_logs()?);
+        // Kubernetes injects variables such as TABLETD_PORT for a service of that name.
+        settings
+            .unknown_variables
+            .iter()
+            .for_each(|name| tracing::warn!("ignoring the unknown variable {}", quote(name)));
+        Ok(settings)
+    }
+
+    pub fn settings(self, own: &[(&str, Option<String>)]) -> Result<Settings> {
         let shared = [
             ("dir", self.dir),
             ("remote", self.remote),
             ("listen", self.listen),
             ("http-listen", self.http_listen),
+            ("fluss-listen", self.fluss_listen),
+            ("fluss-advertise", self.fluss_advertise),
+            ("users", self.users),
             ("advertise", self.advertise),
             ("peer-advertise", self.peer_advertise),
             ("insecure", switch(self.insecure)),
@@ -126,35 +152,25 @@ pub fn run(command: Command) -> Result<()> {
         let stop = node::stop_signal()?;
         match command {
             Command::Server { id, coordinator, rack, node } => {
-                let settings = node.settings(&[("id", id), ("coordinator", coordinator), ("rack", rack)])?;
-                let mut server = ServerNode::start(&settings, &threads, false).await?;
-                println!(
-                    "server {}: gRPC {}, HTTP {}",
-                    settings.text("id"),
-                    server.addresses.grpc,
-                    server.addresses.http
-                );
+                let settings = node.start_logging(&[("id", id), ("coordinator", coordinator), ("rack", rack)])?;
+                let mut server = ServerNode::start(&settings, &threads, node::secure(&settings)?, false).await?;
+                println!("server {}: {}", settings.text("id"), server.addresses);
                 tokio::select! {
                     failure = server.run() => Err(failure),
                     () = stop => node::in_time(server.shutdown(true)).await,
                 }
             }
             Command::Coordinator { id, bootstrap, join, node } => {
-                let settings = node.settings(&[("id", id), ("bootstrap", switch(bootstrap)), ("join", join)])?;
-                let coordinator = CoordinatorNode::start(&settings, &threads).await?;
-                println!(
-                    "coordinator {}: gRPC {}, HTTP {}",
-                    settings.text("id"),
-                    coordinator.addresses.grpc,
-                    coordinator.addresses.http
-                );
+                let settings = node.start_logging(&[("id", id), ("bootstrap", switch(bootstrap)), ("join", join)])?;
+                let coordinator = CoordinatorNode::start(&settings, &threads, node::secure(&settings)?).await?;
+                println!("coordinator {}: {}", settings.text("id"), coordinator.addresses);
                 tokio::select! {
                     failure = coordinator.run() => Err(failure),
                     () = stop => node::in_time(coordinator.shutdown()).await,
                 }
             }
             Command::Dev { servers, demo, node } => {
-                let mut cluster = DevCluster::start(&node.settings(&[])?, &threads, servers).await?;
+                let mut cluster = DevCluster::start(&node.start_logging(&[])?, &threads, servers).await?;
                 let greeting = greet(&cluster, demo);
                 tokio::select! {
                     failure = cluster.run() => Err(failure),
@@ -162,7 +178,9 @@ pub fn run(command: Command) -> Result<()> {
                     () = stop => node::in_time(cluster.shutdown()).await,
                 }
             }
-            Command::Restore { id, servers_lost, node } => restore(&node.settings(&[("id", id)])?, servers_lost).await,
+            Command::Restore { id, servers_lost, node } => {
+                restore(&node.start_logging(&[("id", id)])?, servers_lost).await
+            }
         }
     })
 }
@@ -171,8 +189,7 @@ pub fn run(command: Command) -> Result<()> {
 fn greet(cluster: &DevCluster, demo: bool) -> impl Future<Output = Result<()>> + use<> {
     let servers = (1..).zip(&cluster.servers).map(|(id, server)| (format!("server {id}"), &server.addresses));
     let nodes = servers.chain([("coordinator 1".into(), &cluster.coordinator.addresses)]);
-    let lines: Vec<_> =
-        nodes.map(|(name, addresses)| format!("{name}: gRPC {}, HTTP {}", addresses.grpc, addresses.http)).collect();
+    let lines: Vec<_> = nodes.map(|(name, addresses)| format!("{name}: {addresses}")).collect();
     let (ready, endpoint) = (cluster.ready(), cluster.servers[0].addresses.grpc.clone());
     async move {
         ready.await;
@@ -193,7 +210,9 @@ fn greet(cluster: &DevCluster, demo: bool) -> impl Future<Output = Result<()>> +
 }
 
 async fn seed_demo(endpoint: &str) -> Result<()> {
-    let client = Client::connect([endpoint]).await?;
+    let client = Client {
+        router: Router::connect(vec![endpoint.into()], Duration::from_secs(30), Credentials::of_this_node()).await?,
+    };
     let schema = Schema::new(Field::parse_list("name STRING, moons INT, radius_km DOUBLE")?, vec!["name".into()]);
     match client.create_table("planets", &TableDescriptor::new(schema), false).await {
         Err(error) if error.code == ErrorCode::TableAlreadyExists => return Ok(()),

@@ -38,6 +38,8 @@ pub enum Command {
         #[arg(long)]
         no_wait: bool,
     },
+    /// Forget a server that has been drained and stopped
+    Remove { id: u32 },
     /// Even out replicas and leaders, as after adding a server. It goes on if this command is interrupted
     Rebalance {
         /// Stop
@@ -62,6 +64,12 @@ pub enum Command {
     },
     /// Copy the metadata to remote storage now
     Backup,
+    /// Show the data format that the cluster uses, and the newest that all its nodes support
+    FormatLevel {
+        /// Start using a newer format. Nodes that lack it can never join again
+        #[arg(long, value_name = "N")]
+        raise_to: Option<u32>,
+    },
 }
 
 #[derive(Subcommand)]
@@ -84,9 +92,10 @@ pub async fn run(command: Command, args: &ClientArgs, output: &mut Output) -> Ve
     };
     match command {
         Command::Status { .. } => {}
-        Command::Buckets { name } => {
-            buckets(admin!(client.router, describe_table, proto::DescribeTableRequest { table: name }).await?, output)
-        }
+        Command::Buckets { name } => buckets(
+            admin!(client.router, describe_table, proto::DescribeTableRequest { table: name, table_id: 0 }).await?,
+            output,
+        ),
         Command::Drain { id, cancel, no_wait } => {
             admin!(client.router, drain, proto::DrainRequest { server_id: id, cancel }).await?;
             if !cancel && !no_wait {
@@ -132,6 +141,15 @@ pub async fn run(command: Command, args: &ClientArgs, output: &mut Output) -> Ve
         Command::Quorum { change: Some(QuorumChange::Remove { id, directory_id }) } => {
             _ = admin!(client.router, remove_voter, voter(id, directory_id)).await?
         }
+        Command::Remove { id } => {
+            _ = admin!(client.router, remove_server, proto::RemoveServerRequest { server_id: id }).await?
+        }
+        Command::FormatLevel { raise_to } => {
+            let level =
+                admin!(client.router, format_level, proto::FormatLevelRequest { raise_to: raise_to.unwrap_or(0) })
+                    .await?;
+            output.records([json!({"in_use": level.in_use, "supported": level.supported})]);
+        }
         Command::Backup => {
             let path = admin!(client.router, backup, proto::BackupRequest {}).await?.path;
             output.report(json!({"path": path}), format_args!("Saved {path} in remote storage."));
@@ -144,8 +162,7 @@ async fn status(args: &ClientArgs, wait: Option<Duration>, output: &mut Output) 
     let (deadline, mut client) = (Instant::now() + wait.unwrap_or_default(), None);
     let mut look = async || {
         if client.is_none() {
-            client =
-                Some(Client::connect_with_timeout(args.endpoint.clone(), args.timeout.min(STATUS_PATIENCE)).await?);
+            client = Some(args.connect_within(args.timeout.min(STATUS_PATIENCE)).await?);
         }
         let router = &client.as_ref().expect("it was just set").router;
         let mut health =
@@ -168,14 +185,7 @@ async fn status(args: &ClientArgs, wait: Option<Duration>, output: &mut Output) 
     };
     let status = health.status().as_str_name();
     if output.json {
-        let server = |s: &proto::TabletServerHealth| {
-            json!({
-                "id": s.server_id, "address": s.address, "rack": s.rack, "version": s.version, "live": s.live, "green": s.green,
-                "draining": s.draining, "standby_replicas": s.standby_replicas, "ready_standby_replicas": s.ready_standby_replicas,
-                "num_replicas": s.num_replicas, "in_sync_replicas": s.in_sync_replicas, "num_leader_replicas": s.num_leader_replicas,
-                "active_leader_replicas": s.active_leader_replicas, "leaderless_replicas": s.leaderless_replicas,
-            })
-        };
+        let server = proto::TabletServerHealth::to_json;
         output.line(json!({"status": status, "reasons": health.reasons, "servers": Vec::from_iter(health.servers.iter().map(server))}));
     } else {
         output.line(status);

@@ -185,7 +185,8 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Verd
                     let (row, partition) = (rows::from_row(&change.row, table.columns()), table.is_partitioned().then_some(change.partition));
                     let (bucket, offset, op) = (change.bucket, change.offset, change.op.symbol());
                     match (as_json, partition) {
-                        (true, partition) => json!({"partition": partition, "historical": false, "bucket": bucket, "offset": offset, "op": op, "row": row}),
+                        (true, partition) => json!({"partition": partition, "historical": change.historical, "bucket": bucket, "offset": offset, "op": op, "row": row}),
+                        (false, Some(partition)) if table.options.historical => json!({"partition": partition, "historical": change.historical, "bucket": bucket, "offset": offset, "op": op, "row": row}),
                         (false, Some(partition)) => json!({"partition": partition, "bucket": bucket, "offset": offset, "op": op, "row": row}),
                         (false, None) => json!({"bucket": bucket, "offset": offset, "op": op, "row": row}),
                     }

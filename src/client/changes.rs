@@ -13,7 +13,7 @@ use super::router::Route;
 use super::transport::within;
 use crate::cluster::wire;
 use crate::model::text::quote;
-use crate::model::{BucketId, ErrorCode, NodeId, Offset, Result, Value, bail};
+use crate::model::{BucketId, ErrorCode, HISTORICAL, NodeId, Offset, Result, Table, Value, bail};
 use crate::proto::{self, fetch_log_request, fetch_log_response};
 use crate::record::{ChangeBatch, Op, decode_row};
 
@@ -27,7 +27,8 @@ pub struct ChangesFrom {
     pub partition: Option<String>,
     /// Keep waiting for new changes, and new partitions. Otherwise stop at what is committed now.
     pub follow: bool,
-    /// Where buckets start, by partition name (empty if there are none) and bucket.
+    /// Where buckets start, by partition name (empty if there are none) and bucket. The changes of
+    /// expired partitions are under `__historical__`.
     pub offsets: BTreeMap<(String, u32), u64>,
     /// Where the other buckets start, in milliseconds since 1970. Otherwise, at the oldest change kept.
     pub time_ms: Option<i64>,
@@ -38,6 +39,8 @@ pub struct ChangesFrom {
 pub struct Change {
     /// Empty in an unpartitioned table.
     pub partition: String,
+    /// The partition has expired, so the bucket and the offset are those of `__historical__`.
+    pub historical: bool,
     pub bucket: u32,
     pub offset: u64,
     pub time_ms: i64,
@@ -72,7 +75,8 @@ impl TableClient {
             Changes { table: self.clone(), from, positions, idle, polls, fetched, discovered_at: Instant::now() };
         changes.discover().await?;
         let is_read = |(name, bucket): &(String, u32)| {
-            changes.positions.iter().any(|(id, at)| (&at.partition, id.bucket) == (name, *bucket))
+            let is_only = changes.from.partition.as_ref() == Some(name);
+            changes.positions.iter().any(|(id, at)| id.bucket == *bucket && (is_only || at.partition == *name))
         };
         match changes.from.offsets.keys().find(|place| !is_read(place)) {
             Some((name, bucket)) if name.is_empty() && !self.table.is_partitioned() => {
@@ -86,14 +90,11 @@ impl TableClient {
     }
 
     async fn position(&self, partition: String, bucket: BucketId, from: &ChangesFrom) -> Result<(BucketId, Position)> {
-        let call = |route: Route| async move {
-            let request =
-                proto::ListOffsetsRequest { bucket: bucket.into(), time_ms: from.time_ms, forward: route.forward };
-            Ok(route.connection.tablet().list_offsets(request).await?.into_inner())
-        };
         let proto::ListOffsetsResponse { log_start, high_watermark, at_time } =
-            self.router.on_leader(&self.table, bucket, call).await?;
-        let next = from.offsets.get(&(partition.clone(), bucket.bucket)).copied().or(at_time).unwrap_or(log_start);
+            self.offsets(bucket, from.time_ms).await?;
+        let asked = |name: &String| from.offsets.get(&(name.clone(), bucket.bucket));
+        let next =
+            asked(&partition).or_else(|| asked(from.partition.as_ref()?)).copied().or(at_time).unwrap_or(log_start);
         if !(log_start..=high_watermark).contains(&next) {
             bail!(
                 OffsetOutOfRange,
@@ -107,7 +108,7 @@ impl TableClient {
 
 impl Changes {
     async fn discover(&mut self) -> Result<()> {
-        let buckets = match self.table.buckets(self.from.partition.as_deref()).await {
+        let buckets = match self.table.log_buckets(self.from.partition.as_deref()).await {
             Err(error) if error.code == ErrorCode::PartitionNotExist && self.from.follow => Vec::new(),
             buckets => buckets?,
         };
@@ -127,7 +128,8 @@ impl Changes {
     pub async fn next_batch(&mut self) -> Result<Option<Vec<Change>>> {
         loop {
             while let Some((bucket, batch, from)) = self.fetched.pop_front() {
-                let changes = self.decode(bucket, &batch, from)?;
+                let table = self.table.knowing(batch.header.schema_id).await?;
+                let changes = self.decode(bucket, &batch, from, &table)?;
                 if !changes.is_empty() {
                     return Ok(Some(changes));
                 }
@@ -207,16 +209,30 @@ impl Changes {
         Ok(())
     }
 
-    fn decode(&self, id: BucketId, batch: &ChangeBatch, from: Offset) -> Result<Vec<Change>> {
-        let (table, position, header) = (&self.table.table, &self.positions[&id], &batch.header);
-        table.check_schema_id(header.schema_id)?;
-        let wanted =
-            (header.base_offset..).zip(batch.records()).filter(|(offset, _)| (from..position.end).contains(offset));
-        let change = |(offset, record): (Offset, Result<_>)| {
-            let crate::record::ChangeRecord { op, row, .. } = record?;
-            let (partition, row) = (position.partition.clone(), decode_row(table.columns(), row)?);
-            Ok(Change { partition, bucket: id.bucket, offset, time_ms: header.time_ms, op, row })
-        };
-        wanted.map(change).collect()
+    fn decode(&self, id: BucketId, batch: &ChangeBatch, from: Offset, table: &Table) -> Result<Vec<Change>> {
+        let (position, header, original) = (&self.positions[&id], &batch.header, batch.original_partition());
+        let partition = original.unwrap_or(&position.partition);
+        let (columns, mut offsets, mut changes) =
+            (table.columns_at(header.schema_id)?, header.base_offset.., Vec::new());
+        if self.from.partition.as_deref().is_some_and(|only| only != partition && only != HISTORICAL) {
+            return Ok(changes);
+        }
+        batch.each_row(columns, |op, row| {
+            if let Some(offset) = offsets.next().filter(|offset| (from..position.end).contains(offset)) {
+                let (partition, historical, row) =
+                    (partition.into(), original.is_some(), self.table.fit(decode_row(columns, row)?));
+                changes.push(Change {
+                    partition,
+                    historical,
+                    bucket: id.bucket,
+                    offset,
+                    time_ms: header.time_ms,
+                    op,
+                    row,
+                });
+            }
+            Ok(())
+        })?;
+        Ok(changes)
     }
 }

@@ -6,10 +6,9 @@ use std::sync::Arc;
 use futures::channel::mpsc;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
-use tonic::transport::Channel;
 
-use super::transport::{self, REPLY_BYTES_MAX};
-use crate::model::{Error, NodeId, Result, error};
+use super::transport::{Channel, Credentials, REPLY_BYTES_MAX};
+use crate::model::{Error, ErrorCode, NodeId, Result, error};
 use crate::proto::admin_client::AdminClient;
 use crate::proto::tablet_client::TabletClient;
 use crate::proto::{PutKvRequest, PutKvResponse};
@@ -33,10 +32,10 @@ struct PutStream {
 }
 
 impl Connection {
-    pub(super) fn new(address: &str) -> Result<Self> {
+    pub(super) fn new(address: &str, credentials: &Credentials) -> Result<Self> {
         Ok(Self {
             address: address.into(),
-            channel: transport::channel(address)?,
+            channel: credentials.channel(address)?,
             server: Mutex::default(),
             puts: Mutex::default(),
         })
@@ -82,7 +81,10 @@ impl Connection {
             };
             let ending = dispatch.await;
             let unanswered = waiting.lock().take().unwrap_or_default();
-            if let Err(error) = ending {
+            // Whatever ended the stream, it says nothing of the requests that had got through.
+            if let Err(error) = ending
+                .map_err(|e| if e.code == ErrorCode::Overloaded { e.with_code(ErrorCode::Unavailable) } else { e })
+            {
                 unanswered.into_values().for_each(|waiter| drop(waiter.send(Err(error.clone()))));
             }
         });

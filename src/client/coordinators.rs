@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use crate::client::transport::Channel;
 use parking_lot::Mutex;
-use tonic::transport::Channel;
 use tonic::{Response, Status};
 
 use super::transport::{self, COORDINATOR_KEY};

@@ -122,6 +122,7 @@ impl Lane {
                 bucket: bucket.into(),
                 records: sent.job.batch.finish(table.schema_id, Some(sent.writer)),
                 target_columns: vec![put_kv_request::Columns { positions: self.targets.clone() }],
+                ..Default::default()
             };
             let request = PutKvRequest { buckets: vec![entry], forward: route.forward, ..Default::default() };
             route.connection.put(request).map(|reply| single_result(reply?)).boxed()

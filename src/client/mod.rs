@@ -4,7 +4,11 @@
 mod changes;
 mod connection;
 mod coordinators;
+mod encoded;
+mod lake;
 mod lane;
+mod options;
+mod partitions;
 mod reads;
 mod router;
 mod rows;
@@ -13,18 +17,21 @@ mod writer;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+
+use bytes::Bytes;
 
 pub use changes::{Change, Changes, ChangesFrom};
 pub(crate) use connection::Connection;
 pub(crate) use coordinators::Coordinators;
+pub use options::ClientOptions;
 pub use reads::Scan;
 pub(crate) use router::Router;
 pub(crate) use rows::RowWrite;
 pub use writer::Writer;
 
-use crate::model::{Result, Schema, Table, TableDescriptor, TablePath};
+use crate::model::{Field, Result, Schema, Table, TableDescriptor, TablePath, Value};
 use crate::proto;
+use crate::record::decode_stored_value;
 
 /// Calls an `Admin` method through any node, retrying until the client's timeout.
 macro_rules! admin {
@@ -47,20 +54,20 @@ pub struct Client {
 impl Client {
     /// Connects through any of the given nodes, each `host:port`. Requests are retried for 30 s.
     pub async fn connect<S: Into<String>>(endpoints: impl IntoIterator<Item = S>) -> Result<Self> {
-        Self::connect_with_timeout(endpoints, Duration::from_secs(30)).await
+        Self::connect_with(endpoints, &ClientOptions::default()).await
     }
 
-    /// `timeout` bounds each request, its retries included.
-    pub async fn connect_with_timeout<S: Into<String>>(
+    pub async fn connect_with<S: Into<String>>(
         endpoints: impl IntoIterator<Item = S>,
-        timeout: Duration,
+        options: &ClientOptions,
     ) -> Result<Self> {
-        let router = Router::connect(endpoints.into_iter().map(Into::into).collect(), timeout).await?;
+        let endpoints = endpoints.into_iter().map(Into::into).collect();
+        let router = Router::connect(endpoints, options.timeout, options.credentials()?).await?;
         Ok(Self { router })
     }
 
     pub async fn create_database(&self, name: &str, if_not_exists: bool) -> Result<()> {
-        let request = proto::CreateDatabaseRequest { database: name.into(), if_not_exists };
+        let request = proto::CreateDatabaseRequest { database: name.into(), if_not_exists, ..Default::default() };
         admin!(self.router, create_database, request).await.map(drop)
     }
 
@@ -82,7 +89,25 @@ impl Client {
     }
 
     pub async fn alter_table(&self, name: &str, set_options: BTreeMap<String, String>) -> Result<()> {
-        admin!(self.router, alter_table, proto::AlterTableRequest { table: name.into(), set_options }).await.map(drop)
+        admin!(
+            self.router,
+            alter_table,
+            proto::AlterTableRequest { table: name.into(), set_options, ..Default::default() }
+        )
+        .await
+        .map(drop)
+    }
+
+    /// The columns go at the end and must be nullable. Rows written before have null in them.
+    pub async fn add_columns(&self, name: &str, columns: Vec<Field>) -> Result<()> {
+        let add_columns = columns.into_iter().map(Into::into).collect();
+        admin!(
+            self.router,
+            alter_table,
+            proto::AlterTableRequest { table: name.into(), add_columns, ..Default::default() }
+        )
+        .await
+        .map(drop)
     }
 
     pub async fn drop_table(&self, name: &str, if_exists: bool) -> Result<()> {
@@ -101,9 +126,10 @@ impl Client {
     }
 }
 
-/// One table. It stays bound to that table even if the name is dropped and used again.
+/// One table. It stays bound to that table even if the name is dropped and used again, and to
+/// the columns that it had: it neither reads nor writes those added later.
 ///
-/// A row is one [`Value`](crate::Value) for each column, in the schema's order. A key is one for
+/// A row is one [`Value`] for each column, in the schema's order. A key is one for
 /// each column of the primary key, in that key's order.
 #[derive(Clone)]
 pub struct TableClient {
@@ -120,20 +146,29 @@ impl TableClient {
         &self.table.descriptor.schema
     }
 
-    /// Writing a row creates its partition too.
-    pub async fn create_partition(&self, name: &str, if_not_exists: bool) -> Result<()> {
-        let request =
-            proto::CreatePartitionRequest { table: self.table.path.to_string(), partition: name.into(), if_not_exists };
-        admin!(self.router, create_partition, request).await.map(drop)
+    pub(crate) fn new(router: Arc<Router>, table: Arc<Table>) -> Self {
+        Self { router, table }
     }
 
-    pub async fn drop_partition(&self, name: &str, if_exists: bool) -> Result<()> {
-        let request =
-            proto::DropPartitionRequest { table: self.table.path.to_string(), partition: name.into(), if_exists };
-        admin!(self.router, drop_partition, request).await.map(drop)
+    /// The table as of this schema or a later one.
+    async fn knowing(&self, schema_id: u16) -> Result<Arc<Table>> {
+        if schema_id <= self.table.schema_id {
+            return Ok(self.table.clone());
+        }
+        self.router.await_schema(&self.table, schema_id).await
     }
 
-    pub async fn list_partitions(&self) -> Result<Vec<String>> {
-        Ok(self.router.fresh(&self.table).await?.partitions.keys().cloned().collect())
+    /// Decodes what lookups and scans return; an empty value is no row.
+    async fn decode(&self, values: &[Bytes]) -> Result<Vec<Option<Vec<Value>>>> {
+        let newest = values.iter().filter_map(|value| value.first_chunk()).map(|id| u16::from_le_bytes(*id)).max();
+        let table = self.knowing(newest.unwrap_or(0)).await?;
+        let decode =
+            |value: &Bytes| (!value.is_empty()).then(|| Ok(self.fit(decode_stored_value(&table, value)?))).transpose();
+        values.iter().map(decode).collect()
+    }
+
+    fn fit(&self, mut row: Vec<Value>) -> Vec<Value> {
+        row.resize(self.table.columns().len(), Value::Null);
+        row
     }
 }

@@ -6,15 +6,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, future, stream};
 
-use super::TableClient;
 use super::router::Route;
 use super::rows::RowEncoder;
 use super::transport::within;
+use super::{Changes, ChangesFrom, TableClient};
 use crate::cluster::wire;
-use crate::model::text::quote;
-use crate::model::{BucketId, ErrorCode, NodeId, Result, Value, bail, error};
+
+use crate::model::{BucketId, ErrorCode, NodeId, Result, Value, error};
 use crate::proto::{self, bucket_lookup_request, bucket_lookup_response};
-use crate::record::decode_stored_value;
 
 const BUCKETS_AT_ONCE: usize = 32;
 const KEYS_PER_REQUEST: usize = 8192;
@@ -42,11 +41,8 @@ impl TableClient {
             }
             stream::iter(retries).buffer_unordered(BUCKETS_AT_ONCE).try_collect::<()>().await?;
             for Wanted { places, values, .. } in wanted.into_values() {
-                for (place, value) in
-                    places.into_iter().zip(values.unwrap_or_default()).filter(|(_, value)| !value.is_empty())
-                {
-                    rows[place] = Some(decode_stored_value(&self.table, &value)?);
-                }
+                let decoded = self.decode(&values.unwrap_or_default()).await?;
+                places.into_iter().zip(decoded).for_each(|(place, row)| rows[place] = row);
             }
         }
         Ok(rows)
@@ -75,7 +71,11 @@ impl TableClient {
         let mut calls = BTreeMap::<NodeId, (Route, Vec<_>)>::new();
         for (bucket, wanted) in wanted.iter() {
             if let Ok(route) = self.router.route(*bucket).await {
-                let entry = bucket_lookup_request::Bucket { bucket: (*bucket).into(), keys: wanted.keys.clone() };
+                let entry = bucket_lookup_request::Bucket {
+                    bucket: (*bucket).into(),
+                    keys: wanted.keys.clone(),
+                    ..Default::default()
+                };
                 calls.entry(route.leader).or_insert((route, Vec::new())).1.push(entry);
             }
         }
@@ -98,16 +98,7 @@ impl TableClient {
         let (mut values, mut at_once) = (Vec::new(), keys.len());
         while values.len() < keys.len() {
             let keys = &keys[values.len()..keys.len().min(values.len() + at_once)];
-            let call = |route: Route| async move {
-                let buckets = vec![bucket_lookup_request::Bucket { bucket: bucket.into(), keys: keys.to_vec() }];
-                let reply = route
-                    .connection
-                    .tablet()
-                    .lookup(proto::BucketLookupRequest { buckets, forward: route.forward })
-                    .await?;
-                answers(reply.into_inner().buckets.pop().unwrap_or_default(), keys.len())
-            };
-            match self.router.on_leader(&self.table, bucket, call).await {
+            match self.encoded_lookup(bucket, None, keys).await {
                 Err(error) if error.code == ErrorCode::TooLarge && at_once > 1 => at_once /= 2,
                 Err(error) if error.code == ErrorCode::PartitionNotExist => {
                     values.extend(keys.iter().map(|_| Bytes::new()))
@@ -131,55 +122,38 @@ impl TableClient {
             prefix: Bytes::copy_from_slice(encoded.record.key),
             after: Bytes::new(),
             left: u64::MAX,
+            appended: None,
         })
     }
 
-    /// The rows of one partition, or of all.
+    /// The rows of one partition, or of all. Of a log table, those that its log still holds.
     pub async fn scan(&self, partition: Option<&str>, limit: Option<u64>) -> Result<Scan> {
-        let buckets = self.buckets(partition).await?.into_iter().map(|(_, bucket)| bucket).collect();
+        let (buckets, appended) = match self.table.is_log() {
+            true => {
+                let from = ChangesFrom { partition: partition.map(Into::into), ..Default::default() };
+                (VecDeque::new(), Some(self.changes(from).await?))
+            }
+            false => (self.row_buckets(partition).await?.into(), None),
+        };
         Ok(Scan {
             table: self.clone(),
             buckets,
             prefix: Bytes::new(),
             after: Bytes::new(),
             left: limit.unwrap_or(u64::MAX),
+            appended,
         })
     }
 
     /// The exact number of rows in one partition, or in all.
     pub async fn count(&self, partition: Option<&str>) -> Result<u64> {
-        let mut counts = Vec::new();
-        for (_, bucket) in self.buckets(partition).await? {
-            counts.push(self.router.on_leader(&self.table, bucket, move |route| async move {
-                let request = proto::CountRowsRequest { bucket: bucket.into(), forward: route.forward };
-                Ok(route.connection.tablet().count_rows(request).await?.into_inner().rows)
-            }));
-        }
+        let counts =
+            Vec::from_iter(self.row_buckets(partition).await?.into_iter().map(|bucket| self.count_bucket(bucket)));
         Ok(stream::iter(counts).buffer_unordered(BUCKETS_AT_ONCE).try_collect::<Vec<_>>().await?.iter().sum())
-    }
-
-    /// Each bucket with its partition's name, which is empty in an unpartitioned table.
-    pub(super) async fn buckets(&self, only: Option<&str>) -> Result<Vec<(String, BucketId)>> {
-        let (table, mut partitions) = (&self.table, BTreeMap::from([(String::new(), 0)]));
-        if table.is_partitioned() {
-            partitions.clone_from(&self.router.fresh(table).await?.partitions);
-        }
-        if let Some(only) = only {
-            table.check_partition_name(only)?;
-            partitions.retain(|name, _| name == only);
-            if partitions.is_empty() {
-                bail!(PartitionNotExist, "table {} has no partition {}", table.path, quote(only));
-            }
-        }
-        let buckets = |(name, partition): (String, u64)| {
-            (0..table.descriptor.bucket_count)
-                .map(move |bucket| (name.clone(), BucketId { table: table.id, partition, bucket }))
-        };
-        Ok(partitions.into_iter().flat_map(buckets).collect())
     }
 }
 
-fn answers(reply: bucket_lookup_response::Bucket, keys: usize) -> Result<Vec<Bytes>> {
+pub(super) fn answers(reply: bucket_lookup_response::Bucket, keys: usize) -> Result<Vec<Bytes>> {
     wire::outcome(reply.error)?;
     Some(reply.values)
         .filter(|values| values.len() == keys)
@@ -194,33 +168,29 @@ pub struct Scan {
     prefix: Bytes,
     after: Bytes,
     left: u64,
+    /// Of a log table.
+    appended: Option<Changes>,
 }
 
 impl Scan {
     /// The next rows, at least one; `None` at the end.
     pub async fn next_page(&mut self) -> Result<Option<Vec<Vec<Value>>>> {
+        if let Some(appended) = self.appended.as_mut().filter(|_| self.left > 0) {
+            let Some(changes) = appended.next_batch().await? else { return Ok(None) };
+            let rows: Vec<_> = changes.into_iter().zip(0..self.left).map(|(change, _)| change.row).collect();
+            self.left -= rows.len() as u64;
+            return Ok(Some(rows));
+        }
         while let Some(&bucket) = self.buckets.front().filter(|_| self.left > 0) {
-            let TableClient { router, table } = &self.table;
-            let call = |route: Route| {
-                let (prefix, after, limit) =
-                    (self.prefix.clone(), self.after.clone(), self.left.try_into().unwrap_or(0));
-                let request =
-                    proto::ScanKvRequest { bucket: bucket.into(), prefix, after, limit, forward: route.forward };
-                async move { Ok(route.connection.tablet().scan_kv(request).await?.into_inner()) }
-            };
-            let page = router.on_leader(table, bucket, call).await?;
+            let limit = self.left.try_into().unwrap_or(0);
+            let page = self.table.encoded_page(bucket, self.prefix.clone(), self.after.clone(), limit).await?;
             self.left = self.left.saturating_sub(page.values.len() as u64);
             self.after = page.resume_after;
             if self.after.is_empty() {
                 self.buckets.pop_front();
             }
             if !page.values.is_empty() {
-                return page
-                    .values
-                    .iter()
-                    .map(|value| decode_stored_value(table, value))
-                    .collect::<Result<_>>()
-                    .map(Some);
+                return Ok(Some(self.table.decode(&page.values).await?.into_iter().flatten().collect()));
             }
         }
         Ok(None)

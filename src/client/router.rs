@@ -9,10 +9,10 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout_at};
 use tonic::{Response, Status};
 
-use super::transport::{Backoff, within};
+use super::transport::{Backoff, Credentials, within};
 use super::{Connection, admin};
 use crate::cluster::{Routes, TableRoutes};
-use crate::model::{BucketId, Error, ErrorCode, NodeId, Result, Table, TablePath, bail, error};
+use crate::model::{BucketId, Error, ErrorCode, HISTORICAL, NodeId, Result, Table, TablePath, bail, error};
 use crate::proto;
 
 const METADATA_PATIENCE: Duration = Duration::from_secs(1);
@@ -28,6 +28,7 @@ pub struct Router {
     endpoints: Vec<String>,
     /// Set in a tablet server, whose routes are pushed to it and whose one endpoint is itself.
     own_server: Option<NodeId>,
+    credentials: Credentials,
     cluster_id: Mutex<String>,
     links: Mutex<HashMap<String, Link>>,
     turn: AtomicUsize,
@@ -51,20 +52,26 @@ pub struct Route {
 }
 
 impl Router {
-    fn new(endpoints: Vec<String>, timeout: Duration, routes: Arc<Routes>, own_server: Option<NodeId>) -> Arc<Self> {
+    fn new(
+        endpoints: Vec<String>,
+        timeout: Duration,
+        routes: Arc<Routes>,
+        own_server: Option<NodeId>,
+        credentials: Credentials,
+    ) -> Arc<Self> {
         let (cluster_id, links, turn, refreshed) = Default::default();
-        Arc::new(Self { routes, timeout, endpoints, own_server, cluster_id, links, turn, refreshed })
+        Arc::new(Self { routes, timeout, endpoints, own_server, credentials, cluster_id, links, turn, refreshed })
     }
 
     pub fn inside(server: NodeId, address: String, routes: Arc<Routes>, timeout: Duration) -> Arc<Self> {
-        Self::new(vec![address], timeout, routes, Some(server))
+        Self::new(vec![address], timeout, routes, Some(server), Credentials::of_this_node())
     }
 
-    pub async fn connect(endpoints: Vec<String>, timeout: Duration) -> Result<Arc<Self>> {
+    pub async fn connect(endpoints: Vec<String>, timeout: Duration, credentials: Credentials) -> Result<Arc<Self>> {
         if endpoints.is_empty() {
             bail!(InvalidConfig, "no endpoint was given");
         }
-        let router = Self::new(endpoints, timeout, Arc::default(), None);
+        let router = Self::new(endpoints, timeout, Arc::default(), None, credentials);
         let (deadline, mut backoff) = (Instant::now() + timeout.min(FIRST_CONTACT), Backoff::default());
         loop {
             match futures::future::select_ok(router.endpoints.iter().map(|address| Box::pin(router.dial(address))))
@@ -80,11 +87,11 @@ impl Router {
 
     /// Connects, and makes sure that it is our cluster which answers.
     async fn dial(&self, address: &str) -> Result<Arc<Connection>> {
-        let connection = Arc::new(Connection::new(address)?);
-        let greeted = self
-            .ask(&connection, Vec::new())
-            .await
-            .map_err(|e| e.context(format_args!("cannot reach tabletd at {address}")));
+        let connection = Arc::new(Connection::new(address, &self.credentials)?);
+        let greeted = self.ask(&connection, Vec::new()).await.map_err(|error| match error.code {
+            ErrorCode::Unauthenticated => error,
+            _ => error.context(format_args!("cannot reach tabletd at {address}")),
+        });
         let link = match &greeted {
             Ok(_) => Link::Up(connection.clone()),
             Err(error) => Link::Down { error: error.clone(), retry_at: Instant::now() + RECONNECT_PAUSE },
@@ -248,6 +255,36 @@ impl Router {
         .await
     }
 
+    /// Waits until a schema that a row was written in is known here.
+    pub async fn await_schema(self: &Arc<Self>, table: &Table, schema_id: u16) -> Result<Arc<Table>> {
+        let known =
+            || self.routes.table(table.id).map(|routes| routes.table.clone()).filter(|t| t.schema_id >= schema_id);
+        self.retrying(|| async {
+            if known().is_none() {
+                self.turn.fetch_add(1, Relaxed);
+                self.fresh(table).await?;
+            }
+            known().ok_or_else(|| error!(UnknownTableOrBucket, "schema {schema_id} is not known here yet"))
+        })
+        .await
+    }
+
+    /// For a call that is about one server's own replica.
+    pub async fn on_server<T, F>(self: &Arc<Self>, server: NodeId, call: impl Fn(Arc<Connection>) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        self.retrying(|| async {
+            let address =
+                self.routes.address(server, false).ok_or_else(|| error!(InvalidRequest, "server {server} is down"))?;
+            let reaches =
+                |link: &Link| matches!(link, Link::Up(connection) if *connection.server.lock() == Some(server));
+            let open = self.links.lock().iter().find(|(_, link)| reaches(link)).map(|(address, _)| address.clone());
+            Ok(call(self.connection(&open.unwrap_or(address)).await?).await?.into_inner())
+        })
+        .await
+    }
+
     pub async fn route(self: &Arc<Self>, bucket: BucketId) -> Result<Route> {
         let leader = self.routes.leader(bucket);
         let leader = leader.ok_or_else(|| {
@@ -307,7 +344,8 @@ impl Router {
 
     /// Prepares for another attempt after a retriable failure. Fails if the bucket is gone.
     pub async fn recover(self: &Arc<Self>, table: &Table, bucket: BucketId, failure: &Error) -> Result<()> {
-        if matches!(failure.code, ErrorCode::Overloaded | ErrorCode::DiskFull) {
+        if matches!(failure.code, ErrorCode::Overloaded | ErrorCode::DiskFull | ErrorCode::HistoricalPartitionThrottled)
+        {
             return Ok(());
         }
         self.turn.fetch_add(1, Relaxed);
@@ -317,14 +355,21 @@ impl Router {
         }
         // A server's copy may only be late, so the coordinator has the last word.
         let described =
-            admin!(self, describe_table, proto::DescribeTableRequest { table: table.path.to_string() }).await?;
+            admin!(self, describe_table, proto::DescribeTableRequest { table: table.path.to_string(), table_id: 0 })
+                .await?;
         if described.table.is_none_or(|current| current.id != table.id) {
             bail!(TableNotExist, "table {} has been dropped and created anew", table.path);
         }
-        if !described.buckets.iter().any(|state| BucketId::from(state.bucket) == bucket) {
-            bail!(PartitionNotExist, "a partition of table {} has been dropped", table.path);
+        if described.buckets.iter().any(|state| BucketId::from(state.bucket) == bucket) {
+            return Ok(());
         }
-        Ok(())
+        let expiry = described.expiry.unwrap_or_default();
+        let historical = described.partitions.iter().any(|p| p.name == HISTORICAL && !expiry.frozen.contains(&p.id));
+        match expiry.retired.iter().find(|(_, id)| **id == bucket.partition) {
+            Some(_) if historical => Ok(()),
+            Some((name, _)) => bail!(PartitionNotExist, "{}", table.expired(name)),
+            None => bail!(PartitionNotExist, "a partition of table {} has been dropped", table.path),
+        }
     }
 
     /// Runs a request that is safe to repeat.

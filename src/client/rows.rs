@@ -10,12 +10,16 @@ use crate::model::{BucketId, PartitionId, Result, Table, Value, bail, limits};
 use crate::proto::{PutKvRequest, put_kv_request};
 use crate::record::{Cells, KeyEncoder, KvBatchBuilder, KvRecord, WriterSequence, encode_row};
 
+const ROWS_PER_TURN: u64 = 256;
+
 /// Reused from row to row.
 #[derive(Default)]
 pub(super) struct RowEncoder {
     row: Vec<u8>,
     cells: Cells,
     keys: KeyEncoder,
+    /// Rows with no bucket key go round the buckets, starting from this count.
+    turn: u64,
 }
 
 pub(super) struct Encoded<'a> {
@@ -25,6 +29,11 @@ pub(super) struct Encoded<'a> {
 }
 
 impl RowEncoder {
+    /// The same seed sends the same rows to the same buckets, as a repeated write needs.
+    pub fn seeded(seed: u32) -> Self {
+        Self { turn: u64::from(seed) * ROWS_PER_TURN, ..Self::default() }
+    }
+
     /// Only the `targets` columns are written, or all if there are none.
     pub fn upsert(&mut self, table: &Table, row: &[Value], targets: &[u32]) -> Result<Encoded<'_>> {
         if row.len() != table.columns().len() {
@@ -39,7 +48,17 @@ impl RowEncoder {
             (targets.is_empty() || targets.binary_search(&(column as u32)).is_ok()).then(|| &row[column])
         };
         encode_row(table.columns(), cell, &mut self.row, &mut self.cells)?;
-        let (key, bucket) = self.keys.key(table, &self.row, &self.cells)?;
+        if let Some(column) = table.auto_increment.filter(|column| self.cells.get(&self.row, *column).is_some()) {
+            return table.refuse_auto_increment(column);
+        }
+        let (key, bucket) = match (table.is_log(), table.bucket_key.is_empty()) {
+            (false, _) => self.keys.key(table, &self.row, &self.cells)?,
+            (true, false) => (&[][..], self.keys.key(table, &self.row, &self.cells)?.1),
+            (true, true) => {
+                self.turn += 1;
+                (&[][..], (self.turn / ROWS_PER_TURN % u64::from(table.descriptor.bucket_count)) as u32)
+            }
+        };
         Ok(Encoded {
             partition: table.partition_name(|column| &row[column])?,
             bucket,
@@ -60,6 +79,7 @@ impl RowEncoder {
     }
 
     fn load(&mut self, table: &Table, columns: &[usize], values: &[Value]) -> Result<String> {
+        table.check_keyed()?;
         if values.len() != columns.len() {
             bail!(InvalidRecord, "the key has {} values, but {} are needed", values.len(), columns.len());
         }
@@ -72,6 +92,7 @@ impl RowEncoder {
 impl Table {
     /// What a prefix lookup names: the partition and bucket key columns, in primary key order.
     pub(crate) fn prefix_columns(&self) -> Result<Vec<usize>> {
+        self.check_keyed()?;
         if !crate::record::supports_prefix_lookup(self) {
             bail!(
                 InvalidRequest,
@@ -114,7 +135,8 @@ impl TableClient {
     /// Sends one batch to each bucket, all under one sequence, and gives each row's outcome. If any
     /// row is invalid, nothing is sent.
     pub(crate) async fn write_once(&self, writes: Vec<RowWrite>, writer: WriterSequence) -> Result<Vec<Result<()>>> {
-        let (table, mut encoder) = (&self.table, RowEncoder::default());
+        let (table, mut encoder) =
+            (&self.table, RowEncoder::seeded((writer.id as u32).wrapping_add(writer.sequence as u32)));
         let mut groups = BTreeMap::<(String, u32), Group>::new();
         for (index, write) in writes.iter().enumerate() {
             let mut add = || {
@@ -146,7 +168,7 @@ impl TableClient {
                 let found = if group.upserts {
                     self.partition_for_write(name).await.map(Some)
                 } else {
-                    self.find_partition(name).await
+                    self.partition_for_delete(name).await
                 };
                 partitions.insert(name, found);
             }
@@ -179,6 +201,7 @@ impl TableClient {
             bucket: bucket.into(),
             records: group.batch.finish(self.table.schema_id, Some(writer)),
             target_columns: group.targets[..if uniform { 1 } else { group.targets.len() }].to_vec(),
+            ..Default::default()
         };
         let send = |route: super::router::Route| {
             let request = PutKvRequest {
@@ -190,24 +213,5 @@ impl TableClient {
             async move { single_result(route.connection.put(request).await?) }
         };
         self.router.on_leader(&self.table, bucket, send).await
-    }
-
-    pub(super) fn known_partition(&self, name: &str) -> Option<PartitionId> {
-        if self.table.is_partitioned() { self.router.routes.table(self.table.id)?.partition_id(name) } else { Some(0) }
-    }
-
-    pub(super) async fn find_partition(&self, name: &str) -> Result<Option<PartitionId>> {
-        match self.known_partition(name) {
-            Some(id) => Ok(Some(id)),
-            None => Ok(self.router.fresh(&self.table).await?.partition_id(name)),
-        }
-    }
-
-    pub(super) async fn partition_for_write(&self, name: &str) -> Result<PartitionId> {
-        if let Some(id) = self.known_partition(name) {
-            return Ok(id);
-        }
-        self.create_partition(name, true).await?;
-        self.router.await_partition(&self.table, name).await
     }
 }

@@ -54,7 +54,7 @@ impl TableClient {
     pub fn writer(&self) -> Writer {
         Writer {
             table: self.clone(),
-            encoder: RowEncoder::default(),
+            encoder: RowEncoder::seeded(rand::random()),
             targets: Vec::new(),
             buffers: Buffers::default(),
             unacknowledged: VecDeque::new(),
@@ -91,7 +91,7 @@ impl Buffers {
 }
 
 impl Writer {
-    /// Waits only when too much is unacknowledged.
+    /// In a log table it appends. An auto-increment column must be null. Waits only when too much is unacknowledged.
     pub async fn upsert(&mut self, row: &[Value]) -> Result<()> {
         self.check()?;
         let encoded = self.encoder.upsert(&self.table.table, row, &self.targets)?;
@@ -104,7 +104,7 @@ impl Writer {
         self.table.table.check_delete()?;
         let encoded = self.encoder.key(&self.table.table, key)?;
         if !self.buffers.partitions.contains_key(&encoded.partition)
-            && self.table.find_partition(&encoded.partition).await?.is_none()
+            && self.table.partition_for_delete(&encoded.partition).await?.is_none()
         {
             self.acknowledged_rows.fetch_add(1, Relaxed);
             return Ok(());

@@ -1,35 +1,56 @@
-//! Databases, tables and partitions.
+//! Databases and tables.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::placement::Loads;
-use super::{Bucket, ClusterState, TableEntry};
+use super::{Bucket, ClusterState, Database, TableEntry};
 use crate::model::text::quote;
 use crate::model::{
-    BucketId, NodeId, PartitionId, Result, Table, TableDescriptor, TableId, TableOptions, TablePath, bail, limits,
+    BucketId, Edits, Expiry, Lifecycle, NodeId, PartitionId, Result, Table, TableChange, TableDescriptor, TableId,
+    TablePath, TypeKind, bail, error, limits,
 };
 use crate::remote;
 
 impl ClusterState {
-    pub(super) fn create_database(&mut self, name: String, if_not_exists: bool) -> Result<()> {
+    pub(super) fn create_database(&mut self, name: String, database: Database, if_not_exists: bool) -> Result<()> {
         TablePath::check_name("database", &name)?;
-        if !self.databases.insert(name.clone()) && !if_not_exists {
-            bail!(DatabaseAlreadyExists, "database {name} already exists");
+        match self.databases.contains_key(&name) {
+            true if if_not_exists => Ok(()),
+            true => bail!(DatabaseAlreadyExists, "database {name} already exists"),
+            false => self.store_database(name, database),
         }
+    }
+
+    pub(super) fn alter_database(
+        &mut self,
+        name: &str,
+        comment: Option<String>,
+        properties: Edits,
+        now_ms: i64,
+    ) -> Result<()> {
+        let mut database = Database { modified_ms: now_ms, ..self.database(name)?.clone() };
+        database.comment = comment.unwrap_or(database.comment);
+        properties.apply(&mut database.custom_properties);
+        self.store_database(name.into(), database)
+    }
+
+    fn store_database(&mut self, name: String, database: Database) -> Result<()> {
+        let properties = database.custom_properties.iter().map(|(key, value)| key.len() + value.len());
+        if database.comment.len() + properties.sum::<usize>() > limits::PROPERTY_BYTES {
+            bail!(TooLarge, "a database's comment and properties may take at most 1 MiB");
+        }
+        self.databases.insert(name, database);
         Ok(())
     }
 
-    pub fn check_database(&self, name: &str) -> Result<()> {
-        if !self.databases.contains(name) {
-            bail!(DatabaseNotExist, "database {} does not exist", quote(name));
-        }
-        Ok(())
+    pub fn database(&self, name: &str) -> Result<&Database> {
+        self.databases.get(name).ok_or_else(|| error!(DatabaseNotExist, "database {} does not exist", quote(name)))
     }
 
     pub(super) fn drop_database(&mut self, name: &str, if_exists: bool, cascade: bool) -> Result<()> {
         if !if_exists {
-            self.check_database(name)?;
+            self.database(name)?;
         }
         if name == TablePath::DEFAULT_DATABASE {
             bail!(InvalidRequest, "the default database {name} cannot be dropped");
@@ -49,25 +70,39 @@ impl ClusterState {
         path: TablePath,
         descriptor: TableDescriptor,
         if_not_exists: bool,
+        now_ms: i64,
     ) -> Result<()> {
-        self.check_database(&path.database)?;
+        self.database(&path.database)?;
         match self.table(&path) {
             Ok(_) if if_not_exists => return Ok(()),
             Ok(_) => bail!(TableAlreadyExists, "table {path} already exists"),
             Err(_) => {}
         }
         let mut table = Table::new(0, path, 1, descriptor)?;
+        (table.history.created_ms, table.history.modified_ms) = (now_ms, now_ms);
         self.check_enough_servers(&table)?;
         table.id = self.next_id();
         let table = Arc::new(table);
-        self.tables.insert(table.id, Arc::new(TableEntry { table: table.clone(), partitions: BTreeMap::new() }));
+        self.tables.insert(
+            table.id,
+            Arc::new(TableEntry { table: table.clone(), partitions: BTreeMap::new(), expiry: Expiry::default() }),
+        );
         if !table.is_partitioned() {
-            self.add_buckets(&table, 0, self.placeable_servers().collect());
+            self.add_buckets(&table, 0, self.placeable_servers().collect(), Lifecycle::default());
         }
+        self.follow_options(&table, now_ms);
         Ok(())
     }
 
-    fn check_enough_servers(&self, table: &Table) -> Result<()> {
+    /// What fails here for want of servers is tried again by the coordinator.
+    fn follow_options(&mut self, table: &Table, now_ms: i64) {
+        if table.options.lake {
+            self.lakes.entry(table.id).or_default().nudges += 1;
+        }
+        let _ = self.advance_partitions(table.id, now_ms);
+    }
+
+    pub(super) fn check_enough_servers(&self, table: &Table) -> Result<()> {
         let (needed, live) = (replicas_of(table), self.placeable_servers().count());
         if live < needed {
             bail!(
@@ -79,32 +114,35 @@ impl ClusterState {
         Ok(())
     }
 
-    fn add_buckets(&mut self, table: &Table, partition: PartitionId, servers: Vec<NodeId>) {
+    pub(super) fn add_buckets(
+        &mut self,
+        table: &Table,
+        partition: PartitionId,
+        servers: Vec<NodeId>,
+        lifecycle: Lifecycle,
+    ) {
         let mut loads = Loads::new(self, servers);
         let placed: Vec<_> =
             (0..table.descriptor.bucket_count).map(|_| loads.place(Vec::new(), replicas_of(table))).collect();
         for (bucket, replicas) in (0..).zip(placed) {
             let id = BucketId { table: table.id, partition, bucket };
-            self.buckets.insert(id, Arc::new(Bucket::new(replicas, u64::from(self.generation) << 32)));
+            let mut bucket = Bucket::new(replicas, u64::from(self.generation) << 32);
+            bucket.state.lifecycle = lifecycle;
+            self.buckets.insert(id, Arc::new(bucket));
             self.change(id, |_, _| Ok(())).expect("the bucket exists");
         }
     }
 
-    pub(super) fn alter_table(&mut self, path: &TablePath, options: BTreeMap<String, String>) -> Result<()> {
-        let entry = self.table(path)?;
-        let mut descriptor = entry.table.descriptor.clone();
-        if let Some(key) = options.keys().find(|key| !TableOptions::ALTERABLE.contains(&key.as_str())) {
-            bail!(InvalidConfig, "{} cannot be altered; {} can", quote(key), TableOptions::ALTERABLE.join(", "));
-        }
-        descriptor.options.extend(options);
-        let table = Table::new(entry.table.id, path.clone(), entry.table.schema_id, descriptor)?;
-        if replicas_of(&table) > replicas_of(&entry.table) {
+    pub(super) fn alter_table(&mut self, path: &TablePath, change: TableChange, now_ms: i64) -> Result<()> {
+        let before = &self.table(path)?.table;
+        let table = Arc::new(before.altered(change, now_ms)?);
+        if replicas_of(&table) > replicas_of(before) {
             self.check_enough_servers(&table)?;
         }
-        let id = table.id;
-        self.tables.insert(id, Arc::new(TableEntry { table: Arc::new(table), partitions: entry.partitions.clone() }));
+        self.entry_mut(table.id).table = table.clone();
         // Replicas learn their table's options with their next order.
-        self.change_each(|bucket, _| bucket.table == id, |bucket| bucket.state.bucket_epoch += 1);
+        self.change_each(|bucket, _| bucket.table == table.id, |bucket| bucket.state.bucket_epoch += 1);
+        self.follow_options(&table, now_ms);
         Ok(())
     }
 
@@ -119,54 +157,34 @@ impl ClusterState {
 
     fn remove_table(&mut self, table: TableId) {
         self.tables.remove(&table);
+        self.lakes.remove(&table);
+        self.last_row_ids.remove(&table);
         self.buckets.retain(|id, _| id.table != table);
         self.garbage.insert(remote::table_prefix(table));
     }
 
-    pub(super) fn create_partition(&mut self, path: &TablePath, name: String, if_not_exists: bool) -> Result<()> {
-        let entry = self.table(path)?;
-        let table = entry.table.clone();
-        table.check_partition_name(&name)?;
-        match entry.partitions.contains_key(&name) {
-            true if if_not_exists => return Ok(()),
-            true => bail!(PartitionAlreadyExists, "partition {name} of {path} already exists"),
-            false => {}
-        }
-        if (entry.partitions.len() + 1) * table.descriptor.bucket_count as usize > limits::BUCKETS_PER_TABLE {
-            bail!(
-                TooLarge,
-                "table {path} would have more than {} buckets; drop partitions first",
-                limits::BUCKETS_PER_TABLE
-            );
-        }
-        // Writers must be able to roll over to a new partition while a server is being restarted.
-        let mut servers: Vec<_> = self.placeable_servers().collect();
-        let absent = self.servers.iter().filter(|(id, s)| !s.draining && !servers.contains(id)).map(|(id, _)| *id);
-        servers.extend(absent.take(replicas_of(&table).saturating_sub(servers.len())).collect::<Vec<_>>());
-        if servers.len() < replicas_of(&table) {
-            self.check_enough_servers(&table)?;
-        }
-        let partition = self.next_id();
-        self.partitions_mut(table.id).insert(name, partition);
-        self.add_buckets(&table, partition, servers);
-        Ok(())
+    pub(super) fn entry_mut(&mut self, table: TableId) -> &mut TableEntry {
+        Arc::make_mut(self.tables.get_mut(&table).expect("the table exists"))
     }
 
-    pub(super) fn drop_partition(&mut self, path: &TablePath, name: &str, if_exists: bool) -> Result<()> {
-        let table = self.table(path)?.table.id;
-        match self.partitions_mut(table).remove(name) {
-            Some(partition) => {
-                self.buckets.retain(|id, _| (id.table, id.partition) != (table, partition));
-                self.garbage.insert(remote::partition_prefix(table, partition));
-            }
-            None if if_exists => {}
-            None => bail!(PartitionNotExist, "table {path} has no partition {}", quote(name)),
-        }
-        Ok(())
+    pub(super) fn reserve_ids(&mut self, table: TableId, count: u32) -> Result<i64> {
+        self.table_by_id(table)?;
+        let last = self.last_row_ids.entry(table).or_default();
+        let first = last.saturating_add(1);
+        *last = last
+            .checked_add(count.into())
+            .ok_or_else(|| error!(InvalidRecord, "the auto-increment column has run out of values"))?;
+        Ok(first)
     }
 
-    fn partitions_mut(&mut self, table: TableId) -> &mut BTreeMap<String, PartitionId> {
-        &mut Arc::make_mut(self.tables.get_mut(&table).expect("the table exists")).partitions
+    /// Nobody knows how many values were handed out after the backup, so leave a wide gap.
+    pub(super) fn skip_row_ids_after_restore(&mut self) {
+        for table in self.tables.values().map(|entry| &entry.table) {
+            let Some(column) = table.auto_increment else { continue };
+            let gap = if table.columns()[column].data_type.kind == TypeKind::Int { 1 << 27 } else { 1 << 48 };
+            let last = self.last_row_ids.entry(table.id).or_default();
+            *last = last.saturating_add(gap);
+        }
     }
 
     pub(super) fn replication_factor(&self, id: BucketId) -> usize {
@@ -174,6 +192,6 @@ impl ClusterState {
     }
 }
 
-fn replicas_of(table: &Table) -> usize {
+pub(super) fn replicas_of(table: &Table) -> usize {
     table.options.replication_factor.unwrap_or(1) as usize
 }

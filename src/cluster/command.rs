@@ -1,11 +1,12 @@
 //! What the Raft log holds. Applying a command reads no clock and no randomness.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
-use super::ClusterState;
-use crate::model::{BucketId, Epoch, NodeId, Result, SessionId, SnapshotRef, TableDescriptor, TablePath};
+use super::{ClusterState, Database, TieringReport};
+use crate::model::{
+    BucketId, Edits, Epoch, NodeId, Offset, PartitionId, Result, SessionId, SnapshotRef, TableChange, TableDescriptor,
+    TableId, TablePath,
+};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
@@ -23,7 +24,14 @@ pub enum Command {
 
     CreateDatabase {
         name: String,
+        database: Database,
         if_not_exists: bool,
+    },
+    AlterDatabase {
+        name: String,
+        comment: Option<String>,
+        properties: Edits,
+        now_ms: i64,
     },
     DropDatabase {
         name: String,
@@ -34,10 +42,12 @@ pub enum Command {
         path: TablePath,
         descriptor: TableDescriptor,
         if_not_exists: bool,
+        now_ms: i64,
     },
     AlterTable {
         path: TablePath,
-        options: BTreeMap<String, String>,
+        change: TableChange,
+        now_ms: i64,
     },
     DropTable {
         path: TablePath,
@@ -52,6 +62,60 @@ pub enum Command {
         path: TablePath,
         name: String,
         if_exists: bool,
+    },
+    /// Creates the partitions that are coming up, and ends those that have expired, by this time.
+    AdvancePartitions {
+        table: TableId,
+        now_ms: i64,
+    },
+    RetirePartition {
+        path: TablePath,
+        name: String,
+        now_ms: i64,
+    },
+    /// The lake holds all of this frozen partition.
+    SealPartition {
+        table: TableId,
+        partition: PartitionId,
+    },
+    /// Its leaders have confirmed being sealed, with their logs ending at these offsets.
+    FinishRetirement {
+        table: TableId,
+        partition: PartitionId,
+        final_offsets: Vec<Offset>,
+    },
+    NudgeTiering(TablePath),
+    ReportTiering(TieringReport),
+    ReserveIds {
+        table: TableId,
+        count: u32,
+    },
+    LeaseSnapshots {
+        lease: String,
+        expires_ms: i64,
+        snapshots: Vec<(BucketId, u64)>,
+    },
+    /// `None` releases all.
+    ReleaseSnapshots {
+        lease: String,
+        buckets: Option<Vec<BucketId>>,
+    },
+    RegisterProducer {
+        producer: String,
+        expires_ms: i64,
+        offsets: Vec<(BucketId, Offset)>,
+    },
+    DeleteProducer(String),
+    /// Forgets the leases and producers that have run out by this time.
+    ExpireLeases {
+        now_ms: i64,
+    },
+    RemoveServer(NodeId),
+    RaiseFormatLevel(u32),
+    /// A coordinator has said which format it supports.
+    NoteCoordinatorFormat {
+        coordinator: NodeId,
+        format_version: u32,
     },
     /// These prefixes are gone from remote storage.
     Collected(Vec<String>),
@@ -128,6 +192,7 @@ pub struct Registration {
     pub directory_id: String,
     pub address: String,
     pub peer_address: String,
+    pub fluss_address: String,
     pub rack: String,
     pub version: String,
     pub format_version: u32,
@@ -148,4 +213,7 @@ pub enum Outcome {
     Session(SessionId),
     /// One for each proposal.
     Each(Vec<Result<()>>),
+    FirstId(i64),
+    /// What was to be registered is there already.
+    Existed,
 }

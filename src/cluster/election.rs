@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::state::ServerEntry;
 use super::{BucketCommand, IsrProposal};
-use crate::model::{BucketState, Epoch, NodeId, Result, SessionId, SnapshotRef, bail};
+use crate::model::{BucketState, Epoch, Lifecycle, NodeId, Result, SessionId, SnapshotRef, bail};
 
 const SNAPSHOTS_KEPT: usize = 2;
 
@@ -75,11 +75,20 @@ impl Bucket {
 
     pub(super) fn restore(&mut self, epoch: Epoch, servers_lost: bool, snapshots: Vec<SnapshotRef>) {
         let replicas = self.state.replicas.iter().copied().filter(|id| !self.state.joining.contains(id)).collect();
+        let lifecycle = Lifecycle { leased_offset: None, ..self.state.lifecycle };
         *self = Self {
             phase: if servers_lost { Phase::FromSnapshot } else { Phase::Restored },
             ..Self::new(replicas, epoch)
         };
-        self.state.snapshots = snapshots;
+        (self.state.snapshots, self.state.lifecycle) = (snapshots, lifecycle);
+        if servers_lost {
+            self.forget_tiering();
+        }
+    }
+
+    /// The log may have lost records, so its offsets no longer mean what they mean to the lake.
+    fn forget_tiering(&mut self) {
+        (self.state.lifecycle.tiered_offset, self.state.lifecycle.retier) = (0, self.state.bucket_epoch + 1);
     }
 
     /// Whether servers may be told its state.
@@ -277,8 +286,12 @@ impl Bucket {
                 if self.state.leader.is_some() || !roster.is_staying(leader) {
                     bail!(IneligibleReplica, "the bucket has a leader, or server {leader} has gone");
                 }
-                let snapshots = std::mem::take(&mut self.state.snapshots);
+                if accept_loss {
+                    self.forget_tiering();
+                }
+                let (snapshots, lifecycle) = (std::mem::take(&mut self.state.snapshots), self.state.lifecycle);
                 *self = Self::new(replicas, self.state.leader_epoch);
+                self.state.lifecycle = lifecycle;
                 (self.state.isr, self.state.snapshots, self.state.accept_loss) = (vec![leader], snapshots, accept_loss);
                 self.crown(leader, roster);
             }

@@ -5,7 +5,10 @@ mod catalogue;
 mod command;
 mod election;
 pub mod health;
+mod lakes;
+mod leases;
 pub mod logs;
+mod partitions;
 mod placement;
 pub mod planner;
 mod routes;
@@ -17,5 +20,6 @@ pub mod wire;
 
 pub use command::{BucketCommand, Command, IsrProposal, Outcome, Registration};
 pub use election::Bucket;
+pub use lakes::{LakeMark, TieringReport};
 pub use routes::{Routes, TableRoutes};
-pub use state::{ClusterState, Reports, TableEntry};
+pub use state::{ClusterState, Database, Reports, TableEntry};

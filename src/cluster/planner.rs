@@ -13,8 +13,8 @@ pub type Plan = Vec<(BucketId, Epoch, BucketCommand)>;
 pub struct Situation<'a> {
     pub cluster: &'a ClusterState,
     pub reports: &'a Reports,
-    /// Whether the leader has confirmed the order to step down at this bucket epoch.
-    pub stepped_down: &'a dyn Fn(BucketId, Epoch) -> bool,
+    /// Whether the leader has confirmed the bucket's present order to step down.
+    pub stepped_down: &'a dyn Fn(BucketId) -> bool,
     /// Whether a failed replica has waited long enough for another try.
     pub may_retry: &'a dyn Fn(BucketId, NodeId) -> bool,
     pub leaders_return: bool,
@@ -75,7 +75,7 @@ impl Situation<'_> {
 
     fn advance_handover(&self, id: BucketId, bucket: &Bucket) -> Option<BucketCommand> {
         if bucket.state.step_down {
-            return (self.stepped_down)(id, bucket.state.bucket_epoch).then_some(BucketCommand::CompleteHandover);
+            return (self.stepped_down)(id).then_some(BucketCommand::CompleteHandover);
         }
         let hot = bucket.state.standby.is_none() || is_standby_ready(self.cluster, self.reports, id, bucket);
         (bucket.successor.is_some() && hot).then_some(BucketCommand::StepDown)

@@ -6,8 +6,13 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
-use crate::model::{BucketId, NodeId, PartitionId, Result, SessionId, Table, TableId, TablePath};
+use crate::model::{
+    BucketId, Expiry, HISTORICAL, NodeId, Original, PartitionId, Result, SessionId, Table, TableId, TablePath,
+};
 use crate::proto;
+
+/// Above every id that a coordinator gives out.
+const MADE_UP: PartitionId = 1 << 62;
 
 #[derive(Default)]
 pub struct Routes {
@@ -29,19 +34,56 @@ pub struct TableRoutes {
     pub partitions: BTreeMap<String, PartitionId>,
     pub partition_names: HashMap<PartitionId, String>,
     leaders: HashMap<BucketId, NodeId>,
+    pub expiry: Expiry,
+    retired_names: HashMap<PartitionId, String>,
 }
 
 impl TableRoutes {
-    /// An unpartitioned table has one partition, whose name is empty.
+    /// An unpartitioned table has one partition, whose name is empty. An expired partition has an
+    /// id too while the historical one stands in for it: the id that it had, so that its writers'
+    /// sequences carry on, or else one made from its period.
     pub fn partition_id(&self, name: &str) -> Option<PartitionId> {
-        if self.table.is_partitioned() { self.partitions.get(name).copied() } else { name.is_empty().then_some(0) }
+        if !self.table.is_partitioned() {
+            return name.is_empty().then_some(0);
+        }
+        self.partitions.get(name).copied().or_else(|| {
+            let rule = self.table.options.auto_partition.as_ref().filter(|_| self.is_historical(name))?;
+            self.expiry.retired.get(name).copied().or_else(|| Some(MADE_UP | rule.period(name).ok()?))
+        })
+    }
+
+    pub fn historical_id(&self) -> Option<PartitionId> {
+        self.partitions.get(HISTORICAL).copied().filter(|_| self.table.options.historical)
+    }
+
+    /// Whether the historical partition stands in for this one.
+    pub fn is_historical(&self, name: &str) -> bool {
+        self.historical_id().is_some()
+            && !self.partitions.contains_key(name)
+            && self.table.is_expired(&self.expiry, name)
+    }
+
+    /// The expired partition that goes by this id.
+    pub fn original(&self, id: PartitionId) -> Option<Original> {
+        self.historical_id()?;
+        let made_up = || Some(self.table.options.auto_partition.as_ref()?.name(id.checked_sub(MADE_UP)?));
+        let name = self.retired_names.get(&id).cloned().or_else(made_up)?;
+        (self.partition_id(&name) == Some(id)).then_some(Original { id, name })
+    }
+
+    /// The bucket that serves this one: itself, or else its part of the historical partition.
+    pub fn physical(&self, id: BucketId) -> BucketId {
+        BucketId { partition: self.original(id.partition).and(self.historical_id()).unwrap_or(id.partition), ..id }
+    }
+
+    pub fn leader(&self, id: BucketId) -> Option<NodeId> {
+        self.leaders.get(&id).or_else(|| self.leaders.get(&self.physical(id))).copied()
     }
 
     pub fn has_bucket(&self, id: BucketId) -> bool {
-        let has_partition = if self.table.is_partitioned() {
-            self.partition_names.contains_key(&id.partition)
-        } else {
-            id.partition == 0
+        let has_partition = match self.table.is_partitioned() {
+            true => self.partition_names.contains_key(&self.physical(id).partition),
+            false => id.partition == 0,
         };
         has_partition && id.bucket < self.table.descriptor.bucket_count
     }
@@ -72,6 +114,8 @@ impl Routes {
                 partitions: BTreeMap::new(),
                 partition_names: HashMap::new(),
                 leaders: HashMap::new(),
+                expiry: Expiry::default(),
+                retired_names: HashMap::new(),
             };
             Arc::make_mut(known.tables.entry(table.id).or_insert(Arc::new(empty))).table = table.clone();
         }
@@ -86,6 +130,12 @@ impl Routes {
             if let Some(routes) = known.tables.get_mut(&partition.table_id).map(Arc::make_mut) {
                 routes.partitions.insert(partition.name.clone(), partition.id);
                 routes.partition_names.insert(partition.id, partition.name);
+            }
+        }
+        for expiry in metadata.expiries {
+            if let Some(routes) = known.tables.get_mut(&expiry.table_id).map(Arc::make_mut) {
+                routes.expiry = expiry.into();
+                routes.retired_names = routes.expiry.retired.iter().map(|(name, id)| (*id, name.clone())).collect();
             }
         }
         for proto::BucketLeader { bucket, leader } in metadata.leaders {
@@ -115,6 +165,7 @@ impl Routes {
         for path in paths {
             let routes = known.tables.get(known.names.get(path)?)?;
             metadata.tables.push((&*routes.table).into());
+            metadata.expiries.push(super::wire::expiry(routes.table.id, &routes.expiry));
             metadata.partitions.extend(super::wire::partitions(routes.table.id, &routes.partitions));
             metadata.leaders.extend(routes.leaders.iter().map(|(id, leader)| super::wire::leader(*id, Some(*leader))));
         }
@@ -139,13 +190,21 @@ impl Routes {
     }
 
     pub fn leader(&self, id: BucketId) -> Option<NodeId> {
-        self.known.read().tables.get(&id.table)?.leaders.get(&id).copied()
+        self.known.read().tables.get(&id.table)?.leader(id)
     }
 
     pub fn address(&self, id: NodeId, as_peer: bool) -> Option<String> {
         let known = self.known.read();
         let server = known.servers.get(&id)?;
         Some(if as_peer && !server.peer_address.is_empty() { &server.peer_address } else { &server.address }.clone())
+    }
+
+    pub fn servers(&self) -> Vec<proto::Server> {
+        self.known.read().servers.values().cloned().collect()
+    }
+
+    pub fn tables(&self) -> Vec<Arc<TableRoutes>> {
+        self.known.read().tables.values().cloned().collect()
     }
 
     pub fn addresses(&self) -> Vec<String> {

@@ -82,6 +82,28 @@ impl ClusterState {
         Ok(())
     }
 
+    pub(super) fn remove_server(&mut self, id: NodeId) -> Result<()> {
+        if !self.servers.contains_key(&id) {
+            bail!(InvalidRequest, "there is no server {id}");
+        }
+        if self.buckets.iter().any(|(bucket_id, bucket)| hosted_by(id)(*bucket_id, bucket)) {
+            bail!(InvalidRequest, "server {id} still has replicas; run `tabletd drain {id}` first");
+        }
+        if self.session(id).is_some() {
+            bail!(InvalidRequest, "server {id} is running; stop it first");
+        }
+        self.servers.remove(&id);
+        Ok(())
+    }
+
+    /// The newest data format that every known server and each of these coordinators supports.
+    pub fn supported_format(&self, coordinators: impl Iterator<Item = NodeId>) -> u32 {
+        let coordinators =
+            coordinators.map(|id| self.coordinator_formats.get(&id).copied().unwrap_or(self.format_level));
+        let servers = self.servers.values().map(|server| server.registration.format_version);
+        coordinators.chain(servers).min().unwrap_or(self.format_level)
+    }
+
     /// Moves that a drain or a replica count still calls for start again by themselves.
     pub(super) fn rebalance(&mut self, on: bool) {
         if self.rebalancing && !on {

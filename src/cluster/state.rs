@@ -5,10 +5,12 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::election::Roster;
+use super::lakes::Lake;
+use super::leases::{Lease, Producer};
 use super::{Bucket, Command, Outcome, Registration};
 use crate::model::{
-    BucketId, Epoch, NodeId, PartitionId, ReplicaReport, Result, SessionId, SnapshotRef, Table, TableId, TablePath,
-    bail, error,
+    BucketId, Epoch, Expiry, NodeId, PartitionId, ReplicaReport, Result, SessionId, SnapshotRef, Table, TableId,
+    TablePath, bail, error,
 };
 use crate::runtime::FORMAT_VERSION;
 
@@ -28,7 +30,7 @@ pub struct ClusterState {
     pub(super) last_id: u64,
     /// Ids that a lost quorum may have given out after its last backup. Their data is left alone.
     pub(super) unknown_ids: Vec<Range<u64>>,
-    pub databases: BTreeSet<String>,
+    pub databases: BTreeMap<String, Database>,
     pub tables: BTreeMap<TableId, Arc<TableEntry>>,
     pub buckets: BTreeMap<BucketId, Arc<Bucket>>,
     pub servers: BTreeMap<NodeId, ServerEntry>,
@@ -36,12 +38,30 @@ pub struct ClusterState {
     pub garbage: BTreeSet<String>,
     pub rebalancing: bool,
     pub barred_voters: BTreeSet<String>,
+    /// Of each table that has ever had its lake on.
+    pub lakes: BTreeMap<TableId, Lake>,
+    /// The last auto-increment value handed out for each table.
+    pub(super) last_row_ids: BTreeMap<TableId, i64>,
+    pub leases: BTreeMap<String, Arc<Lease>>,
+    pub producers: BTreeMap<String, Arc<Producer>>,
+    /// The newest data format that each coordinator has said it supports.
+    pub coordinator_formats: BTreeMap<NodeId, u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TableEntry {
     pub table: Arc<Table>,
     pub partitions: BTreeMap<String, PartitionId>,
+    pub expiry: Expiry,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Database {
+    pub comment: String,
+    pub custom_properties: BTreeMap<String, String>,
+    pub created_ms: i64,
+    pub modified_ms: i64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -67,7 +87,7 @@ impl Reports {
 
 impl ClusterState {
     pub fn new(cluster_id: String) -> Self {
-        let databases = [TablePath::DEFAULT_DATABASE.into()].into();
+        let databases = [(TablePath::DEFAULT_DATABASE.into(), Database::default())].into();
         Self { cluster_id, format_level: FORMAT_VERSION, databases, ..Self::default() }
     }
 
@@ -88,12 +108,21 @@ impl ClusterState {
         for (id, bucket) in &mut self.buckets {
             Arc::make_mut(bucket).restore(base, servers_lost, snapshots.remove(id).unwrap_or_default());
         }
+        self.skip_row_ids_after_restore();
+        self.leases.clear();
+        self.lakes.values_mut().for_each(|lake| lake.tierer = None);
         self
     }
 
     /// A command that fails changes nothing but the version.
     pub fn apply(&mut self, command: Command) -> Result<Outcome> {
         self.version += 1;
+        let outcome = self.perform(command);
+        self.assign_tierers();
+        outcome
+    }
+
+    fn perform(&mut self, command: Command) -> Result<Outcome> {
         match command {
             Command::Activate => self.coordinator_epoch += 1,
             Command::Found(first) if self.cluster_id.is_empty() => *self = *first,
@@ -101,17 +130,45 @@ impl ClusterState {
             Command::Register(registration) => return self.register(registration).map(Outcome::Session),
             Command::EndSessions(sessions) => self.end_sessions(&sessions),
             Command::BeginShutdown { server, session } => self.begin_shutdown(server, session)?,
-            Command::CreateDatabase { name, if_not_exists } => self.create_database(name, if_not_exists)?,
-            Command::DropDatabase { name, if_exists, cascade } => self.drop_database(&name, if_exists, cascade)?,
-            Command::CreateTable { path, descriptor, if_not_exists } => {
-                self.create_table(path, descriptor, if_not_exists)?
+            Command::CreateDatabase { name, database, if_not_exists } => {
+                self.create_database(name, database, if_not_exists)?
             }
-            Command::AlterTable { path, options } => self.alter_table(&path, options)?,
+            Command::AlterDatabase { name, comment, properties, now_ms } => {
+                self.alter_database(&name, comment, properties, now_ms)?
+            }
+            Command::DropDatabase { name, if_exists, cascade } => self.drop_database(&name, if_exists, cascade)?,
+            Command::CreateTable { path, descriptor, if_not_exists, now_ms } => {
+                self.create_table(path, descriptor, if_not_exists, now_ms)?
+            }
+            Command::AlterTable { path, change, now_ms } => self.alter_table(&path, change, now_ms)?,
             Command::DropTable { path, if_exists } => self.drop_table(&path, if_exists)?,
             Command::CreatePartition { path, name, if_not_exists } => {
                 self.create_partition(&path, name, if_not_exists)?
             }
             Command::DropPartition { path, name, if_exists } => self.drop_partition(&path, &name, if_exists)?,
+            Command::AdvancePartitions { table, now_ms } => self.advance_partitions(table, now_ms)?,
+            Command::RetirePartition { path, name, now_ms } => self.retire_partition(&path, &name, now_ms)?,
+            Command::SealPartition { table, partition } => self.seal_partition(table, partition)?,
+            Command::FinishRetirement { table, partition, final_offsets } => {
+                self.finish_retirement(table, partition, &final_offsets)?
+            }
+            Command::NudgeTiering(path) => self.nudge_tiering(&path)?,
+            Command::ReportTiering(report) => self.report_tiering(report)?,
+            Command::ReserveIds { table, count } => return self.reserve_ids(table, count).map(Outcome::FirstId),
+            Command::LeaseSnapshots { lease, expires_ms, snapshots } => {
+                return self.lease_snapshots(lease, expires_ms, &snapshots).map(Outcome::Each);
+            }
+            Command::ReleaseSnapshots { lease, buckets } => self.release_snapshots(&lease, buckets),
+            Command::RegisterProducer { producer, expires_ms, offsets } => {
+                return self.register_producer(producer, Producer { expires_ms, offsets });
+            }
+            Command::DeleteProducer(producer) => drop(self.producers.remove(&producer)),
+            Command::ExpireLeases { now_ms } => self.expire_leases(now_ms),
+            Command::RemoveServer(server) => self.remove_server(server)?,
+            Command::RaiseFormatLevel(level) => self.format_level = self.format_level.max(level),
+            Command::NoteCoordinatorFormat { coordinator, format_version } => {
+                _ = self.coordinator_formats.insert(coordinator, format_version)
+            }
             Command::Collected(prefixes) => self.garbage.retain(|prefix| !prefixes.contains(prefix)),
             Command::AdjustIsr { leader, session, coordinator_epoch, proposals } => {
                 if coordinator_epoch > self.coordinator_epoch {
@@ -181,6 +238,10 @@ impl ClusterState {
     pub fn table(&self, path: &TablePath) -> Result<&Arc<TableEntry>> {
         let found = self.tables.values().find(|entry| entry.table.path == *path);
         found.ok_or_else(|| error!(TableNotExist, "table {path} does not exist"))
+    }
+
+    pub fn table_by_id(&self, id: TableId) -> Result<&Arc<TableEntry>> {
+        self.tables.get(&id).ok_or_else(|| error!(TableNotExist, "table {id} does not exist"))
     }
 
     pub fn buckets_of(&self, table: TableId) -> impl Iterator<Item = (&BucketId, &Arc<Bucket>)> {

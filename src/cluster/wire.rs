@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::ClusterState;
 use crate::model::text::quote;
 use crate::model::{
-    BucketId, BucketState, Error, ErrorCode, Field, NodeId, PartitionId, ReplicaReport, ReplicaStatus, Result, Schema,
-    SnapshotRef, Table, TableDescriptor, TableId, bail,
+    BucketId, BucketState, Error, ErrorCode, Expiry, Field, History, Lifecycle, NodeId, PartitionId, ReplicaReport,
+    ReplicaStatus, Result, Schema, SnapshotRef, Stage, Table, TableDescriptor, TableId, bail,
 };
 use crate::proto::{self, replica_report::Status};
 
@@ -44,13 +44,36 @@ impl From<Option<proto::BucketId>> for BucketId {
     }
 }
 
+impl From<Field> for proto::Column {
+    fn from(field: Field) -> Self {
+        Self { name: field.name, r#type: field.data_type.into(), comment: field.comment }
+    }
+}
+
+impl TryFrom<proto::Column> for Field {
+    type Error = Error;
+
+    fn try_from(proto::Column { name, r#type, comment }: proto::Column) -> Result<Self> {
+        let data_type = r#type.parse().map_err(|e: Error| e.context(format_args!("column {}", quote(&name))))?;
+        Ok(Self { name, data_type, comment })
+    }
+}
+
 impl From<&TableDescriptor> for proto::TableDescriptor {
     fn from(descriptor: &TableDescriptor) -> Self {
-        let TableDescriptor { schema, partition_key, bucket_key, bucket_count, options, comment } = descriptor.clone();
-        let column =
-            |field: Field| proto::Column { name: field.name, r#type: field.data_type.into(), comment: field.comment };
-        let columns = schema.columns.into_iter().map(column).collect();
-        Self { columns, primary_key: schema.primary_key, partition_key, bucket_key, bucket_count, options, comment }
+        let TableDescriptor { schema, partition_key, bucket_key, bucket_count, options, comment, custom_properties } =
+            descriptor.clone();
+        Self {
+            columns: schema.columns.into_iter().map(Into::into).collect(),
+            primary_key: schema.primary_key,
+            auto_increment: schema.auto_increment.unwrap_or_default(),
+            partition_key,
+            bucket_key,
+            bucket_count,
+            options,
+            comment,
+            custom_properties,
+        }
     }
 }
 
@@ -58,21 +81,31 @@ impl TryFrom<proto::TableDescriptor> for TableDescriptor {
     type Error = Error;
 
     fn try_from(descriptor: proto::TableDescriptor) -> Result<Self> {
-        let proto::TableDescriptor { columns, primary_key, partition_key, bucket_key, bucket_count, options, comment } =
-            descriptor;
-        let field = |proto::Column { name, r#type, comment }| match r#type.parse() {
-            Ok(data_type) => Ok(Field { name, data_type, comment }),
-            Err(error) => Err(Error::context(error, format_args!("column {}", quote(&name)))),
+        let proto::TableDescriptor {
+            partition_key, bucket_key, bucket_count, options, comment, custom_properties, ..
+        } = descriptor;
+        let schema = Schema {
+            columns: descriptor.columns.into_iter().map(Field::try_from).collect::<Result<_>>()?,
+            primary_key: descriptor.primary_key,
+            auto_increment: Some(descriptor.auto_increment).filter(|name| !name.is_empty()),
         };
-        let schema = Schema::new(columns.into_iter().map(field).collect::<Result<_>>()?, primary_key);
-        Ok(Self { schema, partition_key, bucket_key, bucket_count, options, comment })
+        Ok(Self { schema, partition_key, bucket_key, bucket_count, options, comment, custom_properties })
     }
 }
 
 impl From<&Table> for proto::Table {
     fn from(table: &Table) -> Self {
-        let definition = Some((&table.descriptor).into());
-        Self { id: table.id, name: table.path.to_string(), schema_id: table.schema_id.into(), definition }
+        let History { earlier_widths, created_ms, modified_ms } = table.history.clone();
+        let (name, definition) = (table.path.to_string(), Some((&table.descriptor).into()));
+        Self {
+            id: table.id,
+            name,
+            schema_id: table.schema_id.into(),
+            definition,
+            earlier_widths,
+            created_ms,
+            modified_ms,
+        }
     }
 }
 
@@ -85,7 +118,38 @@ impl TryFrom<proto::Table> for Table {
         };
         // Another coordinator may have left the defaults to us.
         let descriptor = TableDescriptor::try_from(table.definition.unwrap_or_default())?.with_defaults(1);
-        Self::new(table.id, table.name.parse()?, schema_id, descriptor)
+        let history = History {
+            earlier_widths: table.earlier_widths,
+            created_ms: table.created_ms,
+            modified_ms: table.modified_ms,
+        };
+        Self::new(table.id, table.name.parse()?, schema_id, descriptor)?.with_history(history)
+    }
+}
+
+pub fn expiry(table_id: TableId, expiry: &Expiry) -> proto::Expiry {
+    let Expiry { horizon, frozen, retired, lake_snapshot } = expiry.clone();
+    proto::Expiry { table_id, horizon, frozen: frozen.into_iter().collect(), retired, lake_snapshot }
+}
+
+impl From<proto::Expiry> for Expiry {
+    fn from(proto::Expiry { horizon, frozen, retired, lake_snapshot, .. }: proto::Expiry) -> Self {
+        Self { horizon, frozen: frozen.into_iter().collect(), retired, lake_snapshot }
+    }
+}
+
+impl From<Lifecycle> for proto::Lifecycle {
+    fn from(Lifecycle { historical, stage, tiered_offset, lake_snapshot, retier, leased_offset }: Lifecycle) -> Self {
+        Self { historical, stage: stage as i32, tiered_offset, lake_snapshot, retier, leased_offset }
+    }
+}
+
+impl From<proto::Lifecycle> for Lifecycle {
+    fn from(
+        proto::Lifecycle { historical, stage, tiered_offset, lake_snapshot, retier, leased_offset }: proto::Lifecycle,
+    ) -> Self {
+        let stage = [Stage::Open, Stage::Frozen].get(stage as usize).copied().unwrap_or(Stage::Sealed);
+        Self { historical, stage, tiered_offset, lake_snapshot, retier, leased_offset }
     }
 }
 
@@ -119,6 +183,7 @@ pub fn bucket_state(id: BucketId, state: &BucketState) -> proto::BucketState {
         step_down: state.step_down,
         accept_loss: state.accept_loss,
         snapshots: state.snapshots.into_iter().map(Into::into).collect(),
+        lifecycle: Some(state.lifecycle.into()),
     }
 }
 
@@ -152,6 +217,7 @@ impl TryFrom<proto::BucketState> for BucketState {
             step_down: state.step_down,
             accept_loss: state.accept_loss,
             snapshots: state.snapshots.into_iter().map(Into::into).collect(),
+            lifecycle: state.lifecycle.unwrap_or_default().into(),
         })
     }
 }
@@ -187,6 +253,19 @@ impl From<proto::ReplicaReport> for ReplicaReport {
     }
 }
 
+impl proto::TabletServerHealth {
+    /// As `status --json` and the status page have it.
+    pub fn to_json(&self) -> serde_json::Value {
+        serde_json::json!({
+            "id": self.server_id, "address": self.address, "rack": self.rack, "version": self.version, "live": self.live,
+            "green": self.green, "draining": self.draining, "standby_replicas": self.standby_replicas,
+            "ready_standby_replicas": self.ready_standby_replicas, "num_replicas": self.num_replicas,
+            "in_sync_replicas": self.in_sync_replicas, "num_leader_replicas": self.num_leader_replicas,
+            "active_leader_replicas": self.active_leader_replicas, "leaderless_replicas": self.leaderless_replicas,
+        })
+    }
+}
+
 pub fn leader(id: BucketId, leader: Option<NodeId>) -> proto::BucketLeader {
     proto::BucketLeader { bucket: id.into(), leader }
 }
@@ -206,6 +285,7 @@ impl ClusterState {
                 session_id: server.session?,
                 address: server.registration.address.clone(),
                 peer_address: server.registration.peer_address.clone(),
+                fluss_address: server.registration.fluss_address.clone(),
                 shutting_down: server.shutting_down,
             })
         });
@@ -228,6 +308,7 @@ impl ClusterState {
                 old.is_some_and(|old| old.partitions.get(&partition.name) == Some(&partition.id))
             };
             metadata.tables.push((&*entry.table).into());
+            metadata.expiries.push(expiry(*id, &entry.expiry));
             metadata.partitions.extend(partitions(*id, &entry.partitions).filter(|partition| !had(partition)));
             let gone = old.into_iter().flat_map(|old| partitions(*id, &old.partitions));
             update
@@ -254,7 +335,7 @@ mod tests {
     #[test]
     fn error_codes_have_the_protos_numbers() {
         let codes: Vec<_> = (1..).map_while(|number| proto::ErrorCode::try_from(number).ok()).collect();
-        assert_eq!(codes.len(), ErrorCode::UnsupportedVersion as usize);
+        assert_eq!(codes.len(), ErrorCode::PermissionDenied as usize);
         for code in codes {
             assert_eq!(format!("{:?}", ErrorCode::from_number(code as i32)), format!("{code:?}"));
         }

@@ -11,11 +11,18 @@ use crate::model::{Offset, Result};
 use crate::record::{ChangeBatch, Op};
 use crate::runtime::Permit;
 
+/// A key's newest change.
+pub(super) struct Newest {
+    /// `None` if deleted.
+    pub row: Option<Bytes>,
+    pub schema_id: u16,
+    batch_end: Offset,
+}
+
 #[derive(Default)]
 pub struct Pending {
     batches: VecDeque<(ChangeBatch, Option<Permit>)>,
-    /// Each key's newest row, `None` if deleted, and the end of the batch that wrote it.
-    rows: HashMap<Bytes, (Option<Bytes>, Offset)>,
+    rows: HashMap<Bytes, Newest>,
     /// How many batches `rows` covers. One that commits before the next write is never indexed.
     indexed: usize,
     size_bytes: usize,
@@ -36,7 +43,7 @@ impl Pending {
         self.size_bytes
     }
 
-    pub(super) fn rows(&mut self) -> Result<&HashMap<Bytes, (Option<Bytes>, Offset)>> {
+    pub(super) fn rows(&mut self) -> Result<&HashMap<Bytes, Newest>> {
         for (batch, _) in self.batches.range(self.indexed..) {
             for record in batch.records() {
                 let record = record?;
@@ -44,7 +51,10 @@ impl Pending {
                     let row = (record.op != Op::Delete).then(|| batch.bytes.slice_ref(record.row));
                     // `insert` would keep the old key, and with it the old batch's memory.
                     self.rows.remove(record.key);
-                    self.rows.insert(batch.bytes.slice_ref(record.key), (row, batch.header.end_offset()));
+                    self.rows.insert(
+                        batch.bytes.slice_ref(record.key),
+                        Newest { row, schema_id: batch.header.schema_id, batch_end: batch.header.end_offset() },
+                    );
                 }
             }
         }
@@ -52,13 +62,16 @@ impl Pending {
         Ok(&self.rows)
     }
 
-    /// Moves the batches below `committed` into the tablet. On failure they stay pending.
-    pub fn apply(&mut self, tablet: &mut Tablet, committed: Offset) -> Result<()> {
+    /// Moves the batches below `committed` into the tablet, if the table has one, and gives the end
+    /// of the last. On failure they stay pending.
+    pub fn apply(&mut self, tablet: Option<&mut Tablet>, committed: Offset) -> Result<Option<Offset>> {
         let count = self.batches.partition_point(|(batch, _)| batch.header.end_offset() <= committed);
-        if count == 0 {
-            return Ok(());
+        let Some(end) = count.checked_sub(1).map(|last| self.batches[last].0.header.end_offset()) else {
+            return Ok(None);
+        };
+        if let Some(tablet) = tablet {
+            tablet.apply(self.batches.range(..count).map(|(batch, _)| batch), false)?;
         }
-        tablet.apply(self.batches.range(..count).map(|(batch, _)| batch), false)?;
         if self.indexed <= count {
             (self.rows, self.indexed) = (HashMap::default(), 0);
         }
@@ -67,12 +80,12 @@ impl Pending {
             if self.indexed > 0 {
                 self.indexed -= 1;
                 for record in batch.records().flatten() {
-                    if self.rows.get(record.key).is_some_and(|(_, end)| *end <= committed) {
+                    if self.rows.get(record.key).is_some_and(|newest| newest.batch_end <= committed) {
                         self.rows.remove(record.key);
                     }
                 }
             }
         }
-        Ok(())
+        Ok(Some(end))
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Applied;
 use crate::log::LogSummary;
-use crate::model::{BucketId, ErrorCode, IoContext, Result, SnapshotRef, bail, error};
+use crate::model::{BucketId, ErrorCode, IoContext, Offset, Result, SnapshotRef, bail, error};
 use crate::remote::{self, Fingerprint, Remote};
 use crate::runtime::{FORMAT_VERSION, files};
 
@@ -72,6 +72,17 @@ async fn read_manifest(remote: &Remote, directory: &str) -> Result<Manifest> {
         bail!(Damaged, "{path} names a file outside the tablet");
     }
     Ok(manifest)
+}
+
+/// A snapshot's offset, and each file's path and name, for a reader who knows only its id.
+pub async fn files(remote: &Remote, bucket: BucketId, id: u64) -> Result<(Offset, Vec<(String, String)>)> {
+    let start = format!("{}{id:020}-", remote::bucket_prefix(bucket));
+    let directories = remote.list(&remote::bucket_prefix(bucket)).await?;
+    let Some(directory) = directories.iter().rfind(|directory| directory.starts_with(&start)) else {
+        bail!(Damaged, "bucket {bucket} has no snapshot {id}");
+    };
+    let manifest = read_manifest(remote, directory).await?;
+    Ok((manifest.applied.offset, manifest.files.into_iter().map(|file| (file.path, file.name)).collect()))
 }
 
 /// Uploads what `base` does not hold already. Returns the finished snapshot, and the base's id if

@@ -14,7 +14,7 @@ use rocksdb::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::Engine;
+use super::{Engine, historical};
 use crate::model::{Epoch, Error, ErrorCode, Offset, Result, bail};
 use crate::record::{ChangeBatch, Cursor, Op};
 
@@ -28,7 +28,7 @@ pub struct Applied {
     pub offset: Offset,
     /// Of the batch that ends at `offset`.
     pub epoch: Epoch,
-    /// Meaningless for a `WAL` changelog, whose writes do not know if their key is new.
+    /// Meaningless in the historical partition, and for a `WAL` changelog, whose writes are blind.
     pub rows: u64,
 }
 
@@ -59,7 +59,17 @@ impl Tablet {
     pub fn open(engine: &Engine, dir: &Path) -> Result<Self> {
         let (rows, meta, _bloom) = engine.options();
         let families = [ColumnFamilyDescriptor::new(ROWS, rows), ColumnFamilyDescriptor::new(META, meta.clone())];
-        let db = DB::open_cf_descriptors(&meta, dir, families)?;
+        Self::over(DB::open_cf_descriptors(&meta, dir, families)?, _bloom)
+    }
+
+    /// For a checkpoint.
+    pub fn open_read_only(engine: &Engine, dir: &Path) -> Result<Self> {
+        let (_, options, _) = engine.options();
+        let families = [ROWS, META].map(|name| ColumnFamilyDescriptor::new(name, options.clone()));
+        Self::over(DB::open_cf_descriptors_read_only(&options, dir, families, false)?, None)
+    }
+
+    fn over(db: DB, _bloom: Option<Arc<()>>) -> Result<Self> {
         let applied = read_applied(&db, &ReadOptions::default())?;
         let reader = TabletReader(Arc::new(Instance { db, closing: AtomicBool::new(false), _bloom }));
         Ok(Self { reader, applied, unflushed_bytes: 0 })
@@ -80,35 +90,51 @@ impl Tablet {
         let (mut write, mut applied, mut value) = (WriteBatch::default(), self.applied, Vec::new());
         for batch in batches {
             assert_eq!(batch.header.base_offset, applied.offset, "batches must be applied in order");
-            for record in batch.records() {
+            let tagged = batch.original_partition().is_some();
+            for (offset, record) in (batch.header.base_offset..).zip(batch.records()) {
                 let record = record?;
+                value.clear();
                 match record.op {
-                    Op::UpdateBefore => {}
-                    Op::Delete => {
-                        write.delete(record.key);
-                        applied.rows = applied.rows.saturating_sub(1);
-                    }
+                    Op::UpdateBefore | Op::Append => continue,
+                    Op::Delete => applied.rows = applied.rows.saturating_sub(1),
                     Op::Insert | Op::UpdateAfter => {
-                        value.clear();
                         value.extend(batch.header.schema_id.to_le_bytes());
                         value.extend_from_slice(record.row);
-                        write.put(record.key, &value);
                         applied.rows += u64::from(record.op == Op::Insert);
                     }
                 }
+                if tagged {
+                    value.extend(offset.to_le_bytes());
+                }
+                if value.is_empty() { write.delete(record.key) } else { write.put(record.key, &value) }
             }
             (applied.offset, applied.epoch) = (batch.header.end_offset(), batch.header.leader_epoch);
         }
         let position = [applied.offset, applied.epoch, applied.rows].map(u64::to_le_bytes);
         write.put_cf(family(db, META), APPLIED_KEY, position.as_flattened());
-        let mut options = WriteOptions::default();
-        options.disable_wal(true);
-        options.set_no_slowdown(!may_wait);
+
         let size_bytes = write.size_in_bytes();
-        db.write_opt(write, &options)?;
+        db.write_opt(write, &write_options(may_wait))?;
         self.applied = applied;
         self.unflushed_bytes += size_bytes;
         Ok(())
+    }
+
+    /// Has an empty historical tablet go on from a place in the log up to which the lake has everything.
+    pub fn skip_to(&mut self, offset: Offset, epoch: Epoch) {
+        self.applied = Applied { offset, epoch, rows: 0 };
+    }
+
+    /// Removes those of these historical keys whose last change is below `tiered`.
+    pub fn remove_tiered(&mut self, keys: &[Bytes], tiered: Offset) -> Result<()> {
+        let mut write = WriteBatch::default();
+        for (key, tagged) in keys.iter().zip(self.reader.get(keys.iter().map(|key| &key[..]))?) {
+            if tagged.is_some_and(|tagged| historical::offset(&tagged) < tiered) {
+                write.delete(key);
+            }
+        }
+        self.unflushed_bytes += write.size_in_bytes();
+        Ok(self.reader.0.db.write_opt(write, &write_options(false))?)
     }
 
     /// At least what the memtables hold.
@@ -152,8 +178,8 @@ impl TabletReader {
         db.batched_multi_get_cf(family(db, ROWS), keys, false).into_iter().map(|value| Ok(value?)).collect()
     }
 
-    /// The rows whose keys start with `prefix` and come after `after`.
-    pub fn page(&self, prefix: &[u8], after: &[u8], max_rows: usize, max_bytes: usize) -> Result<Page> {
+    /// Visits the entries whose keys start with `prefix` and come after `after`, for as long as `visit` says.
+    fn walk(&self, prefix: &[u8], after: &[u8], mut visit: impl FnMut(&[u8], &[u8]) -> bool) -> Result<()> {
         let mut options = ReadOptions::default();
         options.fill_cache(!prefix.is_empty());
         let mut rows = self.0.db.raw_iterator_opt(options);
@@ -161,18 +187,53 @@ impl TabletReader {
         if rows.key() == Some(after) {
             rows.next();
         }
+        while rows.item().is_some_and(|(key, value)| key.starts_with(prefix) && visit(key, value)) {
+            rows.next();
+        }
+        Ok(rows.status()?)
+    }
+
+    /// The rows whose keys start with `prefix` and come after `after`.
+    pub fn page(&self, prefix: &[u8], after: &[u8], max_rows: usize, max_bytes: usize) -> Result<Page> {
         let (mut page, mut size_bytes) = (Page { values: Vec::new(), resume_after: Bytes::new() }, 0);
-        while let Some((key, value)) = rows.item().filter(|(key, _)| key.starts_with(prefix)) {
+        self.walk(prefix, after, |key, value| {
             page.values.push(Bytes::copy_from_slice(value));
             size_bytes += value.len() + 32;
             if page.values.len() >= max_rows || size_bytes >= max_bytes {
                 page.resume_after = Bytes::copy_from_slice(key);
-                break;
             }
-            rows.next();
-        }
-        rows.status()?;
+            page.resume_after.is_empty()
+        })?;
         Ok(page)
+    }
+
+    /// Like [`Self::page`], with the keys. It is empty only at the end.
+    pub fn entries(&self, prefix: &[u8], after: &[u8], max_bytes: usize) -> Result<Vec<(Bytes, Bytes)>> {
+        let (mut entries, mut size_bytes) = (Vec::new(), 0);
+        self.walk(prefix, after, |key, value| {
+            entries.push((Bytes::copy_from_slice(key), Bytes::copy_from_slice(value)));
+            size_bytes += key.len() + value.len() + 64;
+            size_bytes < max_bytes
+        })?;
+        Ok(entries)
+    }
+
+    /// The original partitions that have historical entries here.
+    pub fn original_partitions(&self) -> Result<Vec<String>> {
+        let (mut names, mut next) = (Vec::new(), Vec::new());
+        while let Some((key, _)) = self.entries(&[], &next, 0)?.pop() {
+            let Some((name, _)) = historical::split_key(&key) else { bail!(Damaged, "a historical key is malformed") };
+            historical::key(name, &[], &mut next);
+            // Names are ASCII, so this is above each of the partition's keys and below the next one's.
+            next.last_mut().into_iter().for_each(|last| *last += 1);
+            names.push(name.to_owned());
+        }
+        Ok(names)
+    }
+
+    /// Gives back the space of removed entries. It blocks.
+    pub fn compact(&self) {
+        self.0.db.compact_range::<&[u8], &[u8]>(None, None);
     }
 
     pub fn count_by_scanning(&self) -> Result<u64> {
@@ -194,10 +255,15 @@ impl TabletReader {
     /// Links a consistent copy into `dir` while writes go on, and says where that copy stands.
     pub fn checkpoint(&self, engine: &Engine, dir: &Path) -> Result<Applied> {
         Checkpoint::new(&self.0.db)?.create_checkpoint(dir)?;
-        let (_, options, _) = engine.options();
-        let families = [ROWS, META].map(|name| ColumnFamilyDescriptor::new(name, options.clone()));
-        read_applied(&DB::open_cf_descriptors_read_only(&options, dir, families, false)?, &ReadOptions::default())
+        Ok(Tablet::open_read_only(engine, dir)?.applied)
     }
+}
+
+fn write_options(may_wait: bool) -> WriteOptions {
+    let mut options = WriteOptions::default();
+    options.disable_wal(true);
+    options.set_no_slowdown(!may_wait);
+    options
 }
 
 fn family<'a>(db: &'a DB, name: &str) -> &'a ColumnFamily {

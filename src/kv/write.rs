@@ -3,65 +3,132 @@
 
 use bytes::Bytes;
 
+use super::historical;
 use crate::model::text::quote;
-use crate::model::{DeleteBehavior, MergeEngine, Result, Table, bail, limits};
-use crate::record::{Cells, KeyEncoder, KvBatch, KvRecord};
+use crate::model::{DeleteBehavior, Field, MergeEngine, Original, Result, Table, Value, bail, limits};
+use crate::record::{
+    Cells, KeyEncoder, KvBatch, KvBatchBuilder, KvRecord, decode_cell, decode_key, encode_row, widen_row,
+};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum WriteMode {
+    #[default]
+    Merge,
+    /// Bypasses the merge engine and the delete behaviour, to put back an earlier state.
+    Overwrite,
+    /// Leaves a row that exists as it is.
+    IfAbsent,
+}
+
+/// Checks untrusted rows, and that they belong where they were sent.
+pub(super) struct RowChecker<'a> {
+    table: &'a Table,
+    columns: &'a [Field],
+    required: Vec<usize>,
+    partition: &'a str,
+    bucket: u32,
+    cells: Cells,
+    keys: KeyEncoder,
+    /// The partition cells of the last row, so that a name is seldom spelled.
+    accepted: Vec<Vec<u8>>,
+}
+
+impl<'a> RowChecker<'a> {
+    pub fn new(table: &'a Table, schema_id: u16, partition: &'a str, bucket: u32) -> Result<Self> {
+        let columns = table.columns_at(schema_id)?;
+        let required =
+            (0..columns.len()).filter(|c| !columns[*c].data_type.nullable && Some(*c) != table.auto_increment);
+        let (cells, keys, accepted) = Default::default();
+        Ok(Self { table, columns, required: required.collect(), partition, bucket, cells, keys, accepted })
+    }
+
+    /// Gives the row's key.
+    pub fn check(&mut self, row: &[u8]) -> Result<&[u8]> {
+        let Self { table, columns, cells, bucket, .. } = self;
+        cells.check(columns, row)?;
+        if let Some(column) = self.required.iter().find(|column| cells.get(row, **column).is_none()) {
+            bail!(InvalidRecord, "column {} cannot be null", quote(&columns[*column].name));
+        }
+        let spelled = || table.partition_key.iter().map(|column| cells.get(row, *column).unwrap_or_default());
+        if !spelled().eq(self.accepted.iter().map(Vec::as_slice)) {
+            let own = table.partition_of(row, cells)?;
+            if own != self.partition {
+                bail!(InvalidPartition, "a row of partition {} was sent to {}", quote(&own), quote(self.partition));
+            }
+            self.accepted = spelled().map(<[u8]>::to_vec).collect();
+        }
+        if table.bucket_key.is_empty() {
+            return Ok(&[]);
+        }
+        match self.keys.key(table, row, cells)? {
+            (_, own) if own != *bucket => bail!(InvalidRecord, "the row belongs in bucket {own}, not {bucket}"),
+            (key, _) => Ok(key),
+        }
+    }
+}
 
 pub struct CheckedWrite {
     pub batch: KvBatch,
     /// Empty, one entry for the whole batch, or one for each record. Each is sorted, and is empty
     /// for a full write.
     targets: Vec<Vec<u32>>,
+    pub(super) mode: WriteMode,
+    pub original: Option<Original>,
 }
 
 impl CheckedWrite {
-    pub fn new(table: &Table, bucket: u32, records: Bytes, targets: Vec<Vec<u32>>) -> Result<Self> {
+    pub fn new(
+        table: &Table,
+        partition: &str,
+        bucket: u32,
+        records: Bytes,
+        targets: Vec<Vec<u32>>,
+        mode: WriteMode,
+    ) -> Result<Self> {
         let batch = KvBatch::parse(records)?;
-        table.check_schema_id(batch.schema_id)?;
+        let mut checker = RowChecker::new(table, batch.schema_id, partition, bucket)?;
         if targets.len() > 1 && targets.len() != batch.count {
             bail!(InvalidTargetColumns, "there are {} column lists for {} records", targets.len(), batch.count);
         }
         let targets = targets.into_iter().map(|columns| table.check_targets(columns)).collect::<Result<_>>()?;
-        let write = Self { batch, targets };
-        let required: Vec<_> = (0..table.columns().len()).filter(|c| !table.columns()[*c].data_type.nullable).collect();
-        let (mut cells, mut keys) = (Cells::default(), KeyEncoder::default());
-        let mut check = |KvRecord { key, row }: KvRecord| {
+        let write = Self { batch, targets, mode, original: None };
+        let mut check = |index, KvRecord { key, row }: KvRecord| {
             if key.is_empty() || key.len() > limits::KEY_BYTES {
                 bail!(InvalidRecord, "the key takes {} bytes; 1 byte to 64 KiB is allowed", key.len());
             }
-            let Some(row) = row else { return table.check_delete() };
-            cells.check(table.columns(), row)?;
-            if let Some(column) = required.iter().find(|column| cells.get(row, **column).is_none()) {
-                bail!(InvalidRecord, "column {} cannot be null", quote(&table.columns()[*column].name));
+            let Some(row) = row else { return if mode == WriteMode::Merge { table.check_delete() } else { Ok(()) } };
+            if checker.check(row)? != key {
+                bail!(InvalidRecord, "the key is not that of the row");
             }
-            match keys.key(table, row, &cells)? {
-                (own_key, _) if own_key != key => bail!(InvalidRecord, "the key is not that of the row"),
-                (_, own_bucket) if own_bucket != bucket => {
-                    bail!(InvalidRecord, "the row belongs in bucket {own_bucket}, not {bucket}")
-                }
+            match table.auto_increment.filter(|_| mode == WriteMode::Merge && write.targets(index).is_none()) {
+                Some(column) if checker.cells.get(row, column).is_some() => table.refuse_auto_increment(column),
                 _ => Ok(()),
             }
         };
         for (index, record) in write.batch.records().enumerate() {
-            check(record).map_err(|e| e.context(format_args!("record {}", index + 1)))?;
+            check(index, record).map_err(|e| e.context(format_args!("record {}", index + 1)))?;
         }
         Ok(write)
     }
 
-    /// Refuses rows that belong to another partition than the one they were sent to.
-    pub fn check_partition(&self, table: &Table, partition: &str) -> Result<()> {
-        let (mut cells, mut accepted) = (Cells::default(), Vec::new());
-        for row in self.batch.records().filter_map(|record| record.row) {
-            cells.locate(table.columns(), row)?;
-            let spelled = || table.partition_key.iter().map(|column| cells.get(row, *column));
-            if !spelled().eq(accepted.iter().copied()) {
-                let values = crate::record::decode_row(table.columns(), row)?;
-                let own = table.partition_name(|column| &values[column])?;
-                if own != partition {
-                    bail!(InvalidPartition, "a row of partition {} was sent to {}", quote(&own), quote(partition));
-                }
-                accepted = spelled().collect();
-            }
+    /// Makes it a write to the historical partition.
+    pub fn for_original(self, original: Original) -> Self {
+        let mut key = Vec::new();
+        let batch = self.batch.rewritten(self.batch.schema_id, |record, out| {
+            historical::key(&original.name, record.key, &mut key);
+            out.push(KvRecord { key: &key, ..record });
+        });
+        Self { batch, original: Some(original), ..self }
+    }
+
+    /// Brings the rows of a writer with an older schema to the table's present one.
+    pub fn widen(&mut self, table: &Table) -> Result<()> {
+        if self.batch.schema_id != table.schema_id {
+            let (width, mut wide) = (table.columns_at(self.batch.schema_id)?.len(), Vec::new());
+            self.batch = self.batch.rewritten(table.schema_id, |KvRecord { key, row }, out| {
+                row.inspect(|row| widen_row(row, width, table.columns().len(), &mut wide));
+                out.push(KvRecord { key, row: row.map(|_| &wide[..]) });
+            });
         }
         Ok(())
     }
@@ -72,24 +139,63 @@ impl CheckedWrite {
     }
 }
 
+/// A batch of rows that have nothing but these stored keys and their partition's values.
+pub fn key_only_batch(table: &Table, partition: Option<&String>, keys: &[&Bytes]) -> Result<Bytes> {
+    let partition_values = partition.map(|name| table.partition_values(name)).transpose()?.unwrap_or_default();
+    let (mut batch, mut row, mut cells) = (KvBatchBuilder::default(), Vec::new(), Cells::default());
+    for key in keys {
+        let key_values = decode_key(table, key)?;
+        let known =
+            || table.stored_key.iter().zip(&key_values).chain(table.partition_key.iter().zip(&partition_values));
+        encode_row(
+            table.columns(),
+            |column| known().find(|(own, _)| **own == column).map(|(_, value)| value),
+            &mut row,
+            &mut cells,
+        )?;
+        batch.push(KvRecord { key, row: Some(&row) });
+    }
+    Ok(batch.finish(table.schema_id, None))
+}
+
 impl Table {
+    fn partition_of(&self, row: &[u8], cells: &Cells) -> Result<String> {
+        let mut values = vec![Value::Null; self.columns().len()];
+        for &column in &self.partition_key {
+            if let Some(cell) = cells.get(row, column) {
+                values[column] = decode_cell(&self.columns()[column].data_type, cell)?;
+            }
+        }
+        self.partition_name(|column| &values[column])
+    }
+
+    pub fn refuse_auto_increment<T>(&self, column: usize) -> Result<T> {
+        let name = quote(&self.columns()[column].name);
+        bail!(InvalidTargetColumns, "column {name} is filled in by the server, so a write must leave it out")
+    }
+
     pub fn check_delete(&self) -> Result<()> {
+        self.check_keyed()?;
         if self.options.delete_behavior == DeleteBehavior::Disable {
             bail!(DeletionDisabled, "table {} has table.delete.behavior=DISABLE", self.path);
         }
         Ok(())
     }
 
-    /// Sorts the columns of a partial update. Naming every column is a full write, which is empty.
+    /// Sorts the columns of a partial update. Naming every writable column is a full write, which is empty.
     pub fn check_targets(&self, mut columns: Vec<u32>) -> Result<Vec<u32>> {
         columns.sort_unstable();
         columns.dedup();
         if let Some(column) = columns.last().filter(|column| **column as usize >= self.columns().len()) {
             bail!(InvalidTargetColumns, "there is no column at position {column}");
         }
-        if columns.is_empty() || columns.len() == self.columns().len() {
+        if let Some(column) = self.auto_increment.filter(|column| columns.contains(&(*column as u32))) {
+            return self.refuse_auto_increment(column);
+        }
+        if columns.is_empty() || columns.len() + self.auto_increment.iter().len() == self.columns().len() {
             return Ok(Vec::new());
         }
+        self.check_keyed()?;
         if matches!(self.options.merge_engine, MergeEngine::FirstRow | MergeEngine::Versioned { .. }) {
             bail!(InvalidTargetColumns, "the first_row and versioned merge engines do not allow partial updates");
         }
@@ -98,7 +204,7 @@ impl Table {
             if in_key && columns.binary_search(&(position as u32)).is_err() {
                 bail!(InvalidTargetColumns, "a partial update must include the key column {}", quote(&column.name));
             }
-            if !in_key && !column.data_type.nullable {
+            if !in_key && !column.data_type.nullable && Some(position) != self.auto_increment {
                 bail!(InvalidTargetColumns, "partial updates need column {} to be nullable", quote(&column.name));
             }
         }

@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 pub use epochs::{EpochEnd, EpochHistory};
 use index::{Extent, Index, Seek};
-pub use reader::LogRead;
+pub use reader::{LogRead, inspect};
 pub use summary::LogSummary;
 pub use writers::Writers;
 
@@ -57,6 +57,11 @@ pub struct Outline {
 }
 
 impl Outline {
+    /// The epoch of the batch that ends at `offset`.
+    pub fn epoch_at(&self, offset: Offset) -> Epoch {
+        self.epochs.ending_at(offset).unwrap_or(0)
+    }
+
     /// Whether this log goes on from a batch of `epoch` that ended at `offset`.
     pub fn continues(&self, offset: Offset, epoch: Epoch) -> bool {
         (self.start..=self.end).contains(&offset) && self.epochs.ending_at(offset).is_none_or(|own| own == epoch)

@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -12,6 +12,7 @@ use bytes::Bytes;
 use super::index::{Index, Seek};
 use crate::model::{IoContext, Offset, Result, bail};
 use crate::record::{BatchHeader, ChangeBatch};
+use crate::runtime::files;
 
 const CHUNK_BYTES: usize = 256 << 10;
 
@@ -55,6 +56,39 @@ impl<'a> Batches<'a> {
         }
         Ok(())
     }
+}
+
+/// Visits each batch of a segment file, or of all those under a directory, and changes nothing.
+pub fn inspect(path: &Path, visit: &mut impl FnMut(&Path, ChangeBatch) -> Result<()>) -> Result<()> {
+    let mut segments = Vec::new();
+    find_segments(path, &mut segments)?;
+    if segments.is_empty() {
+        bail!(InvalidRequest, "{} is not a .segment file, and has none under it", path.display());
+    }
+    for path in segments {
+        let file = File::open(&path).at(&path)?;
+        let mut batches = Batches::new(&file, 0, file.metadata().at(&path)?.len());
+        while let Some(batch) = batches.next().map_err(|e| e.context(path.display()))? {
+            visit(&path, batch)?;
+        }
+    }
+    Ok(())
+}
+
+fn find_segments(path: &Path, found: &mut Vec<PathBuf>) -> Result<()> {
+    if std::fs::metadata(path).at(path)?.is_dir() {
+        let mut names = files::list(path)?;
+        names.sort();
+        // A running server's other files come and go.
+        let wanted = |path: &PathBuf| path.is_dir() || path.extension().is_some_and(|extension| extension == "segment");
+        return names
+            .iter()
+            .map(|name| path.join(name))
+            .filter(wanted)
+            .try_for_each(|path| find_segments(&path, found));
+    }
+    found.extend(path.extension().is_some_and(|extension| extension == "segment").then(|| path.into()));
+    Ok(())
 }
 
 /// A planned read of one segment.

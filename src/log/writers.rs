@@ -44,7 +44,7 @@ impl Writers {
     }
 
     pub(super) fn record(&mut self, header: &BatchHeader) {
-        let Some(WriterSequence { id, sequence }) = header.writer else { return };
+        let Some(WriterSequence { id, sequence }) = header.scoped_writer() else { return };
         let writer = self.0.entry(id).or_default();
         // The leader had forgotten this writer, which then started over.
         if writer.batches.back().is_some_and(|(last, ..)| sequence <= *last && *last != i32::MAX) {
@@ -55,6 +55,13 @@ impl Writers {
         }
         writer.batches.push_back((sequence, header.base_offset, header.end_offset()));
         writer.last_time_ms = header.time_ms;
+    }
+
+    /// The batches that are remembered, each writer's in order.
+    pub fn remembered(&self) -> impl Iterator<Item = WriterSequence> {
+        self.0
+            .iter()
+            .flat_map(|(&id, writer)| writer.batches.iter().map(move |&(sequence, ..)| WriterSequence { id, sequence }))
     }
 
     pub(super) fn expire(&mut self, idle_since_ms: i64) {

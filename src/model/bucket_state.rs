@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Epoch, NodeId, Offset, SessionId};
+use super::{Epoch, NodeId, Offset, SessionId, Table};
 
 /// What the coordinator has decided about one bucket.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +28,7 @@ pub struct BucketState {
     pub accept_loss: bool,
     /// Oldest first.
     pub snapshots: Vec<SnapshotRef>,
+    pub lifecycle: Lifecycle,
 }
 
 impl BucketState {
@@ -35,10 +36,44 @@ impl BucketState {
         self.isr.len() < self.min_in_sync as usize
     }
 
+    /// Below this offset, no recovery, lake or leaseholder needs the log.
+    pub fn log_needed_from(&self, table: &Table) -> Offset {
+        let Lifecycle { historical, stage, tiered_offset, leased_offset, .. } = self.lifecycle;
+        let snapshot =
+            (!table.is_log() && !historical).then(|| self.snapshots.last().map_or(0, |snapshot| snapshot.offset));
+        let lake = (table.options.lake || historical || stage != Stage::Open).then_some(tiered_offset);
+        [snapshot, lake, leased_offset].into_iter().flatten().min().unwrap_or(Offset::MAX)
+    }
+
     /// Whether `server` is trusted to hold every committed record.
     pub fn counts_on(&self, server: NodeId) -> bool {
         self.isr.contains(&server) || self.eligible.contains(&server)
     }
+}
+
+/// What a bucket must keep for the lake and for readers of snapshots, and how far it has retired.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lifecycle {
+    pub historical: bool,
+    pub stage: Stage,
+    /// The lake holds every change below this offset, as of `lake_snapshot`.
+    pub tiered_offset: Offset,
+    pub lake_snapshot: u64,
+    /// Not zero if the log has lost records, which voids the offset that the lake has for it.
+    pub retier: Epoch,
+    /// A reader of a leased snapshot needs the log from here.
+    pub leased_offset: Option<Offset>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    #[default]
+    Open,
+    /// It takes no new writes, but still answers repeated ones.
+    Frozen,
+    /// It serves no rows either, since the historical partition is about to.
+    Sealed,
 }
 
 /// A KV snapshot in remote storage.

@@ -74,6 +74,14 @@ error_codes! {
     DuplicateVoter = 40,
     VoterNotFound = 41,
     UnsupportedVersion = 42,
+    /// The request needs a key, and this is a log table.
+    NoPrimaryKey = 43,
+    InvalidAlter = 44,
+    /// Nothing was written. Back off and resend.
+    HistoricalPartitionThrottled = 45,
+    /// The login is missing or wrong.
+    Unauthenticated = 46,
+    PermissionDenied = 47,
 }
 
 impl ErrorCode {
@@ -88,6 +96,7 @@ impl ErrorCode {
                 | NotEnoughReplicasAfterAppend
                 | RequestTimedOut
                 | Overloaded
+                | HistoricalPartitionThrottled
                 | DiskFull
                 | Storage
                 | Damaged

@@ -1,5 +1,7 @@
 //! The vocabulary of the product: ids, types, values, schemas, tables and errors.
 
+mod alter;
+mod auto_partition;
 mod bucket_state;
 mod data_type;
 mod errors;
@@ -13,14 +15,16 @@ pub mod text;
 mod type_syntax;
 mod value;
 
-pub use bucket_state::{BucketState, ReplicaReport, ReplicaStatus, SnapshotRef};
+pub use alter::{Edits, TableChange};
+pub use auto_partition::{AutoPartition, Expiry, HISTORICAL, Original};
+pub use bucket_state::{BucketState, Lifecycle, ReplicaReport, ReplicaStatus, SnapshotRef, Stage};
 pub use data_type::{DataType, Field, TypeKind};
 pub use errors::{Error, ErrorCode, Result};
 pub(crate) use errors::{IoContext, bail, error};
 pub use ids::{BucketId, Epoch, NodeId, Offset, PartitionId, SessionId, TableId, TablePath};
-pub use options::{Aggregate, DeleteBehavior, MergeEngine, TableOptions, nearest};
+pub use options::{Aggregate, ArrowCompression, DeleteBehavior, MergeEngine, TableOptions, nearest};
 pub use schema::{Schema, position};
-pub use table::{Table, TableDescriptor};
+pub use table::{History, Table, TableDescriptor};
 pub use value::Value;
 
 /// The stated limits. A request past one is refused before it changes anything.
@@ -33,4 +37,6 @@ pub mod limits {
     pub const NAME_CHARS: usize = 200;
     pub const BUCKETS_PER_PARTITION: u32 = 4096;
     pub const BUCKETS_PER_TABLE: usize = 32_768;
+    /// Of the comments, options and custom properties of one table or database.
+    pub const PROPERTY_BYTES: usize = 1 << 20;
 }

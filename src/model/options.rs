@@ -1,10 +1,11 @@
 //! Table options, under Fluss's names. What is not implemented is refused by name.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::text::quote;
-use super::{DataType, Error, Result, Schema, TypeKind, bail, error};
+use super::{AutoPartition, DataType, Error, Result, Schema, TableDescriptor, TypeKind, bail, error};
 
 const MERGE_ENGINE: &str = "table.merge-engine";
 const VERSION_COLUMN: &str = "table.merge-engine.versioned.ver-column";
@@ -14,15 +15,23 @@ const LOG_TTL: &str = "table.log.ttl";
 const LAKE_FORMAT: &str = "table.datalake.format";
 const KEY_FORMAT: &str = "table.kv.format-version";
 
+const KV_FORMAT: &str = "table.kv.format";
+const FRESHNESS: &str = "table.datalake.freshness";
+const COMPRESSION: &str = "table.log.arrow.compression.type";
+const ZSTD_LEVEL: &str = "table.log.arrow.compression.zstd.level";
+const ID_CACHE: &str = "table.auto-increment.cache-size";
+
 /// Options of which only one value works.
-const FIXED: [(&str, &str); 6] = [
-    (LAKE_FORMAT, "paimon"),
-    (KEY_FORMAT, "2"),
-    ("table.kv.format", "COMPACTED"),
-    ("table.datalake.enabled", "false"),
-    ("table.datalake.historical-partition.enabled", "false"),
-    ("table.auto-partition.enabled", "false"),
-];
+const FIXED: [(&str, &str); 4] =
+    [(LAKE_FORMAT, "paimon"), (KEY_FORMAT, "2"), (KV_FORMAT, "COMPACTED"), ("table.log.format", "ARROW")];
+
+/// How changelog batches are compressed for Fluss's clients.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ArrowCompression {
+    None,
+    Lz4,
+    Zstd(i32),
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum MergeEngine {
@@ -67,24 +76,47 @@ pub struct TableOptions {
     pub log_ttl: Option<Duration>,
     pub replication_factor: Option<u32>,
     pub standby: bool,
+    pub compression: ArrowCompression,
+    /// How many auto-increment values a bucket reserves at a time.
+    pub id_cache: u32,
+    pub auto_partition: Option<AutoPartition>,
+    pub lake: bool,
+    pub freshness: Duration,
+    pub historical: bool,
 }
 
-type Options = BTreeMap<String, String>;
+pub(super) type Options = BTreeMap<String, String>;
 
 impl TableOptions {
     pub const REPLICATION_FACTOR: &str = "table.replication.factor";
     pub const STANDBY: &str = "table.kv.standby-replica.enabled";
-    pub const ALTERABLE: [&str; 3] = [Self::REPLICATION_FACTOR, Self::STANDBY, LOG_TTL];
+    pub const LAKE: &str = "table.datalake.enabled";
+    pub const HISTORICAL: &str = "table.datalake.historical-partition.enabled";
+    pub(super) const ALTERABLE: [&str; 11] = [
+        Self::REPLICATION_FACTOR,
+        Self::STANDBY,
+        LOG_TTL,
+        Self::LAKE,
+        FRESHNESS,
+        Self::HISTORICAL,
+        COMPRESSION,
+        ZSTD_LEVEL,
+        ID_CACHE,
+        AutoPartition::PRECREATE,
+        AutoPartition::RETENTION,
+    ];
 
     /// Writes down the defaults that a stored table must keep even if later releases change theirs.
-    pub(super) fn fill_defaults(options: &mut Options, replication_factor: u32) {
+    pub(super) fn fill_defaults(options: &mut Options, replication_factor: u32, keyed: bool) {
         let aggregates = options.keys().any(|key| key.starts_with("fields."));
         let mut default = |key: &str, value: &str| {
             options.entry(key.into()).or_insert_with(|| value.into());
         };
         default(LAKE_FORMAT, "paimon");
-        default(KEY_FORMAT, "2");
-        default(Self::STANDBY, "true");
+        if keyed {
+            default(KEY_FORMAT, "2");
+            default(Self::STANDBY, "true");
+        }
         default(Self::REPLICATION_FACTOR, &replication_factor.to_string());
         if aggregates {
             default(MERGE_ENGINE, "aggregation");
@@ -94,7 +126,13 @@ impl TableOptions {
         }
     }
 
-    pub(super) fn parse(options: &Options, schema: &Schema) -> Result<Self> {
+    pub(super) fn parse(descriptor: &TableDescriptor) -> Result<Self> {
+        let TableDescriptor { options, schema, .. } = descriptor;
+        let keyed = !schema.primary_key.is_empty();
+        let needs_key = [MERGE_ENGINE, DELETE_BEHAVIOR, Self::STANDBY];
+        if let Some(key) = needs_key.iter().find(|key| !keyed && options.contains_key(**key)) {
+            bail!(InvalidConfig, "{key} is only for tables with a primary key");
+        }
         for (key, value) in options {
             check_known(key, value)?;
         }
@@ -115,28 +153,50 @@ impl TableOptions {
             }
             _ => {}
         }
-        let log_ttl = match options.get(LOG_TTL).map_or("7d", |ttl| ttl.trim()) {
-            "0" | "-1" => None,
-            ttl => Some(humantime::parse_duration(ttl).map_err(|_| invalid(LOG_TTL, ttl, "a duration like 7d"))?),
+        let log_ttl = match options.get(LOG_TTL).map(|ttl| ttl.trim()) {
+            Some("0" | "-1") => None,
+            _ => Some(duration(options, LOG_TTL)?.unwrap_or(Duration::from_secs(7 * 86_400))),
         };
-        let replication_factor = options.get(Self::REPLICATION_FACTOR).map(|factor| {
-            let count = factor.trim().parse().ok().filter(|count| *count > 0);
-            count.ok_or_else(|| invalid(Self::REPLICATION_FACTOR, factor, "a number above 0"))
-        });
+        let level = number(options, ZSTD_LEVEL, 1..=22)?.unwrap_or(3) as i32;
+        let codecs = [
+            ("NONE", ArrowCompression::None),
+            ("LZ4_FRAME", ArrowCompression::Lz4),
+            ("ZSTD", ArrowCompression::Zstd(level)),
+        ];
+        let auto_partition = AutoPartition::parse(descriptor)?;
+        let (lake, historical) = (flag(options, Self::LAKE)?, flag(options, Self::HISTORICAL)?);
+        if lake && !keyed {
+            bail!(InvalidConfig, "{}=true is only for tables with a primary key", Self::LAKE);
+        }
+        if historical && !(lake && auto_partition.is_some() && descriptor.partition_key.len() == 1) {
+            bail!(
+                InvalidConfig,
+                "{} needs {}=true, {}=true and exactly one partition column",
+                Self::HISTORICAL,
+                Self::LAKE,
+                AutoPartition::ENABLED
+            );
+        }
         Ok(Self {
             merge_engine,
             delete_behavior,
             full_image,
             log_ttl: log_ttl.filter(|ttl| !ttl.is_zero()),
-            replication_factor: replication_factor.transpose()?,
-            standby: choice(options, Self::STANDBY, &[("true", true), ("false", false)])?.unwrap_or(false),
+            replication_factor: number(options, Self::REPLICATION_FACTOR, 1..=64)?.map(|count| count as u32),
+            standby: flag(options, Self::STANDBY)?,
+            compression: choice(options, COMPRESSION, &codecs)?.unwrap_or(ArrowCompression::None),
+            id_cache: number(options, ID_CACHE, 1..=1_000_000_000)?.unwrap_or(100_000) as u32,
+            freshness: duration(options, FRESHNESS)?.unwrap_or(Duration::from_secs(180)),
+            auto_partition,
+            lake,
+            historical,
         })
     }
 }
 
-fn check_known(key: &str, value: &str) -> Result<()> {
-    let free =
-        [MERGE_ENGINE, VERSION_COLUMN, DELETE_BEHAVIOR, CHANGELOG_IMAGE].into_iter().chain(TableOptions::ALTERABLE);
+pub(super) fn check_known(key: &str, value: &str) -> Result<()> {
+    let permanent = [MERGE_ENGINE, VERSION_COLUMN, DELETE_BEHAVIOR, CHANGELOG_IMAGE];
+    let free = permanent.into_iter().chain(AutoPartition::PERMANENT).chain(TableOptions::ALTERABLE);
     if let Some((_, only)) = FIXED.iter().find(|(fixed, _)| *fixed == key) {
         if !value.trim().eq_ignore_ascii_case(only) {
             bail!(InvalidConfig, "{key}={} is not supported; only {only} is", quote(value));
@@ -233,7 +293,28 @@ fn column_of(schema: &Schema, key: &str, name: &str) -> Result<usize> {
     schema.position(name).map_err(|e| error!(InvalidConfig, "{}: {e}", quote(key)))
 }
 
-fn choice<T: Clone>(options: &Options, key: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
+pub(super) fn flag(options: &Options, key: &str) -> Result<bool> {
+    Ok(choice(options, key, &[("true", true), ("false", false)])?.unwrap_or(false))
+}
+
+pub(super) fn number(options: &Options, key: &str, range: RangeInclusive<i64>) -> Result<Option<i64>> {
+    let parse = |text: &String| {
+        let number = text.trim().parse().ok().filter(|number| range.contains(number));
+        number.ok_or_else(|| invalid(key, text, &format!("a number from {} to {}", range.start(), range.end())))
+    };
+    options.get(key).map(parse).transpose()
+}
+
+/// Fluss's Java client writes `3 min` or `7 d`. A bare number is refused, since its unit is a guess.
+fn duration(options: &Options, key: &str) -> Result<Option<Duration>> {
+    let parse = |text: &String| {
+        let compact = text.replace(' ', "").to_lowercase();
+        humantime::parse_duration(&compact).map_err(|_| invalid(key, text, "a duration like 30s or 7d"))
+    };
+    options.get(key).map(parse).transpose()
+}
+
+pub(super) fn choice<T: Clone>(options: &Options, key: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
     let Some(value) = options.get(key) else { return Ok(None) };
     match choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(value.trim())) {
         Some((_, chosen)) => Ok(Some(chosen.clone())),
@@ -244,7 +325,7 @@ fn choice<T: Clone>(options: &Options, key: &str, choices: &[(&str, T)]) -> Resu
     }
 }
 
-fn invalid(key: &str, value: &str, expected: &str) -> Error {
+pub(super) fn invalid(key: &str, value: &str, expected: &str) -> Error {
     error!(InvalidConfig, "{key}={} is not valid: expected {expected}", quote(value))
 }
 

@@ -1,7 +1,7 @@
 //! Partition names: the values of the partition columns, spelled as Fluss does and joined by `$`.
 
 use super::text::{self, quote};
-use super::{DataType, Result, Table, TablePath, TypeKind, Value, bail, error};
+use super::{DataType, Error, Expiry, Result, Table, TableOptions, TablePath, TypeKind, Value, bail, error};
 
 impl Table {
     /// The partition of a row, whose cells `cell` gives by position. Empty if unpartitioned.
@@ -16,6 +16,12 @@ impl Table {
 
     /// Refuses a name that no row of this table could have.
     pub fn check_partition_name(&self, name: &str) -> Result<()> {
+        self.partition_values(name)?;
+        self.options.auto_partition.iter().try_for_each(|rule| rule.period(name).map(drop))
+    }
+
+    /// One for each partition column.
+    pub fn partition_values(&self, name: &str) -> Result<Vec<Value>> {
         if !self.is_partitioned() {
             bail!(InvalidPartition, "table {} is not partitioned", self.path);
         }
@@ -24,21 +30,47 @@ impl Table {
             let columns = self.descriptor.partition_key.join("$");
             bail!(InvalidPartition, "partition name {} does not have the form {columns}", quote(name));
         }
-        for (part, column) in parts.iter().zip(&self.partition_key) {
+        let value = |(part, column): (&str, &usize)| {
             check_part(part)?;
             let data_type = &self.columns()[*column].data_type;
-            if has_standard_spelling(data_type)
-                && text::parse(part, data_type).and_then(|v| spell(&v)).as_deref() != Ok(part)
-            {
-                bail!(InvalidPartition, "{} is not how a {} partition is named", quote(part), data_type.kind);
-            }
-        }
-        Ok(())
+            let value = read(part, data_type).filter(|value| spell(value).as_deref() == Ok(part));
+            value.ok_or_else(|| {
+                error!(InvalidPartition, "{} is not how a {} partition is named", quote(part), data_type.kind)
+            })
+        };
+        parts.into_iter().zip(&self.partition_key).map(value).collect()
+    }
+
+    /// Why an expired partition cannot be created.
+    pub fn expired(&self, name: &str) -> Error {
+        let advice = match self.options.historical {
+            true => "it takes writes without being created".into(),
+            false => format!("writing to it needs {}=true", TableOptions::HISTORICAL),
+        };
+        error!(InvalidPartition, "partition {name} of {} has expired; {advice}", self.path)
+    }
+
+    /// Whether a name that the table does not have is one that it will never have.
+    pub fn is_expired(&self, expiry: &Expiry, name: &str) -> bool {
+        let period = self.options.auto_partition.as_ref().and_then(|rule| rule.period(name).ok());
+        period.is_some_and(|period| period < expiry.horizon) || expiry.retired.contains_key(name)
     }
 }
 
-fn has_standard_spelling(data_type: &DataType) -> bool {
-    data_type.is_integer() || matches!(data_type.kind, TypeKind::Boolean | TypeKind::Date | TypeKind::Char(_))
+fn read(part: &str, data_type: &DataType) -> Option<Value> {
+    let clock = |text: &str| text.trim_end_matches('_').replace('-', ":").replace('_', ".");
+    let text = match data_type.kind {
+        TypeKind::Bytes | TypeKind::Binary(_) => {
+            let bytes = (0..part.len()).step_by(2).map(|at| u8::from_str_radix(part.get(at..at + 2)?, 16).ok());
+            return bytes.collect::<Option<_>>().map(Value::Bytes).filter(|value| data_type.conform(value).is_ok());
+        }
+        TypeKind::Float | TypeKind::Double => part.replace('_', "."),
+        TypeKind::Time(_) => clock(part),
+        TypeKind::Timestamp(_) => format!("{}T{}", part.get(..10)?, clock(part.get(11..)?)),
+        TypeKind::TimestampLtz(_) => format!("{}T{}Z", part.get(..10)?, clock(part.get(11..)?)),
+        _ => part.into(),
+    };
+    text::parse(&text, data_type).ok()
 }
 
 fn spell(value: &Value) -> Result<String> {
@@ -69,4 +101,28 @@ fn spell(value: &Value) -> Result<String> {
 
 fn check_part(part: &str) -> Result<()> {
     TablePath::check_name("partition", part).map_err(|e| e.with_code(super::ErrorCode::InvalidPartition))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_accepted_only_as_a_row_would_spell_it() {
+        for (data_type, right, wrong) in [
+            ("INT", "-7", "07"),
+            ("DOUBLE", "1_5", "1_50"),
+            ("BYTES", "00ff", "0FF"),
+            ("DATE", "2026-01-23", "20260123"),
+            ("TIME(3)", "10-13-47_120", "10-13-47"),
+            ("TIMESTAMP(3)", "2026-01-23-10-13-47_", "2026-01-23"),
+            ("TIMESTAMP_LTZ(9)", "2026-01-23-10-13-47_000000001", "2026-01-23-10-13-47_0"),
+        ] {
+            let mut table = Table::example(&format!("id INT, p {data_type}"), &["id", "p"], &[]).unwrap();
+            table.partition_key = vec![1];
+            let values = table.partition_values(right).unwrap();
+            assert_eq!(table.partition_name(|_| &values[0]).unwrap(), right);
+            assert!(table.check_partition_name(wrong).is_err(), "{wrong}");
+        }
+    }
 }

@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::text::quote;
-use super::{Field, Result, bail, nearest};
+use super::{Field, Result, TypeKind, bail, error, nearest};
 
 /// Fluss's connectors add columns with these names.
 const RESERVED_NAMES: [&str; 6] =
@@ -11,12 +11,16 @@ const RESERVED_NAMES: [&str; 6] =
 #[non_exhaustive]
 pub struct Schema {
     pub columns: Vec<Field>,
+    /// Empty for a log table, which only takes appends.
     pub primary_key: Vec<String>,
+    /// An `INT` or `BIGINT` column that is filled in when a row is inserted.
+    #[serde(default)]
+    pub auto_increment: Option<String>,
 }
 
 impl Schema {
     pub fn new(columns: Vec<Field>, primary_key: Vec<String>) -> Self {
-        Self { columns, primary_key }
+        Self { columns, primary_key, auto_increment: None }
     }
 
     /// The position of a column. The error suggests the nearest name.
@@ -39,14 +43,28 @@ impl Schema {
         Ok(positions)
     }
 
+    pub(super) fn auto_increment_position(&self) -> Result<Option<usize>> {
+        let Some(name) = &self.auto_increment else { return Ok(None) };
+        let column = self.position(name).map_err(|e| error!(InvalidTable, "auto-increment: {e}"))?;
+        if self.primary_key.is_empty() || self.primary_key.contains(name) {
+            bail!(
+                InvalidTable,
+                "the auto-increment column {} must be outside the key of a table that has one",
+                quote(name)
+            );
+        }
+        if !matches!(self.columns[column].data_type.kind, TypeKind::Int | TypeKind::BigInt) {
+            bail!(InvalidTable, "the auto-increment column {} must be an INT or a BIGINT", quote(name));
+        }
+        Ok(Some(column))
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         Field::check_all(&self.columns, 0)?;
         if let Some(column) = self.columns.iter().find(|column| RESERVED_NAMES.contains(&column.name.as_str())) {
             bail!(InvalidTable, "the column name {} is reserved", quote(&column.name));
         }
-        if self.primary_key.is_empty() {
-            bail!(InvalidTable, "a table needs a primary key; log tables are not supported");
-        }
+
         Ok(())
     }
 }

@@ -18,6 +18,8 @@ pub struct TableDescriptor {
     pub bucket_count: u32,
     pub options: BTreeMap<String, String>,
     pub comment: String,
+    /// Kept for clients, and never interpreted.
+    pub custom_properties: BTreeMap<String, String>,
 }
 
 impl TableDescriptor {
@@ -27,7 +29,7 @@ impl TableDescriptor {
 
     /// Fills in everything that the creator left to us.
     pub(crate) fn with_defaults(mut self, replication_factor: u32) -> Self {
-        let Schema { columns, primary_key } = &mut self.schema;
+        let Schema { columns, primary_key, .. } = &mut self.schema;
         for column in columns.iter_mut().filter(|column| primary_key.contains(&column.name)) {
             column.data_type.nullable = false;
         }
@@ -35,9 +37,18 @@ impl TableDescriptor {
             self.bucket_key = primary_key.iter().filter(|name| !self.partition_key.contains(name)).cloned().collect();
         }
         self.bucket_count = self.bucket_count.max(1);
-        TableOptions::fill_defaults(&mut self.options, replication_factor);
+        TableOptions::fill_defaults(&mut self.options, replication_factor, !primary_key.is_empty());
         self
     }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct History {
+    /// How many columns schemas 1, 2, ... had. Columns are only ever added, at the end.
+    pub earlier_widths: Vec<u32>,
+    pub created_ms: i64,
+    pub modified_ms: i64,
 }
 
 /// A checked table, with its column names resolved to positions.
@@ -54,6 +65,8 @@ pub struct Table {
     pub stored_key: Vec<usize>,
     pub bucket_key: Vec<usize>,
     pub partition_key: Vec<usize>,
+    pub auto_increment: Option<usize>,
+    pub history: History,
 }
 
 impl Table {
@@ -66,7 +79,8 @@ impl Table {
         let bucket_key = positions("bucket key", &descriptor.bucket_key)?;
         let stored_key: Vec<_> = primary_key.iter().copied().filter(|c| !partition_key.contains(c)).collect();
         let name = |column: &usize| quote(&schema.columns[*column].name);
-        if let Some(column) = partition_key.iter().find(|column| !primary_key.contains(column)) {
+        let keyed = !primary_key.is_empty();
+        if let Some(column) = partition_key.iter().find(|column| keyed && !primary_key.contains(column)) {
             bail!(InvalidTable, "the partition column {} must be part of the primary key", name(column));
         }
         if let Some(column) =
@@ -74,13 +88,15 @@ impl Table {
         {
             bail!(InvalidTable, "the partition column {} cannot be a DECIMAL", name(column));
         }
-        if stored_key.is_empty() || bucket_key.is_empty() {
+        if keyed && (stored_key.is_empty() || bucket_key.is_empty()) {
             bail!(InvalidTable, "the primary key needs a column besides the partition columns");
         }
-        if let Some(column) = bucket_key.iter().find(|column| !stored_key.contains(column)) {
+        if let Some(column) =
+            bucket_key.iter().find(|c| partition_key.contains(c) || (keyed && !stored_key.contains(c)))
+        {
             bail!(
                 InvalidTable,
-                "the bucket key column {} must be in the primary key and not partition it",
+                "the bucket key column {} must not partition the table, and must be in its primary key if it has one",
                 name(column)
             );
         }
@@ -90,8 +106,67 @@ impl Table {
         if !(1..=limits::BUCKETS_PER_PARTITION).contains(&descriptor.bucket_count) {
             bail!(InvalidTable, "the bucket count must be 1 to {}", limits::BUCKETS_PER_PARTITION);
         }
-        let options = TableOptions::parse(&descriptor.options, schema)?;
-        Ok(Self { id, path, schema_id, descriptor, options, primary_key, stored_key, bucket_key, partition_key })
+        let notes =
+            descriptor.options.iter().chain(&descriptor.custom_properties).flat_map(|(key, value)| [key, value]);
+        let notes = notes.chain(schema.columns.iter().map(|column| &column.comment)).chain([&descriptor.comment]);
+        if notes.map(String::len).sum::<usize>() > limits::PROPERTY_BYTES {
+            bail!(TooLarge, "a table's comments, options and properties may take at most 1 MiB");
+        }
+        let (options, auto_increment) = (TableOptions::parse(&descriptor)?, schema.auto_increment_position()?);
+        let history = History::default();
+        Ok(Self {
+            id,
+            path,
+            schema_id,
+            descriptor,
+            options,
+            primary_key,
+            stored_key,
+            bucket_key,
+            partition_key,
+            auto_increment,
+            history,
+        })
+    }
+
+    pub fn with_history(self, history: History) -> Result<Self> {
+        let last_key_column = self.primary_key.iter().chain(&self.bucket_key).chain(&self.partition_key).max();
+        let possible = last_key_column.map_or(1, |column| column + 1)..=self.columns().len();
+        if history.earlier_widths.len() + 1 != usize::from(self.schema_id)
+            || !history.earlier_widths.iter().all(|width| possible.contains(&(*width as usize)))
+        {
+            bail!(
+                InvalidTable,
+                "the earlier widths of table {} do not lead to its schema {}",
+                self.path,
+                self.schema_id
+            );
+        }
+        Ok(Self { history, ..self })
+    }
+
+    /// The columns of this schema or an earlier one.
+    pub fn columns_at(&self, schema_id: u16) -> Result<&[Field]> {
+        match self.history.earlier_widths.get(usize::from(schema_id).wrapping_sub(1)) {
+            Some(width) => Ok(&self.columns()[..*width as usize]),
+            None if schema_id == self.schema_id => Ok(self.columns()),
+            None => bail!(SchemaNotExist, "table {} has schemas 1 to {}, not {schema_id}", self.path, self.schema_id),
+        }
+    }
+
+    pub fn is_log(&self) -> bool {
+        self.primary_key.is_empty()
+    }
+
+    pub fn check_keyed(&self) -> Result<()> {
+        if self.is_log() {
+            bail!(
+                NoPrimaryKey,
+                "table {} has no primary key: rows can only be appended, scanned and followed",
+                self.path
+            );
+        }
+        Ok(())
     }
 
     pub fn columns(&self) -> &[Field] {
@@ -104,19 +179,13 @@ impl Table {
 
     /// The values of the key `columns`, which must be exactly the cells that are given.
     pub fn pick_key(&self, columns: &[usize], mut cells: Vec<Option<Value>>) -> Result<Vec<Value>> {
+        self.check_keyed()?;
         let key: Option<Vec<_>> = columns.iter().map(|column| cells[*column].take()).collect();
         let Some(key) = key.filter(|_| cells.iter().all(Option::is_none)) else {
             let names: Vec<_> = columns.iter().map(|column| quote(&self.columns()[*column].name)).collect();
             bail!(InvalidRecord, "a key of {} is exactly the columns {}", self.path, names.join(", "));
         };
         Ok(key)
-    }
-
-    pub fn check_schema_id(&self, schema_id: u16) -> Result<()> {
-        if schema_id != self.schema_id {
-            bail!(SchemaNotExist, "table {} has schema {}, not {schema_id}", self.path, self.schema_id);
-        }
-        Ok(())
     }
 
     /// A table made from a column list, for tests of the layers above.
@@ -135,11 +204,12 @@ struct StoredTable {
     path: TablePath,
     schema_id: u16,
     descriptor: TableDescriptor,
+    history: History,
 }
 
 impl From<Table> for StoredTable {
-    fn from(Table { id, path, schema_id, descriptor, .. }: Table) -> Self {
-        Self { id, path, schema_id, descriptor }
+    fn from(Table { id, path, schema_id, descriptor, history, .. }: Table) -> Self {
+        Self { id, path, schema_id, descriptor, history }
     }
 }
 
@@ -147,7 +217,7 @@ impl TryFrom<StoredTable> for Table {
     type Error = Error;
 
     fn try_from(stored: StoredTable) -> Result<Self> {
-        Self::new(stored.id, stored.path, stored.schema_id, stored.descriptor)
+        Self::new(stored.id, stored.path, stored.schema_id, stored.descriptor)?.with_history(stored.history)
     }
 }
 

@@ -11,7 +11,7 @@ use crate::actors::coordinator::CoordinatorHandle;
 use crate::client::Coordinators;
 use crate::model::{Error, Result};
 use crate::quorum::Quorum;
-use crate::rpc::Node;
+use crate::rpc::{Access, Node};
 use crate::runtime::{DataDir, Role};
 
 pub struct CoordinatorNode {
@@ -23,7 +23,7 @@ pub struct CoordinatorNode {
 }
 
 impl CoordinatorNode {
-    pub async fn start(settings: &Settings, threads: &Threads) -> Result<Self> {
+    pub async fn start(settings: &Settings, threads: &Threads, access: Arc<Access>) -> Result<Self> {
         let (coordinator_settings, auto_join) = (settings.coordinator()?, settings.flag(AUTO_JOIN)?);
         let (join_period, snapshot_entries) = (
             settings.duration("controller.quorum.fetch.timeout")?,
@@ -44,7 +44,7 @@ impl CoordinatorNode {
         peers.learn(&quorum.address);
         let coordinator = CoordinatorHandle::start(quorum.clone(), remote, coordinator_settings);
         Ok(Self {
-            addresses: ports.serve(threads, Node::Coordinator(coordinator), peers.clone())?,
+            addresses: ports.serve(threads, Node::Coordinator(coordinator), peers.clone(), access)?,
             quorum,
             peers,
             auto_join,
@@ -55,9 +55,10 @@ impl CoordinatorNode {
     /// Ends only if the coordinator cannot go on.
     pub async fn run(&self) -> Error {
         tokio::select! {
-            refusal = self.quorum.clone().stay_joined(self.peers.clone(), self.auto_join, self.join_period) => refusal,
-            failure = self.quorum.failed() => failure,
-        }
+                    refusal = self.quorum.clone().stay_joined(self.peers.clone(), self.auto_join, self.join_period) => refusal,
+                    failure = self.quorum.failed() => failure,
+        never = self.quorum.declare_format(&self.peers) => match never {},
+                }
     }
 
     pub async fn shutdown(&self) -> Result<()> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::{select_all, try_join_all};
 
 use super::settings::AUTO_JOIN;
-use super::{CoordinatorNode, ServerNode, Settings, Threads};
+use super::{CoordinatorNode, ServerNode, Settings, Threads, secure};
 use crate::model::{Error, Result, bail};
 
 pub struct DevCluster {
@@ -26,7 +26,12 @@ impl DevCluster {
                 root.display()
             );
         }
-        let default_ports = settings.text("listen").is_empty() && settings.text("http-listen").is_empty();
+        let default_ports = ["listen", "http-listen", "fluss-listen"].iter().all(|key| settings.text(key).is_empty());
+        let mut secured = settings.clone();
+        if !settings.text("users").is_empty() && settings.text("node-secret").is_empty() {
+            secured.set("node-secret", &uuid::Uuid::new_v4().to_string())?;
+        }
+        let access = secure(&secured)?;
         let path = |name: &str| root.join(name).to_string_lossy().into_owned();
         let node = |id: u16, name: &str, block: u16| {
             let mut node = settings.clone();
@@ -38,6 +43,8 @@ impl DevCluster {
                 let addresses = [
                     ("listen", address(0)),
                     ("http-listen", address(1)),
+                    ("fluss-listen", address(3)),
+                    ("fluss-advertise", String::new()),
                     ("advertise", String::new()),
                     ("peer-advertise", String::new()),
                 ];
@@ -53,14 +60,14 @@ impl DevCluster {
             &settings.count::<u32>("default.replication.factor")?.min(server_count.into()).to_string(),
         )?;
         let budget_each = settings.server()?.memory_budget_bytes / usize::from(server_count);
-        let coordinator = CoordinatorNode::start(&coordinator, threads).await?;
+        let coordinator = CoordinatorNode::start(&coordinator, threads, access.clone()).await?;
         let mut servers = Vec::new();
         for id in 1..=server_count {
             let mut server = node(id, &format!("server-{id}"), if id == 1 { 0 } else { id })?;
             server.set("coordinator", &coordinator.addresses.grpc)?;
             server.set("memory.budget", &budget_each.max(64 << 20).to_string())?;
             server.set(AUTO_JOIN, "false")?;
-            servers.push(ServerNode::start(&server, threads, true).await?);
+            servers.push(ServerNode::start(&server, threads, access.clone(), true).await?);
         }
         Ok(Self { coordinator, servers })
     }

@@ -3,6 +3,7 @@
 mod coordinator;
 pub mod dev;
 mod ports;
+mod security;
 mod server;
 mod settings;
 
@@ -12,6 +13,7 @@ use tokio::runtime::{Handle, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
 pub use coordinator::CoordinatorNode;
+pub use security::secure;
 pub use server::ServerNode;
 pub use settings::Settings;
 

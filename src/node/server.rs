@@ -10,7 +10,7 @@ use crate::actors::Replicas;
 use crate::actors::session::{Profile, Session};
 use crate::client::Coordinators;
 use crate::model::{Error, Result, bail};
-use crate::rpc::Node;
+use crate::rpc::{Access, Node};
 use crate::runtime::{DataDir, Role};
 
 pub struct ServerNode {
@@ -21,7 +21,12 @@ pub struct ServerNode {
 
 impl ServerNode {
     /// `peers_are_local` makes other nodes use loopback, whatever clients are told.
-    pub async fn start(settings: &Settings, threads: &Threads, peers_are_local: bool) -> Result<Self> {
+    pub async fn start(
+        settings: &Settings,
+        threads: &Threads,
+        access: Arc<Access>,
+        peers_are_local: bool,
+    ) -> Result<Self> {
         if settings.flag(AUTO_JOIN)? {
             bail!(InvalidConfig, "{AUTO_JOIN} is for coordinators, and this is a tablet server");
         }
@@ -30,14 +35,19 @@ impl ServerNode {
         let dir = Arc::new(DataDir::open(Path::new(settings.required("dir")?), Role::Server, settings.id()?)?);
         let (ports, remote) = (Ports::bind(settings, 9120)?, open_remote(settings).await?);
         let replicas = Replicas::start(dir, server_settings, remote, coordinators.clone(), threads.arbiters.clone())?;
-        let Addresses { grpc, for_clients, for_peers, .. } = ports.addresses.clone();
+        let Addresses { grpc, for_clients, for_peers, for_fluss_clients, .. } = ports.addresses.clone();
         let profile = Profile {
             address: for_clients,
+            fluss_address: for_fluss_clients,
             peer_address: if peers_are_local { grpc } else { for_peers },
             rack: settings.text("rack").into(),
         };
         let session = Session::new(replicas.host.clone(), profile)?;
-        Ok(Self { addresses: ports.serve(threads, Node::Server(replicas.clone()), coordinators)?, replicas, session })
+        Ok(Self {
+            addresses: ports.serve(threads, Node::Server(replicas.clone()), coordinators, access)?,
+            replicas,
+            session,
+        })
     }
 
     /// Ends only if the server cannot go on.

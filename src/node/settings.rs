@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use config::{Config, File, FileFormat, Source, ValueKind};
 
-use crate::actors::ServerSettings;
 use crate::actors::coordinator::CoordinatorSettings;
+use crate::actors::{LakeSettings, ServerSettings};
 use crate::model::text::quote;
 use crate::model::{IoContext, Result, bail, error, nearest};
 use crate::remote::S3Settings;
@@ -23,9 +23,17 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("remote", ""),
     ("listen", ""),
     ("http-listen", ""),
+    ("fluss-listen", ""),
     ("advertise", ""),
     ("peer-advertise", ""),
+    ("fluss-advertise", ""),
     ("insecure", "false"),
+    ("users", ""),
+    ("node-secret", ""),
+    ("tls.cert", ""),
+    ("tls.key", ""),
+    ("tls.ca", ""),
+    ("log.format", "text"),
     ("coordinator", ""),
     ("rack", ""),
     ("bootstrap", "false"),
@@ -43,6 +51,9 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("tablet-server.replica-transition-thread-num", "2"),
     ("move.bandwidth", "100MiB"),
     ("move.limit", "4"),
+    ("historical.request-limit", "50"),
+    ("historical.read-limit", "10"),
+    ("lake.cache-size", "2GiB"),
     ("session.timeout", "3s"),
     ("default.replication.factor", "3"),
     ("leader.auto-return", "true"),
@@ -55,16 +66,33 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("s3.access-key", ""),
     ("s3.secret-key", ""),
     ("s3.instance-metadata", "false"),
+    ("s3.client.endpoint", ""),
+    ("s3.client.access-key", ""),
+    ("s3.client.secret-key", ""),
 ];
 
 /// Variables that are for clients and for logging.
-const OTHER_VARIABLES: [&str; 3] = ["TABLETD_ENDPOINT", "TABLETD_LOG", "TABLETD_CONFIG"];
+const OTHER_VARIABLES: [&str; 6] =
+    ["TABLETD_ENDPOINT", "TABLETD_LOG", "TABLETD_CONFIG", "TABLETD_USER", "TABLETD_PASSWORD", "TABLETD_CA"];
+
+/// Their values are never shown.
+const SECRETS: [&str; 5] =
+    ["node-secret", "s3.access-key", "s3.secret-key", "s3.client.access-key", "s3.client.secret-key"];
 
 #[derive(Clone)]
-pub struct Settings(HashMap<&'static str, String>);
+pub struct Settings {
+    /// Each value, and where it came from.
+    values: HashMap<&'static str, (String, &'static str)>,
+    pub unknown_variables: Vec<String>,
+}
 
 fn variable(key: &str) -> String {
     format!("TABLETD_{}", key.to_uppercase().replace(['.', '-'], "_"))
+}
+
+/// The parser quotes the line that it stumbled on, which may hold a secret.
+fn without_excerpt(cause: &config::ConfigError) -> String {
+    Vec::from_iter(cause.to_string().lines().filter(|line| !line.contains(" |"))).join(": ")
 }
 
 /// Nested tables and dotted keys come to the same.
@@ -86,24 +114,29 @@ impl Settings {
         variables: impl Iterator<Item = (String, String)>,
         flags: &[(String, String)],
     ) -> Result<Self> {
-        let mut settings = Self(DEFAULTS.iter().map(|(key, default)| (*key, default.to_string())).collect());
+        let values = DEFAULTS.iter().map(|(key, default)| (*key, (default.to_string(), "default"))).collect();
+        let mut settings = Self { values, unknown_variables: Vec::new() };
         if let Some(path) = file {
             let (text, mut entries) = (std::fs::read_to_string(path).at(path)?, Vec::new());
             let source = File::from_str(text.trim_start_matches('\u{feff}'), FileFormat::Toml);
             let table = Config::builder().add_source(source).build().and_then(|config| config.collect());
-            flatten("", table.map_err(|cause| error!(InvalidConfig, "{}: {cause}", path.display()))?, &mut entries);
+            flatten(
+                "",
+                table.map_err(|cause| error!(InvalidConfig, "{}: {}", path.display(), without_excerpt(&cause)))?,
+                &mut entries,
+            );
             entries
                 .iter()
-                .try_for_each(|(key, value)| settings.set(key, value))
+                .try_for_each(|(key, value)| settings.take(key, value, "file"))
                 .map_err(|e| e.context(path.display()))?;
         }
         for (name, value) in
             variables.filter(|(name, _)| name.starts_with("TABLETD_") && !OTHER_VARIABLES.contains(&name.as_str()))
         {
             match DEFAULTS.iter().find(|(key, _)| variable(key) == name) {
-                Some((key, _)) => settings.set(key, &value)?,
-                // Kubernetes injects variables such as TABLETD_PORT for a service of that name.
-                None => tracing::warn!("ignoring the unknown variable {}", quote(&name)),
+                Some((key, _)) => settings.take(key, &value, "variable")?,
+
+                None => settings.unknown_variables.push(name),
             }
         }
         flags.iter().try_for_each(|(key, value)| settings.set(key, value))?;
@@ -111,7 +144,11 @@ impl Settings {
     }
 
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        let Some(slot) = self.0.get_mut(key.trim()) else {
+        self.take(key, value, "flag")
+    }
+
+    fn take(&mut self, key: &str, value: &str, source: &'static str) -> Result<()> {
+        let Some(slot) = self.values.get_mut(key.trim()) else {
             bail!(
                 InvalidConfig,
                 "there is no setting {}{}",
@@ -119,12 +156,46 @@ impl Settings {
                 nearest(key, DEFAULTS.iter().map(|(key, _)| *key))
             );
         };
-        *slot = value.trim().into();
+        *slot = (value.trim().into(), source);
         Ok(())
     }
 
     pub fn text(&self, key: &str) -> &str {
-        &self.0[key]
+        &self.values[key].0
+    }
+
+    /// Each setting with its value and its source.
+    pub fn describe(&self) -> impl Iterator<Item = (&'static str, &str, &'static str)> {
+        DEFAULTS.iter().map(|(key, _)| {
+            let (value, source) = &self.values[key];
+            (*key, if SECRETS.contains(key) && !value.is_empty() { "(hidden)" } else { value }, *source)
+        })
+    }
+
+    pub fn json_logs(&self) -> Result<bool> {
+        self.read("log.format", "text or json", |text| ["text", "json"].contains(&text).then_some(text == "json"))
+    }
+
+    /// What Fluss's clients are given, to read snapshots with.
+    pub fn client_s3(&self) -> Result<S3Settings> {
+        let [access_key, secret_key] =
+            ["s3.client.access-key", "s3.client.secret-key"].map(|key| self.text(key).to_owned());
+        let own_keys = [self.text("s3.secret-key").into(), std::env::var("AWS_SECRET_ACCESS_KEY").unwrap_or_default()];
+        if access_key.is_empty() != secret_key.is_empty() || (!secret_key.is_empty() && own_keys.contains(&secret_key))
+        {
+            bail!(
+                InvalidConfig,
+                "s3.client.access-key and s3.client.secret-key go together, and must not be the server's own keys"
+            );
+        }
+        let endpoint = self.or("s3.client.endpoint", self.text("s3.endpoint")).into();
+        Ok(S3Settings {
+            endpoint,
+            region: self.or("s3.region", "us-east-1").into(),
+            access_key,
+            secret_key,
+            instance_metadata: false,
+        })
     }
 
     pub fn or<'a>(&'a self, key: &str, default: &'a str) -> &'a str {
@@ -206,6 +277,11 @@ impl Settings {
             downloads_at_once: self.count("snapshot.download-limit")?,
             move_bytes_per_second: self.size("move.bandwidth", 1 << 10)?,
             transition_grace: Duration::from_secs(5),
+            lake: LakeSettings {
+                requests_at_once: self.count::<u16>("historical.request-limit")?.into(),
+                reads_at_once: self.count::<u16>("historical.read-limit")?.into(),
+                cache_disk_bytes: self.size("lake.cache-size", 1 << 20)?,
+            },
         })
     }
 
@@ -246,6 +322,8 @@ mod tests {
     #[test]
     fn mistakes_fail_start_up() {
         assert!(load("[log]\nsnyc = 'x'", &[], &[]).err().unwrap().message.contains("did you mean \"log.sync\"?"));
+        let unquoted = load("node-secret = hunter2", &[], &[]).err().unwrap().message;
+        assert!(unquoted.contains("line 1") && !unquoted.contains("hunter2"), "{unquoted}");
         let settings = load("", &[], &[("tablet-server.replica-transition-thread-num", "0")]).unwrap();
         assert!(settings.server().err().unwrap().message.contains("expected a number from 1"));
     }

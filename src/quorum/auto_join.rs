@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::{Quorum, Voter};
 use crate::client::Coordinators;
+use crate::cluster::ClusterState;
 use crate::model::{Error, ErrorCode};
 use crate::proto::{ChangeVoterRequest, quorum_client::QuorumClient};
 use crate::runtime::FORMAT_VERSION;
@@ -63,6 +64,21 @@ impl AutoJoin {
 }
 
 impl Quorum {
+    /// Keeps the cluster's record of the data format that this coordinator supports true.
+    pub async fn declare_format(&self, peers: &Coordinators) -> std::convert::Infallible {
+        let (mut state, id) = (self.subscribe(), self.me.id);
+        loop {
+            let is_untrue = |cluster: &Arc<ClusterState>| {
+                cluster.coordinator_epoch > 0 && cluster.coordinator_formats.get(&id) != Some(&FORMAT_VERSION)
+            };
+            let _ = state.wait_for(is_untrue).await;
+            let request = &self.introduction(self.me);
+            let declare = |channel| async move { QuorumClient::new(channel).declare_format(request.clone()).await };
+            let _ = peers.call(Duration::from_secs(2), declare).await;
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
     fn introduction(&self, about: Voter) -> ChangeVoterRequest {
         ChangeVoterRequest {
             id: about.id,

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use crate::client::transport::Channel;
 use openraft::BasicNode;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{RPCOption, RaftNetworkFactory, v2::RaftNetworkV2};
@@ -14,7 +15,6 @@ use openraft::storage::Snapshot;
 use openraft::type_config::alias::VoteOf;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tonic::transport::Channel;
 
 use super::machine::Image;
 use super::{Quorum, Types, Voter, decode, encode, stopped};

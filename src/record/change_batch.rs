@@ -1,17 +1,18 @@
 //! The change batch: what one KV batch did to its bucket. It is the unit of the log, of
 //! replication and of the changelog. Its records carry the key and the whole row, so a standby
-//! applies them without merging.
+//! applies them without merging. In a log table it holds rows with no key, or a producer's Arrow message.
 
 use std::ops::Range;
 
 use bytes::Bytes;
 
 use super::cursor::{Cursor, put_prefixed};
-use super::{WriterSequence, crc32c};
-use crate::model::{Epoch, ErrorCode, Offset, Result, bail};
+use super::{WriterSequence, arrow, crc32c, log_batch};
+use crate::model::{Epoch, ErrorCode, Field, Offset, Original, PartitionId, Result, bail};
 
 const VERSION: u8 = 1;
 const KEYED_CHANGES: u8 = 0;
+const ARROW_MESSAGE: u8 = 1;
 const CHECKED_FROM: usize = 8;
 
 /// The kind of a change.
@@ -22,12 +23,14 @@ pub enum Op {
     UpdateBefore = 2,
     UpdateAfter = 3,
     Delete = 4,
+    /// A row of a log table.
+    Append = 5,
 }
 
 impl Op {
-    /// `+I`, `-U`, `+U` or `-D`.
+    /// `+I`, `-U`, `+U`, `-D` or `+A`.
     pub fn symbol(self) -> &'static str {
-        ["+I", "-U", "+U", "-D"][self as usize - 1]
+        ["+I", "-U", "+U", "-D", "+A"][self as usize - 1]
     }
 }
 
@@ -40,6 +43,8 @@ pub struct BatchHeader {
     pub leader_epoch: Epoch,
     pub time_ms: i64,
     pub writer: Option<WriterSequence>,
+    is_arrow: bool,
+    original_partition: PartitionId,
     /// Where the records begin: after the original partition's name, if there is one.
     records_start: usize,
 }
@@ -49,7 +54,7 @@ impl BatchHeader {
 
     /// A quick test, for searching damaged files.
     pub fn may_start(bytes: &[u8]) -> bool {
-        bytes.get(8..10) == Some(&[VERSION, KEYED_CHANGES])
+        matches!(bytes.get(8..10), Some([VERSION, KEYED_CHANGES | ARROW_MESSAGE]))
     }
 
     /// Reads the header without verifying the checksum.
@@ -57,19 +62,35 @@ impl BatchHeader {
         let mut cursor = Cursor::new(bytes);
         let size_bytes = cursor.u32()? as usize;
         cursor.u32()?;
-        if cursor.array()? != [VERSION, KEYED_CHANGES] {
+        let [VERSION, kind @ (KEYED_CHANGES | ARROW_MESSAGE)] = cursor.array()? else {
             bail!(Damaged, "the batch has an unknown version");
-        }
+        };
         let schema_id = u16::from_le_bytes(cursor.array()?);
         let (count, base_offset, leader_epoch) = (cursor.u32()?, cursor.u64()?, cursor.u64()?);
         let time_ms = cursor.u64()? as i64;
         let writer = WriterSequence::read(&mut cursor)?;
-        let _original_partition_id = cursor.u64()?;
+        let (original_partition, is_arrow) = (cursor.u64()?, kind == ARROW_MESSAGE);
         let records_start = Self::BYTES + usize::from(u16::from_le_bytes(cursor.array()?));
         if size_bytes < records_start || base_offset > i64::MAX as u64 {
             bail!(Damaged, "the batch has an impossible length or offset");
         }
-        Ok(Self { size_bytes, schema_id, count, base_offset, leader_epoch, time_ms, writer, records_start })
+        Ok(Self {
+            size_bytes,
+            schema_id,
+            count,
+            base_offset,
+            leader_epoch,
+            time_ms,
+            writer,
+            is_arrow,
+            original_partition,
+            records_start,
+        })
+    }
+
+    /// The writer as the bucket tells it from others.
+    pub fn scoped_writer(&self) -> Option<WriterSequence> {
+        self.writer.map(|writer| writer.within(self.original_partition))
     }
 
     /// A batch that changed nothing still uses one offset.
@@ -114,14 +135,36 @@ impl ChangeBatch {
         }
     }
 
+    /// In the historical partition: the name of the one that the rows belong to.
+    pub fn original_partition(&self) -> Option<&str> {
+        str::from_utf8(&self.bytes[BatchHeader::BYTES..self.header.records_start]).ok().filter(|name| !name.is_empty())
+    }
+
+    /// What a producer sent, if the batch has that in place of records.
+    pub fn arrow_message(&self) -> Option<Bytes> {
+        self.header.is_arrow.then(|| self.bytes.slice(self.header.records_start..))
+    }
+
+    /// Each change with its row, whatever the payload. `columns` are those of the batch's schema.
+    pub fn each_row(&self, columns: &[Field], mut each: impl FnMut(Op, &[u8]) -> Result<()>) -> Result<()> {
+        match self.arrow_message() {
+            Some(message) => {
+                arrow::to_rows(columns, &log_batch::decode_payload(columns, &message)?, |row| each(Op::Append, row))
+            }
+            None => self.records().try_for_each(|record| record.and_then(|record| each(record.op, record.row))),
+        }
+    }
+
+    /// None for an Arrow message.
     pub fn records(&self) -> impl Iterator<Item = Result<ChangeRecord<'_>>> {
         let mut cursor = Cursor::new(&self.bytes[self.header.records_start..]);
-        (0..self.header.count).map(move |_| {
+        (0..if self.header.is_arrow { 0 } else { self.header.count }).map(move |_| {
             let op = match cursor.array()? {
                 [1] => Op::Insert,
                 [2] => Op::UpdateBefore,
                 [3] => Op::UpdateAfter,
                 [4] => Op::Delete,
+                [5] => Op::Append,
                 [other] => bail!(Damaged, "a change has the unknown kind {other}"),
             };
             Ok(ChangeRecord { op, key: cursor.prefixed()?, row: cursor.prefixed()? })
@@ -139,6 +182,22 @@ impl ChangeBatchBuilder {
         let mut bytes = Vec::with_capacity(BatchHeader::BYTES + size_bytes);
         bytes.resize(BatchHeader::BYTES, 0);
         Self { bytes, count: 0 }
+    }
+
+    /// For the historical partition.
+    pub fn for_original(original: &Original, size_bytes: usize) -> Self {
+        let mut builder = Self::with_capacity(original.name.len() + size_bytes);
+        builder.bytes[52..60].copy_from_slice(&original.id.to_le_bytes());
+        builder.bytes[60..62].copy_from_slice(&(original.name.len() as u16).to_le_bytes());
+        builder.bytes.extend_from_slice(original.name.as_bytes());
+        builder
+    }
+
+    pub fn of_arrow_message(message: &[u8], count: u32) -> Self {
+        let mut bytes = Self::with_capacity(message.len()).bytes;
+        bytes[9] = ARROW_MESSAGE;
+        bytes.extend_from_slice(message);
+        Self { bytes, count }
     }
 
     /// Returns where the row lies in [`Self::bytes`].
@@ -165,7 +224,7 @@ impl ChangeBatchBuilder {
         let Self { mut bytes, count } = self;
         let size_bytes = bytes.len() as u32;
         bytes[..4].copy_from_slice(&size_bytes.to_le_bytes());
-        bytes[8..10].copy_from_slice(&[VERSION, KEYED_CHANGES]);
+        bytes[8] = VERSION;
         bytes[10..12].copy_from_slice(&schema_id.to_le_bytes());
         bytes[12..16].copy_from_slice(&count.to_le_bytes());
         bytes[16..24].copy_from_slice(&base_offset.to_le_bytes());

@@ -25,7 +25,7 @@ impl KeyEncoder {
 
     fn encode(&mut self, table: &Table, columns: &[usize], row: &[u8], cells: &Cells) -> Result<(&[u8], u32)> {
         paimon_key(table, &table.bucket_key, row, cells, &mut self.bucket_key)?;
-        let key = if table.bucket_key == table.stored_key {
+        let key = if table.bucket_key == table.stored_key || table.is_log() {
             &self.bucket_key
         } else {
             compacted_key(table, columns, row, cells, &mut self.key)?;

@@ -25,6 +25,12 @@ impl WriterSequence {
         Self { sequence: self.sequence.checked_add(1).unwrap_or(0), ..self }
     }
 
+    /// A writer has a sequence for each original partition of a historical bucket, so there it goes
+    /// by another id in each. Ids are random, so these collide no more often than they do.
+    pub fn within(self, original_partition: u64) -> Self {
+        Self { id: self.id ^ (original_partition.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 1) as i64, ..self }
+    }
+
     /// A writer id of -1 means that there is none.
     pub(super) fn read(cursor: &mut Cursor) -> Result<Option<Self>> {
         let (id, sequence) = (cursor.u64()? as i64, cursor.u32()? as i32);
@@ -80,6 +86,18 @@ impl KvBatch {
         }
         cursor.finish()?;
         Ok(Self { schema_id, writer, count, records: bytes.slice(HEADER_BYTES..) })
+    }
+
+    /// The same batch, with each record pushed anew by `rewrite`.
+    pub fn rewritten(&self, schema_id: u16, mut rewrite: impl FnMut(KvRecord, &mut KvBatchBuilder)) -> Self {
+        let mut builder = KvBatchBuilder::default();
+        self.records().for_each(|record| rewrite(record, &mut builder));
+        Self {
+            schema_id,
+            writer: self.writer,
+            count: builder.count(),
+            records: Bytes::from(builder.bytes).slice(HEADER_BYTES..),
+        }
     }
 
     pub fn size_bytes(&self) -> usize {

@@ -1,10 +1,13 @@
 //! Encodings of rows, keys and batches. Rows, keys and KV batches are Fluss's; the change batch is
 //! ours. `docs/formats.md` has the layouts.
 
+pub mod arrow;
 mod change_batch;
 mod cursor;
 mod key;
+mod key_decode;
 mod kv_batch;
+pub mod log_batch;
 mod row;
 mod slots;
 #[cfg(test)]
@@ -13,8 +16,9 @@ mod vectors_test;
 pub use change_batch::{BatchHeader, ChangeBatch, ChangeBatchBuilder, ChangeRecord, Op};
 pub use cursor::Cursor;
 pub use key::{KeyEncoder, supports_prefix_lookup};
+pub use key_decode::decode_key;
 pub use kv_batch::{KvBatch, KvBatchBuilder, KvRecord, WriterSequence};
-pub use row::{Cells, decode_cell, decode_row, decode_stored_value, encode_cell, encode_row, join_cells};
+pub use row::{Cells, decode_cell, decode_row, decode_stored_value, encode_cell, encode_row, join_cells, widen_row};
 
 pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)

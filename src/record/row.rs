@@ -99,6 +99,15 @@ pub fn join_cells(
     check_size(out)
 }
 
+/// Replaces `out` with a row of `from` columns as one of `to` columns, the added ones null.
+pub fn widen_row(row: &[u8], from: usize, to: usize, out: &mut Vec<u8>) {
+    let (nulls, cells) = row.split_at(from.div_ceil(8).min(row.len()));
+    nulls.clone_into(out);
+    out.resize(to.div_ceil(8), 0);
+    (from..to).for_each(|column| out[column / 8] |= 1 << (column % 8));
+    out.extend_from_slice(cells);
+}
+
 /// Appends one cell, or nothing for null.
 pub fn encode_cell(data_type: &DataType, value: &Value, out: &mut Vec<u8>) -> Result<()> {
     use TypeKind as T;
@@ -152,8 +161,8 @@ pub fn decode_cell(data_type: &DataType, cell: &[u8]) -> Result<Value> {
 /// Decodes what RocksDB holds and lookups return: a schema id, then the row.
 pub fn decode_stored_value(table: &Table, value: &[u8]) -> Result<Vec<Value>> {
     let mut cursor = Cursor::new(value);
-    table.check_schema_id(u16::from_le_bytes(cursor.array()?))?;
-    decode_row(table.columns(), cursor.rest)
+    let columns = table.columns_at(u16::from_le_bytes(cursor.array()?))?;
+    decode_row(columns, cursor.rest)
 }
 
 fn read_row(fields: &[Field], row: &[u8], keep: bool) -> Result<Vec<Value>> {

@@ -38,6 +38,8 @@ pub struct Remote {
     plain: Operator,
     /// Set for a folder, whose directories need syncing too.
     folder: Option<PathBuf>,
+    /// Without a slash at the end.
+    root_url: String,
     /// Lets a test hold up reads: each is announced, and goes on when the sender is used or dropped.
     #[cfg(test)]
     pub gate: Option<tokio::sync::mpsc::UnboundedSender<(String, tokio::sync::oneshot::Sender<()>)>>,
@@ -88,10 +90,16 @@ impl Remote {
         Ok(Self {
             operator: operator.clone().layer(timeouts).layer(retries),
             plain: operator,
+            root_url: folder.as_ref().map_or(url.trim_end_matches('/').into(), |folder| folder.display().to_string()),
             folder,
             #[cfg(test)]
             gate: None,
         })
+    }
+
+    /// Where an outside reader finds a file: an absolute path, or an `s3://` URL.
+    pub fn url(&self, path: &str) -> String {
+        format!("{}/{path}", self.root_url)
     }
 
     /// Writes and deletes a file. `Unavailable` means that the storage did not answer; any other

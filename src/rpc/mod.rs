@@ -1,10 +1,28 @@
 //! The doors: they translate requests for the actors, and decide nothing.
 
+mod access;
+pub mod fluss;
 pub mod grpc;
 pub mod http;
+mod listener;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use access::Access;
 
 use crate::actors::Replicas;
 use crate::actors::coordinator::CoordinatorHandle;
+use crate::client::{Coordinators, Router};
+use crate::cluster::Routes;
+use crate::model::NodeId;
+use crate::remote::{Remote, S3Settings};
+use crate::runtime::{MemoryBudget, Metrics};
+
+/// How long a node keeps retrying a request for its caller.
+const ROUTING_TIMEOUT: Duration = Duration::from_secs(20);
+/// A coordinator has no budget of its own, but its doors are bounded as if it had this one.
+const COORDINATOR_BUDGET_BYTES: usize = 2 << 30;
 
 /// What is behind a door.
 #[derive(Clone)]
@@ -12,4 +30,84 @@ use crate::actors::coordinator::CoordinatorHandle;
 pub enum Node {
     Server(Replicas),
     Coordinator(CoordinatorHandle),
+}
+
+impl Node {
+    fn id(&self) -> NodeId {
+        match self {
+            Self::Server(replicas) => replicas.host.id,
+            Self::Coordinator(coordinator) => coordinator.quorum.me.id,
+        }
+    }
+
+    fn remote(&self) -> &Remote {
+        match self {
+            Self::Server(replicas) => &replicas.host.remote,
+            Self::Coordinator(coordinator) => &coordinator.remote,
+        }
+    }
+}
+
+/// What Fluss's clients are told.
+pub struct FlussSettings {
+    pub address: String,
+    /// For reading snapshots.
+    pub client_s3: S3Settings,
+}
+
+/// What a node's doors share.
+#[derive(Clone)]
+pub struct Doors {
+    node: Node,
+    /// Where `Admin` calls are forwarded.
+    coordinators: Arc<Coordinators>,
+    /// Makes the node a client of its own cluster.
+    router: Arc<Router>,
+    access: Arc<Access>,
+    fluss: Arc<FlussSettings>,
+    budget: MemoryBudget,
+    metrics: Metrics,
+}
+
+impl Doors {
+    /// `own_address` is how this process reaches its gRPC port.
+    pub fn new(
+        node: Node,
+        coordinators: Arc<Coordinators>,
+        own_address: String,
+        access: Arc<Access>,
+        fluss: FlussSettings,
+    ) -> Self {
+        let (server, routes, budget, metrics) = match &node {
+            Node::Server(Replicas { host, .. }) => {
+                (host.id, host.routes.clone(), host.budget.clone(), host.metrics.clone())
+            }
+            Node::Coordinator(coordinator) => (
+                NodeId::MAX,
+                follow_routes(coordinator),
+                MemoryBudget::new(COORDINATOR_BUDGET_BYTES),
+                Metrics::default(),
+            ),
+        };
+        let router = Router::inside(server, own_address, routes, ROUTING_TIMEOUT);
+        Self { node, coordinators, router, access, fluss: Arc::new(fluss), budget, metrics }
+    }
+}
+
+/// A coordinator routes by its own copy of the state.
+fn follow_routes(coordinator: &CoordinatorHandle) -> Arc<Routes> {
+    let (routes, mut state) = (Arc::<Routes>::default(), coordinator.quorum.subscribe());
+    let shared = routes.clone();
+    tokio::spawn(async move {
+        let mut known = None;
+        loop {
+            let cluster = state.borrow_and_update().clone();
+            let updated = cluster.routes_since(known.as_deref()).map_or(Ok(()), |update| shared.update(update));
+            known = updated.ok().map(|()| cluster);
+            if state.changed().await.is_err() {
+                return;
+            }
+        }
+    });
+    routes
 }

@@ -1,15 +1,22 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use bytes::Bytes;
+
 use crate::model::{Result, error};
 
-/// Divides `memory.budget`. The remaining 32% is for what cannot be metered: open RocksDB
+/// Divides `memory.budget`. The remaining 23% is for what cannot be metered: open RocksDB
 /// instances, compactions, network buffers and the allocator's slack.
+#[derive(Clone)]
 pub struct MemoryBudget {
     pub total_bytes: usize,
     /// The block cache, to which memtables are charged too.
     pub cache_bytes: usize,
     pub memtable_bytes: usize,
+    /// Rows on their way to or from the lake. Its cached rows count as block cache.
+    pub lake_bytes: usize,
+    /// Requests that are still being received.
+    pub arriving: Pool,
     /// Writes from their arrival until they are applied.
     pub writes: Pool,
     /// Read requests and their replies.
@@ -25,6 +32,8 @@ impl MemoryBudget {
             total_bytes,
             cache_bytes: percent(40),
             memtable_bytes: percent(20),
+            lake_bytes: percent(4),
+            arriving: Pool::new("arriving requests", percent(5)),
             writes: Pool::new("writes", percent(12)),
             reads: Pool::new("reads", percent(8)),
             routed: Pool::new("routed requests", percent(8)),
@@ -66,6 +75,26 @@ impl Pool {
         Ok(permit)
     }
 
+    /// Counts memory that is in use already, so that later requests are refused in its place.
+    pub fn charge(&self, bytes: usize) -> Permit {
+        self.0.used.fetch_add(bytes, Relaxed);
+        Permit { pool: self.clone(), bytes }
+    }
+
+    /// Charges for `bytes` until their last copy is dropped.
+    pub fn charge_for(&self, bytes: Bytes) -> Bytes {
+        struct Charged {
+            bytes: Bytes,
+            _permit: Permit,
+        }
+        impl AsRef<[u8]> for Charged {
+            fn as_ref(&self) -> &[u8] {
+                &self.bytes
+            }
+        }
+        Bytes::from_owner(Charged { _permit: self.charge(bytes.len()), bytes })
+    }
+
     pub fn used_bytes(&self) -> usize {
         self.0.used.load(Relaxed)
     }
@@ -78,6 +107,14 @@ pub struct Permit {
 }
 
 impl Permit {
+    pub fn size_bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn try_grow(&mut self, bytes: usize) -> Result<()> {
+        self.try_resize(self.bytes + bytes)
+    }
+
     /// A request larger than the whole pool is let through when it is nearly alone, or it would never be.
     pub fn try_resize(&mut self, bytes: usize) -> Result<()> {
         let PoolState { name, limit, used } = &*self.pool.0;

@@ -1,16 +1,23 @@
-//! What every part of a node shares: memory, worker threads, the data directory and its disk.
+//! What every part of a node shares: memory, metrics, credentials, worker threads, the data directory and its disk.
 
 mod budget;
 mod data_dir;
 mod disk;
 pub mod files;
+mod metrics;
+mod tls;
+pub mod users;
+mod watched;
 mod workers;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-pub use budget::{MemoryBudget, Permit};
+pub use budget::{MemoryBudget, Permit, Pool};
 pub use data_dir::{DataDir, FORMAT_VERSION, Role};
 pub use disk::{Disk, DiskSettings};
+pub use metrics::Metrics;
+pub use tls::{Tls, TlsFiles, client_config};
+pub use users::{Login, Privilege, Users};
 pub use workers::Workers;
 
 pub fn now_ms() -> i64 {

@@ -1,6 +1,5 @@
-//! The write path: check the sequence, merge, append, wait for the high watermark, apply, answer.
-//! Rows are applied before the high watermark is published, so whatever has been acknowledged or
-//! seen in the changelog can be looked up.
+//! Leading: wait for the high watermark, apply, answer. Rows are applied before the high watermark is
+//! published, so whatever has been acknowledged or seen in the changelog can be looked up.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -12,34 +11,23 @@ use tokio::sync::Notify;
 
 use super::reading::ReadGate;
 use super::shipping::Feed;
+use super::writing::Line;
 use super::{Bucket, Role};
 use crate::actors::supervisor::Lane;
 use crate::actors::{Reply, answer};
-use crate::kv::{self, CheckedWrite, Pending};
-use crate::model::{Epoch, Error, ErrorCode, NodeId, Offset, Result, bail, error};
+use crate::kv::Pending;
+use crate::model::{Epoch, Error, ErrorCode, NodeId, Offset, error};
 use crate::replica::Leadership;
-use crate::runtime::{Permit, now_ms};
+use crate::runtime::now_ms;
 
 const APPLY_RETRY: Duration = Duration::from_millis(5);
 /// How long a leader that is stepping down waits for its last writes to commit.
 const DRAIN_LIMIT: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Acks {
-    Leader,
-    All,
-}
-
-pub struct Write {
-    pub checked: CheckedWrite,
-    pub acks: Acks,
-    pub sparse_sequences: bool,
-    pub permit: Permit,
-}
-
 pub(super) struct Leader {
     pub rules: Leadership,
     pub pending: Pending,
+    pub line: Line,
     /// By end offset.
     pub waiters: VecDeque<(Range<Offset>, Reply<Range<Offset>>)>,
     pub feeds: BTreeMap<NodeId, Feed>,
@@ -58,6 +46,7 @@ impl Leader {
         let unknown =
             error!(RequestTimedOut, "the leader changed before the write was committed; its outcome is unknown");
         self.waiters.drain(..).for_each(|(_, reply)| answer(reply, Err(unknown.clone())));
+        self.line.refuse_all(not_leader, ctx);
         self.gate.refuse_all(not_leader);
         self.wake_sleepers();
         self.confirm_step_down();
@@ -89,6 +78,7 @@ impl Bucket {
                 Instant::now(),
             ),
             pending,
+            line: Line::default(),
             waiters: VecDeque::new(),
             feeds: BTreeMap::new(),
             gate: ReadGate::default(),
@@ -133,82 +123,19 @@ impl Bucket {
         matches!(self.role, Role::Leading(_)) && self.order.as_ref().is_some_and(|order| !order.step_down)
     }
 
-    pub(super) fn on_write(&mut self, write: Write, reply: Reply<Range<Offset>>, ctx: &mut Context<Self>) {
-        let acks = write.acks;
-        match (self.log_write(write, ctx), &mut self.role) {
-            (Ok(offsets), Role::Leading(leader)) if acks == Acks::All => {
-                let place = leader.waiters.partition_point(|(waiting, _)| waiting.end <= offsets.end);
-                leader.waiters.insert(place, (offsets, reply));
-            }
-            (Err(error), _) if error.code == ErrorCode::Damaged => {
-                answer(reply, Err(error.clone()));
-                self.on_rows_damage(error, ctx);
-            }
-            (outcome, _) => answer(reply, outcome),
-        }
-        self.commit(ctx);
-    }
-
-    /// Gives the batch's offsets, which for a repeat are the original's.
-    fn log_write(
-        &mut self,
-        Write { checked, acks, sparse_sequences, mut permit }: Write,
-        ctx: &mut Context<Self>,
-    ) -> Result<Range<Offset>> {
-        let serving = self.is_serving();
-        let (true, Role::Leading(leader), Some(order), Some(table), Some(log), Some(tablet)) =
-            (serving, &mut self.role, &self.order, &self.table, &self.storage.log, &self.rows.tablet)
-        else {
-            return Err(self.not_leader());
-        };
-        if acks == Acks::All && order.below_min_in_sync() {
-            bail!(
-                NotEnoughReplicas,
-                "{} replicas of bucket {} are in sync, but {} must be",
-                order.isr.len(),
-                self.id.bucket,
-                order.min_in_sync
-            );
-        }
-        let writer = checked.batch.writer;
-        if let Some(original) =
-            writer.map(|writer| log.summary().writers.judge(writer, sparse_sequences)).transpose()?.flatten()
-        {
-            return Ok(original);
-        }
-        if leader.pending.size_bytes() > self.host.budget.pending_bytes_per_bucket()
-            || self.host.engine.is_over_budget()
-        {
-            bail!(Overloaded, "bucket {} has too many writes waiting to be replicated or flushed", self.id.bucket);
-        }
-        let changes = kv::merge(table, &checked, &mut leader.pending, tablet.reader())?;
-        let time_ms = now_ms().max(log.summary().last_time_ms);
-        let batch = changes.finish(table.schema_id, log.end(), order.leader_epoch, time_ms, writer);
-        permit.try_resize(Pending::cost_bytes(&batch))?;
-        self.host.disk.admit(batch.bytes.len(), false)?;
-        self.append(&batch)?;
-        self.maybe_sync(ctx);
-
-        let offsets = batch.header.base_offset..batch.header.end_offset();
-        if let Role::Leading(leader) = &mut self.role {
-            leader.rules.on_append(offsets.end, Instant::now());
-            leader.pending.push(batch, Some(permit));
-        }
-        Ok(offsets)
-    }
-
     /// Advances the high watermark, and does all that follows from it.
     pub(super) fn commit(&mut self, ctx: &mut Context<Self>) {
         let (stored_end, now) = (self.stored_end(), Instant::now());
-        let (Role::Leading(leader), Some(order), Some(tablet)) = (&mut self.role, &self.order, &mut self.rows.tablet)
-        else {
-            return;
-        };
+        let (Role::Leading(leader), Some(order)) = (&mut self.role, &self.order) else { return };
         if let Some(proposal) = leader.rules.propose(now) {
             let _ = self.host.proposals.send((self.id, proposal));
         }
-        match leader.pending.apply(tablet, leader.rules.advance(stored_end, now)) {
-            Ok(()) => {}
+        match leader.pending.apply(self.rows.tablet.as_mut(), leader.rules.advance(stored_end, now)) {
+            Ok(None) => {}
+            Ok(Some(end)) => {
+                self.high_watermark = end;
+                leader.wake_sleepers();
+            }
             Err(error) if error.code == ErrorCode::Damaged => return self.on_rows_damage(error, ctx),
             Err(_) if leader.apply_retry_set => {}
             // RocksDB is stalled or out of space. The batches stay pending, which pushes back on writers.
@@ -222,9 +149,7 @@ impl Bucket {
                 });
             }
         }
-        if std::mem::replace(&mut self.high_watermark, tablet.applied().offset) < self.high_watermark {
-            leader.wake_sleepers();
-        }
+
         // Below the minimum the watermark is frozen, so waiting would be in vain.
         let too_few = order.below_min_in_sync();
         while let Some((offsets, reply)) =

@@ -4,16 +4,19 @@
 //! that, and is called again whenever slow work returns. Such work runs on other threads, and either
 //! takes the log or the tablet with it or is tagged with the `term` that it began in.
 
+mod cleanup;
 mod following;
 mod leading;
 mod orders;
 mod promotion;
 mod reading;
 mod restore;
+mod retiring;
 mod rows;
 mod shipping;
 mod storage;
 mod upkeep;
+mod writing;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,15 +24,18 @@ use std::sync::Arc;
 use actix::prelude::*;
 use tokio_util::sync::CancellationToken;
 
-pub use leading::{Acks, Write};
 pub use orders::Removal;
 pub use reading::{LogView, Read, RowsView};
+pub use retiring::Frozen;
 pub use shipping::FeedLink;
+pub use writing::{Acks, Content, Write};
 
+use super::digest::Inspection;
 use super::health::HealthEvent;
+use super::host::Progress;
 use super::supervisor::Lane;
 use super::{Host, Reply, answer};
-use crate::log::LogSummary;
+use crate::log::{LogRead, LogSummary};
 use crate::model::{
     BucketId, BucketState, Epoch, Error, ErrorCode, Offset, ReplicaReport, ReplicaStatus, Table, error,
 };
@@ -67,8 +73,12 @@ pub enum Event {
     },
     Tick,
     Summarize(Reply<LogSummary>),
+    Inspect(Reply<Inspection>),
+    /// Plans a read of the log in any role. The answer has the term too.
+    InspectLog(Range<Offset>, Reply<(LogRead, u64)>),
 
-    Write(Write, Reply<Range<Offset>>),
+    Write(Box<Write>, Reply<Range<Offset>>),
+    Freeze(Reply<Frozen>),
     Read(Read),
     /// A read on another thread met corruption.
     Corrupt {
@@ -117,12 +127,15 @@ pub struct Bucket {
     high_watermark: Offset,
     storage: storage::Storage,
     rows: rows::Rows,
+    cleanup: cleanup::Cleanup,
     /// Why the replica could not become or stay leader in this term.
     failure: Option<Error>,
     /// Followers that asked before this replica had become their leader.
     early_followers: Vec<(FeedLink, follow_request::Position)>,
     ending: Option<orders::Ending>,
     published: Option<(Epoch, ReplicaReport)>,
+    /// With the snapshot that was newest then.
+    progress: (Progress, Option<u64>),
 }
 
 impl Actor for Bucket {
@@ -152,7 +165,10 @@ impl Handler<Event> for Bucket {
                     self.storage.log.as_ref().map(|log| log.summary().clone()).ok_or_else(|| self.not_leader()),
                 );
             }
-            Event::Write(write, reply) => self.on_write(write, reply, ctx),
+            Event::Inspect(reply) => answer(reply, self.inspect()),
+            Event::InspectLog(span, reply) => answer(reply, self.inspect_log(span)),
+            Event::Write(write, reply) => self.on_write(*write, reply, ctx),
+            Event::Freeze(reply) => answer(reply, self.frozen()),
             Event::Read(read) => self.on_read(read, ctx),
             Event::Corrupt { term, .. } if term != self.term => {}
             Event::Corrupt { in_log: true, error, .. } => self.on_log_damage(error, ctx),
@@ -188,10 +204,12 @@ impl Bucket {
             high_watermark,
             storage: storage::Storage::new(has_data, high_watermark),
             rows: rows::Rows::default(),
+            cleanup: cleanup::Cleanup::default(),
             failure: None,
             early_followers: Vec::new(),
             ending: None,
             published: None,
+            progress: Default::default(),
         }
     }
 
@@ -203,6 +221,7 @@ impl Bucket {
         self.step_following();
         self.step_promotion(ctx);
         self.step_rows(ctx);
+        self.step_cleanup(ctx);
         self.publish();
     }
 
@@ -226,6 +245,11 @@ impl Bucket {
 
     fn is_standby(&self) -> bool {
         self.standing_order().is_some_and(|order| order.standby == Some(self.host.id))
+    }
+
+    /// A log table's replica is its log alone.
+    fn has_rows(&self) -> bool {
+        self.table.as_ref().is_none_or(|table| !table.is_log())
     }
 
     fn not_leader(&self) -> Error {

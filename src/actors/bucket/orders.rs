@@ -63,6 +63,9 @@ impl Bucket {
         {
             self.halt(ctx);
         }
+        if state.lifecycle.historical {
+            self.host.lake.raise_floor(table.id, state.lifecycle.lake_snapshot);
+        }
         self.host.buckets.entry(self.id).and_modify(|hosted| hosted.table = Some(table.clone()));
         (self.table, self.order) = (Some(table), Some(state));
         self.on_leader_state(ctx);
@@ -84,7 +87,7 @@ impl Bucket {
         match self.standing_order().filter(|order| order.leader == Some(self.host.id)) {
             Some(order) if order.step_down => self.step_down(reply, ctx),
             Some(_) if !matches!(self.role, Role::Leading(_)) => {
-                answer(reply, Ok(Some(if self.rows.caught_up { Lane::Hot } else { Lane::Cold })));
+                answer(reply, Ok(Some(if self.rows.caught_up || !self.has_rows() { Lane::Hot } else { Lane::Cold })));
             }
             _ => answer(reply, Ok(None)),
         }
@@ -205,6 +208,7 @@ impl Bucket {
                 (replica.log_start, replica.log_end, replica.high_watermark) =
                     (log.start(), log.end(), self.high_watermark);
                 replica.last_batch_epoch = log.summary().epochs.last();
+                replica.applied_offset = self.rows.applied_offset();
             }
             None => replica.error = Some(self.storage.failure().cloned().unwrap_or_else(ending).into()),
         }

@@ -105,7 +105,7 @@ impl Bucket {
     }
 
     pub(super) fn step_promotion(&mut self, ctx: &mut Context<Self>) {
-        let stored_end = self.stored_end();
+        let (stored_end, has_rows) = (self.stored_end(), self.has_rows());
         let (Role::Promoting(promotion), Some(order)) = (&mut self.role, &self.order) else { return };
         if let Some(error) = self.storage.failure().filter(|_| !self.storage.is_busy()).cloned() {
             return self.fail(error, ctx);
@@ -130,7 +130,10 @@ impl Bucket {
             if order.isr.len() == 1 && !order.below_min_in_sync() {
                 self.high_watermark = self.high_watermark.max(stored_end);
             }
-            let applied = self.rows.usable().map(|tablet| tablet.applied().offset);
+            let applied = match has_rows {
+                true => self.rows.usable().map(|tablet| tablet.applied().offset),
+                false => Some(self.high_watermark.min(stored_end)),
+            };
             let Some(end) = applied.filter(|applied| *applied >= self.high_watermark.min(stored_end)) else { return };
             (self.high_watermark, promotion.stage) = (end, Stage::Staging { pending: Pending::default(), end });
         }

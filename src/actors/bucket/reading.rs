@@ -10,11 +10,12 @@ use futures::future::try_join_all;
 use tokio::sync::Notify;
 
 use super::{Bucket, Role};
+use crate::actors::digest::Inspection;
 use crate::actors::{Reply, answer};
 use crate::client::transport::within;
-use crate::kv::TabletReader;
+use crate::kv::{Tablet, TabletReader};
 use crate::log::LogRead;
-use crate::model::{Error, ErrorCode, NodeId, Offset, Result, bail, error, limits};
+use crate::model::{Error, ErrorCode, NodeId, Offset, Result, Stage, bail, error, limits};
 use crate::proto::{ConfirmEpochRequest, replication_client::ReplicationClient};
 use crate::runtime::Permit;
 
@@ -30,7 +31,8 @@ pub enum Read {
     Rows(Reply<RowsView>),
     /// If there is nothing at `offset` yet, `sleeper` is woken when there may be.
     Changes {
-        offset: Offset,
+        /// `None` is the log's start.
+        offset: Option<Offset>,
         sleeper: Weak<Notify>,
         reply: Reply<LogView>,
     },
@@ -160,27 +162,54 @@ impl Bucket {
         });
     }
 
+    pub(super) fn inspect(&self) -> Result<Inspection> {
+        let (Some(order), Some(log)) = (self.standing_order(), self.storage.settled_log()) else {
+            return Err(self.not_leader());
+        };
+        if self.rows.is_busy() {
+            bail!(Unavailable, "server {} is loading the bucket's rows", self.host.id);
+        }
+        let rows = self.rows.usable().map(|tablet| tablet.reader().clone());
+        Ok(Inspection { order: order.clone(), log: log.start()..self.committed_end(), rows, term: self.term })
+    }
+
+    pub(super) fn inspect_log(&self, span: std::ops::Range<Offset>) -> Result<(LogRead, u64)> {
+        let read = self.storage.settled_log().map(|log| log.read(span.start, span.end)).transpose()?;
+        Ok((read.flatten().ok_or_else(|| self.not_leader())?, self.term))
+    }
+
     fn serve(&mut self, read: Read, ctx: &mut Context<Self>) {
-        let (Role::Leading(leader), Some(table), Some(log), Some(tablet)) =
-            (&mut self.role, &self.table, &self.storage.log, &self.rows.tablet)
+        let (Role::Leading(leader), Some(table), Some(log), Some(order)) =
+            (&mut self.role, &self.table, &self.storage.log, &self.order)
         else {
             return read.refuse(&self.not_leader());
         };
         let (high_watermark, term) = (self.high_watermark, self.term);
         let view = |read| LogView { read, log_start: log.start(), high_watermark, term };
+        let tablet = || {
+            table.check_keyed()?;
+            let tablet = self.rows.tablet.as_ref().filter(|_| order.lifecycle.stage != Stage::Sealed);
+            tablet.ok_or_else(|| error!(NotLeaderOrFollower, "the partition is being retired"))
+        };
         match read {
             Read::Lookup { keys, mut permit, reply } => {
-                let values = look_up(tablet.reader(), &keys, &mut permit);
+                let values = tablet().and_then(|tablet| look_up(tablet.reader(), &keys, &mut permit));
                 if let Some(damage) = values.as_ref().err().filter(|error| error.code == ErrorCode::Damaged) {
                     self.on_rows_damage(damage.clone(), ctx);
                 }
                 answer(reply, values.map(|values| (values, permit)));
             }
             Read::Rows(reply) => {
-                let count = table.options.full_image.then_some(tablet.applied().rows);
-                answer(reply, Ok(RowsView { reader: tablet.reader().clone(), count, term }));
+                let counted = table.options.full_image && !order.lifecycle.historical;
+                let view = |tablet: &Tablet| RowsView {
+                    reader: tablet.reader().clone(),
+                    count: counted.then_some(tablet.applied().rows),
+                    term,
+                };
+                answer(reply, tablet().map(view));
             }
             Read::Changes { offset, sleeper, reply } => {
+                let offset = offset.unwrap_or(log.start());
                 if offset >= high_watermark {
                     leader.sleepers.push(sleeper);
                 }

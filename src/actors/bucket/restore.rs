@@ -1,5 +1,5 @@
 //! Finds rows that the log continues: the tablet on disk, or else the newest whole snapshot, or
-//! else nothing, if the log is complete. The files on disk go only once a replacement is ready.
+//! else nothing, if the log or the lake is complete. The files on disk go only once a replacement is ready.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use crate::actors::Host;
 use crate::kv::{Tablet, snapshot};
 use crate::log::Outline;
-use crate::model::{BucketId, ErrorCode, IoContext, Result, SnapshotRef, bail, error};
+use crate::model::{BucketId, ErrorCode, IoContext, Offset, Result, SnapshotRef, bail, error};
 use crate::runtime::files;
 
 pub(super) struct Restore {
@@ -19,6 +19,8 @@ pub(super) struct Restore {
     pub id: BucketId,
     pub log: Outline,
     pub snapshots: Vec<SnapshotRef>,
+    /// For a historical bucket, whose base is the lake: how far that reaches.
+    pub tiered: Option<Offset>,
     pub distrust_local: bool,
     pub urgent: Arc<AtomicBool>,
     pub token: CancellationToken,
@@ -50,6 +52,12 @@ impl Restore {
                 }
                 Err(error) => return Err(error),
             }
+        }
+        if let Some(tiered) = self.tiered {
+            let start = if (self.log.start..=self.log.end).contains(&tiered) { tiered } else { self.log.start };
+            let mut tablet = self.open(Some(self.host.scratch()?)).await?;
+            tablet.skip_to(start, self.log.epoch_at(start));
+            return Ok(tablet);
         }
         let downloaded = self.token.run_until_cancelled(self.download(broken)).await;
         let replacement = match downloaded.ok_or_else(|| error!(Unavailable, "the restore was cancelled"))?? {

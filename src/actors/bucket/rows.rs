@@ -37,6 +37,8 @@ pub(super) struct Rows {
     pub trouble: Option<Error>,
     pub retry_at: Option<Instant>,
     pub broken_snapshot: Option<u64>,
+    /// How far the tablet was when it last went away to replay.
+    replaying_from: Offset,
 }
 
 impl Rows {
@@ -53,6 +55,10 @@ impl Rows {
         self.checked = false;
     }
 
+    pub fn applied_offset(&self) -> Offset {
+        self.tablet.as_ref().map_or(self.replaying_from, |tablet| tablet.applied().offset)
+    }
+
     pub fn usable(&self) -> Option<&Tablet> {
         self.tablet.as_ref().filter(|_| self.checked && !self.suspect)
     }
@@ -61,7 +67,7 @@ impl Rows {
 impl Bucket {
     pub(super) fn step_rows(&mut self, ctx: &mut Context<Self>) {
         let promoting = matches!(&self.role, Role::Promoting(promotion) if promotion.log_is_final());
-        let wanted = promoting || self.is_standby();
+        let wanted = self.has_rows() && (promoting || self.is_standby());
         // While nobody else leads, this replica may be the next to.
         let unwanted =
             !wanted && self.standing_order().is_some_and(|order| order.leader.is_some_and(|id| id != self.host.id));
@@ -120,12 +126,14 @@ impl Bucket {
             id: self.id,
             log: log.outline(),
             snapshots: order.snapshots.clone(),
+            tiered: order.lifecycle.historical.then_some(order.lifecycle.tiered_offset),
             distrust_local: self.rows.suspect,
             urgent: self.rows.urgent.clone(),
             token: token.clone(),
         };
         (self.rows.away, self.rows.load) = (true, Some(token.clone()));
         self.after(ctx, restore.run(), move |this, Loaded { tablet, broken_snapshot }, ctx| {
+            this.cleanup.start_over();
             let rows = &mut this.rows;
             (rows.away, rows.load, rows.broken_snapshot) = (false, None, broken_snapshot);
             match tablet {
@@ -195,7 +203,7 @@ impl Bucket {
 
     fn replay(&mut self, read: LogRead, ctx: &mut Context<Self>) {
         let Some(mut tablet) = self.rows.tablet.take() else { return };
-        self.rows.away = true;
+        (self.rows.away, self.rows.replaying_from) = (true, tablet.applied().offset);
         let replay = self.host.loaders.run(move || {
             let outcome: Result<Result<()>> =
                 read.run(REPLAY_BYTES).map(|batches: Vec<ChangeBatch>| tablet.apply(&batches, true));

@@ -149,6 +149,7 @@ impl Bucket {
     pub(super) fn append(&mut self, batch: &ChangeBatch) -> Result<()> {
         self.storage.log.as_mut().expect("a replica with a role has its log").append(batch)?;
         self.storage.unsynced_bytes += batch.bytes.len();
+        self.host.metrics.log_bytes.inc_by(batch.bytes.len() as u64);
         Ok(())
     }
 

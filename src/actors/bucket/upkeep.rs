@@ -7,6 +7,7 @@ use actix::prelude::*;
 
 use super::{Bucket, Role};
 use crate::actors::Host;
+use crate::actors::host::Progress;
 use crate::kv::{TabletReader, snapshot};
 use crate::log::LogSummary;
 use crate::model::{BucketId, ErrorCode, Result, SnapshotRef};
@@ -32,6 +33,7 @@ impl Bucket {
             leader.waiters.retain(|(_, reply)| !reply.is_closed());
             leader.sleepers.retain(|sleeper| sleeper.strong_count() > 0);
             leader.gate.forget_abandoned();
+            leader.line.forget_abandoned();
             self.commit(ctx);
             self.maybe_snapshot(now_ms, ctx);
         }
@@ -49,7 +51,30 @@ impl Bucket {
             tracing::warn!(bucket = %self.id, "the log stays untrimmed: {error}");
         }
         self.discard_closed_rows(ctx);
+        self.cleanup.resting = false;
+        self.note_progress();
         self.step(ctx);
+    }
+
+    fn note_progress(&mut self) {
+        let Some(order) = &self.order else { return };
+        let (newest, (before, newest_before)) = (order.snapshots.last(), self.progress);
+        let takes_snapshots = matches!(self.role, Role::Leading(_)) && self.has_rows() && !order.lifecycle.historical;
+        let waiting = takes_snapshots && newest.map_or(0, |snapshot| snapshot.offset) < self.high_watermark;
+        let newest = newest.map(|snapshot| snapshot.id);
+        let progress = Progress {
+            standby_lag: if self.is_standby() {
+                self.high_watermark.saturating_sub(self.rows.applied_offset())
+            } else {
+                0
+            },
+            unsnapshotted_since: waiting
+                .then(|| before.unsnapshotted_since.filter(|_| newest == newest_before).unwrap_or_else(Instant::now)),
+        };
+        self.progress = (progress, newest);
+        if progress != before {
+            self.host.buckets.entry(self.id).and_modify(|hosted| hosted.progress = progress);
+        }
     }
 
     fn flush(&mut self) {
@@ -58,11 +83,11 @@ impl Bucket {
         }
     }
 
-    /// Log goes only when it is past its TTL, covered by a snapshot, and flushed to any open tablet.
+    /// Log goes only when it is past its TTL, needed by nobody, and flushed to any open tablet.
     fn maybe_trim(&mut self, now_ms: i64, ctx: &mut Context<Self>) -> Result<()> {
         let rows_at_rest = !self.rows.is_busy() && (self.rows.tablet.is_some() || !self.is_standby());
         let covered =
-            self.standing_order().and_then(|order| order.snapshots.last()).map_or(0, |snapshot| snapshot.offset);
+            self.standing_order().zip(self.table.as_ref()).map_or(0, |(order, table)| order.log_needed_from(table));
         let may_trim = rows_at_rest
             && !self.storage.trimming
             && self.storage.settled_log().is_some()
@@ -101,6 +126,9 @@ impl Bucket {
         };
         let newest = order.snapshots.last().copied();
         let covered = newest.map_or(0, |snapshot| snapshot.offset);
+        if order.lifecycle.historical {
+            return;
+        }
         // With a gap between snapshot and log, no other replica could be rebuilt.
         let due = now_ms >= leader.snapshot_due_ms
             || (covered < log.start() && now_ms >= leader.last_snapshot_id as i64 + SNAPSHOT_RETRY_MS);

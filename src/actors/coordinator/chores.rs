@@ -12,9 +12,10 @@ use super::link::Control;
 use crate::cluster::logs::{self, Survey};
 use crate::cluster::{ClusterState, Command};
 use crate::kv::snapshot;
-use crate::model::{BucketId, Epoch, ErrorCode, Result};
+use crate::model::{BucketId, Epoch, ErrorCode, Result, SnapshotRef};
 use crate::quorum::{Quorum, backup};
 use crate::remote::Remote;
+use crate::runtime::now_ms;
 
 const PAUSE: Duration = Duration::from_millis(500);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
@@ -46,7 +47,22 @@ pub(super) async fn run(quorum: Arc<Quorum>, remote: Remote, epoch: Epoch, backu
             rest("comparing logs", elect_by_logs(&quorum, epoch).await, PAUSE).await;
         }
     };
-    tokio::join!(backups, deletions, elections);
+    let calendar = async {
+        loop {
+            rest("following the clock", follow_clock(&quorum).await, PAUSE * 2).await;
+        }
+    };
+    tokio::join!(backups, deletions, elections, calendar, super::retirement::run(&quorum));
+}
+
+async fn follow_clock(quorum: &Quorum) -> Result<()> {
+    let (cluster, now_ms, mut outcome) = (quorum.state(), now_ms(), Ok(()));
+    let partitions =
+        cluster.tables_to_advance(now_ms).into_iter().map(|table| Command::AdvancePartitions { table, now_ms });
+    for command in partitions.chain(cluster.has_expired_leases(now_ms).then_some(Command::ExpireLeases { now_ms })) {
+        outcome = outcome.and(quorum.propose(command).await.map(drop));
+    }
+    outcome
 }
 
 async fn rest(chore: &str, outcome: Result<()>, pause: Duration) {
@@ -67,21 +83,24 @@ async fn delete_dropped(quorum: &Quorum, remote: &Remote) -> Result<()> {
     Ok(())
 }
 
-/// `collected` holds each bucket's newest snapshot as of its last collection.
+/// `collected` holds each bucket's kept snapshots as of its last collection.
 async fn collect_snapshots(
     cluster: &ClusterState,
     remote: &Remote,
-    collected: &mut HashMap<BucketId, u64>,
+    collected: &mut HashMap<BucketId, Vec<SnapshotRef>>,
 ) -> Result<()> {
     collected.retain(|id, _| cluster.buckets.contains_key(id));
-    for (id, bucket) in cluster.buckets.iter().filter(|(_, bucket)| bucket.has_orders()) {
-        let Some(newest) = bucket.state.snapshots.last().filter(|newest| collected.get(id) != Some(&newest.id)) else {
+    for (id, _) in
+        cluster.buckets.iter().filter(|(_, bucket)| bucket.has_orders() && !bucket.state.snapshots.is_empty())
+    {
+        let kept = cluster.kept_snapshots(*id);
+        if collected.get(id) == Some(&kept) {
             continue;
-        };
-        match snapshot::collect_garbage(remote, *id, &bucket.state.snapshots).await {
+        }
+        match snapshot::collect_garbage(remote, *id, &kept).await {
             // Without a kept snapshot's manifest, nothing is known to be unused.
             Err(error) if error.code != ErrorCode::Damaged => return Err(error),
-            _ => collected.insert(*id, newest.id),
+            _ => collected.insert(*id, kept),
         };
     }
     Ok(())

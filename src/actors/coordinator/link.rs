@@ -5,24 +5,26 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::client::transport::Channel;
 use actix::Addr;
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::sync::watch;
 use tokio::time::sleep;
-use tonic::transport::Channel;
 
 use super::{Coordinator, Event};
 use crate::client::transport::{self, Backoff, REPLY_BYTES_MAX, within};
 use crate::cluster::logs::LogReport;
 use crate::cluster::{ClusterState, wire};
-use crate::model::{BucketId, Epoch, ErrorCode, NodeId, Result};
+use crate::model::{BucketId, Epoch, ErrorCode, NodeId, Result, SessionId, error};
+use crate::proto::assign_tiering_request::Assignment;
 use crate::proto::stop_replica_request::{Reason, Replica};
 use crate::proto::{self, Addressee, BucketResult, control_client::ControlClient};
 use crate::quorum::Quorum;
 
 const PATIENCE: Duration = Duration::from_secs(30);
+const RETIRING_PATIENCE: Duration = Duration::from_secs(5);
 /// A reply to an order waits for recovery, which can be long. Keep-alives notice a dead server.
 const ORDER_PATIENCE: Duration = Duration::from_secs(3600);
 const BUCKETS_PER_CALL: usize = 512;
@@ -44,17 +46,56 @@ impl Control {
         Ok(Self { client, coordinator_epoch, addressee: Some(addressee) })
     }
 
+    pub fn of_leader(cluster: &ClusterState, bucket: BucketId) -> Result<Self> {
+        let leader = cluster.buckets.get(&bucket).and_then(|bucket| bucket.state.leader);
+        let server = cluster.live_servers().into_iter().find(|server| Some(server.id) == leader);
+        let server =
+            server.ok_or_else(|| error!(NotLeaderOrFollower, "{} has no leader", cluster.bucket_name(bucket)))?;
+        Self::new(cluster, &server, cluster.coordinator_epoch)
+    }
+
+    pub async fn freeze(self, bucket: BucketId) -> Result<proto::FreezeBucketResponse> {
+        let Self { mut client, coordinator_epoch, addressee } = self;
+        within(
+            RETIRING_PATIENCE,
+            client.freeze_bucket(proto::FreezeBucketRequest { coordinator_epoch, addressee, bucket: bucket.into() }),
+        )
+        .await
+    }
+
+    pub async fn adopt(
+        self,
+        bucket: BucketId,
+        original: proto::Partition,
+        writers: Vec<proto::WriterBatch>,
+    ) -> Result<()> {
+        let Self { mut client, coordinator_epoch, addressee } = self;
+        let request = proto::AdoptWritersRequest {
+            coordinator_epoch,
+            addressee,
+            bucket: bucket.into(),
+            original: Some(original),
+            writers,
+        };
+        within(RETIRING_PATIENCE, client.adopt_writers(request)).await.map(drop)
+    }
+
     /// Each replica, and whether it still has files.
-    pub async fn describe(mut self) -> Result<Vec<(BucketId, LogReport, bool)>> {
-        let request =
-            proto::DescribeReplicasRequest { coordinator_epoch: self.coordinator_epoch, addressee: self.addressee };
+    pub async fn describe(self) -> Result<Vec<(BucketId, LogReport, bool)>> {
         let report = |replica: proto::describe_replicas_response::Replica| {
             let (state, usable) = (replica.state.unwrap_or_default(), wire::outcome(replica.error));
             let log = usable.is_ok().then_some((replica.last_batch_epoch, replica.log_end));
             let deleted = usable.is_err_and(|error| error.code == ErrorCode::UnknownTableOrBucket);
             Ok((state.bucket.into(), LogReport { state: state.try_into()?, log }, !deleted))
         };
-        within(PATIENCE, self.client.describe_replicas(request)).await?.replicas.into_iter().map(report).collect()
+        self.replicas(PATIENCE).await?.into_iter().map(report).collect()
+    }
+
+    pub async fn replicas(self, patience: Duration) -> Result<Vec<proto::describe_replicas_response::Replica>> {
+        let Self { mut client, coordinator_epoch, addressee } = self;
+        Ok(within(patience, client.describe_replicas(proto::DescribeReplicasRequest { coordinator_epoch, addressee }))
+            .await?
+            .replicas)
     }
 }
 
@@ -69,7 +110,38 @@ pub(super) async fn run(
     let (sent, hosted, stopping, calls) = Default::default();
     let orders =
         Orders { control: control.clone(), server: server.id, coordinator, sent, hosted, stopping, calls, failures: 0 };
-    tokio::join!(push_routes(control, quorum.subscribe(), routed), orders.run(quorum.subscribe()));
+    tokio::join!(
+        push_tiering(control.clone(), quorum.subscribe(), (server.id, server.session_id)),
+        push_routes(control, quorum.subscribe(), routed),
+        orders.run(quorum.subscribe())
+    );
+}
+
+async fn push_tiering(
+    mut control: Control,
+    mut state: watch::Receiver<Arc<ClusterState>>,
+    tierer: (NodeId, SessionId),
+) {
+    let (mut sent, mut backoff) = (None, Backoff::default());
+    loop {
+        let cluster = state.borrow_and_update().clone();
+        let own = cluster.lakes.iter().filter(|(_, lake)| lake.tierer == Some(tierer));
+        let assignments =
+            own.map(|(table, lake)| Assignment { table_id: *table, epoch: lake.epoch, nudges: lake.nudges }).collect();
+        let request = proto::AssignTieringRequest {
+            coordinator_epoch: control.coordinator_epoch,
+            addressee: control.addressee.clone(),
+            assignments,
+        };
+        if sent.as_ref() != Some(&request) {
+            sent = within(PATIENCE, control.client.assign_tiering(request.clone())).await.ok().map(|_| request);
+        }
+        if sent.is_none() {
+            backoff.pause().await;
+        } else if state.changed().await.is_err() {
+            return;
+        }
+    }
 }
 
 async fn push_routes(mut control: Control, mut state: watch::Receiver<Arc<ClusterState>>, routed: watch::Sender<u64>) {

@@ -5,6 +5,7 @@
 mod chores;
 mod link;
 mod requests;
+mod retirement;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -273,7 +274,7 @@ impl Coordinator {
         let situation = Situation {
             cluster,
             reports: &office.reports,
-            stepped_down: &|id, _| office.stepped_down.contains_key(&id),
+            stepped_down: &|id| office.stepped_down.contains_key(&id),
             may_retry: &|id, server| {
                 office.failed_since.get(&(id, server)).is_some_and(|since| now - *since >= settings.offline_retry)
             },

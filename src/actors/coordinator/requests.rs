@@ -1,11 +1,13 @@
 //! What servers and administrators ask of the coordinator.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::{Actor, Addr};
 use futures::future::join_all;
 
+use super::link::Control;
 use super::{Coordinator, CoordinatorSettings, Event, chores};
 use crate::actors::ask;
 use crate::actors::health::{self, HealthAggregator};
@@ -13,6 +15,7 @@ use crate::client::transport;
 use crate::cluster::health::Health;
 use crate::cluster::{ClusterState, Command, Outcome, Registration, logs};
 use crate::model::{BucketId, Epoch, NodeId, ReplicaReport, Result, SessionId, TablePath, bail};
+use crate::proto::describe_replicas_response::Replica;
 use crate::quorum::{Quorum, backup};
 use crate::remote::Remote;
 
@@ -25,7 +28,7 @@ pub struct CoordinatorHandle {
     pub settings: CoordinatorSettings,
     actor: Addr<Coordinator>,
     health: Addr<HealthAggregator>,
-    remote: Remote,
+    pub remote: Remote,
     started_at: Instant,
 }
 
@@ -123,6 +126,23 @@ impl CoordinatorHandle {
     pub async fn health(&self) -> Result<Health> {
         self.current().await?;
         health::describe(&self.health).await
+    }
+
+    /// Each replica as its server describes it. A server that is slow to answer is left out.
+    pub async fn replicas(&self, cluster: &ClusterState) -> HashMap<(BucketId, NodeId), Replica> {
+        let ask = async |server: crate::proto::Server| {
+            let replicas =
+                Control::new(cluster, &server, cluster.coordinator_epoch)?.replicas(Duration::from_secs(1)).await?;
+            let place =
+                move |replica: &Replica| (replica.state.as_ref().and_then(|state| state.bucket).into(), server.id);
+            Ok::<_, crate::model::Error>(replicas.into_iter().map(move |replica| (place(&replica), replica)))
+        };
+        join_all(Vec::from_iter(cluster.live_servers().into_iter().map(ask)))
+            .await
+            .into_iter()
+            .flatten()
+            .flatten()
+            .collect()
     }
 
     pub async fn backup(&self) -> Result<String> {

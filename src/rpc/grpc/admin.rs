@@ -6,11 +6,11 @@ use std::time::Duration;
 use tonic::{Request, Response, Status};
 
 use super::coordinator::or_redirect;
-use super::{Answer, catalogue, respond};
+use super::{Answer, catalogue, leases, operations, respond};
 use crate::actors::coordinator::CoordinatorHandle;
 use crate::actors::health;
 use crate::client::Coordinators;
-use crate::client::transport::REPLY_BYTES_MAX;
+use crate::client::transport::{Channel, REPLY_BYTES_MAX};
 use crate::cluster::health::Health;
 use crate::model::{ErrorCode, Result, TablePath, error};
 use crate::proto::admin_client::AdminClient;
@@ -32,7 +32,7 @@ impl AdminDoor {
         &self,
         request: Request<Q>,
         here: impl FnOnce(CoordinatorHandle, Q) -> Here,
-        there: impl Fn(AdminClient<tonic::transport::Channel>, Request<Q>) -> There,
+        there: impl Fn(AdminClient<Channel>, Request<Q>) -> There,
     ) -> Answer<A>
     where
         Here: Future<Output = Result<A>>,
@@ -67,17 +67,17 @@ impl AdminDoor {
 }
 
 macro_rules! dispatch {
-    ($door:expr, $method:ident, $request:expr) => {
-        $door.dispatch($request, catalogue::$method, |mut admin, request| async move { admin.$method(request).await })
+    ($door:expr, $module:ident::$method:ident, $request:expr) => {
+        $door.dispatch($request, $module::$method, |mut admin, request| async move { admin.$method(request).await })
     };
 }
 
 macro_rules! admin_service {
-    ($($method:ident($request:ty) -> $response:ty;)* { $($rest:tt)* }) => {
+    ($($module:ident::$method:ident($request:ty) -> $response:ty;)* { $($rest:tt)* }) => {
         #[tonic::async_trait]
         impl Admin for AdminDoor {
             $(async fn $method(&self, request: Request<$request>) -> Answer<$response> {
-                dispatch!(self, $method, request).await
+                dispatch!(self, $module::$method, request).await
             })*
             $($rest)*
         }
@@ -85,24 +85,36 @@ macro_rules! admin_service {
 }
 
 admin_service! {
-    create_database(CreateDatabaseRequest) -> Done;
-    drop_database(DropDatabaseRequest) -> Done;
-    list_databases(ListDatabasesRequest) -> Names;
-    create_table(CreateTableRequest) -> Table;
-    alter_table(AlterTableRequest) -> Table;
-    drop_table(DropTableRequest) -> Done;
-    list_tables(ListTablesRequest) -> Names;
-    describe_table(DescribeTableRequest) -> DescribeTableResponse;
-    create_partition(CreatePartitionRequest) -> Done;
-    drop_partition(DropPartitionRequest) -> Done;
-    drain(DrainRequest) -> Done;
-    rebalance(RebalanceRequest) -> Done;
-    describe_moves(DescribeMovesRequest) -> DescribeMovesResponse;
-    force_election(ForceElectionRequest) -> ForceElectionResponse;
-    describe_quorum(DescribeQuorumRequest) -> DescribeQuorumResponse;
-    add_voter(ChangeVoterRequest) -> Done;
-    remove_voter(ChangeVoterRequest) -> Done;
-    backup(BackupRequest) -> BackupResponse;
+    catalogue::create_database(CreateDatabaseRequest) -> Done;
+    catalogue::drop_database(DropDatabaseRequest) -> Done;
+    catalogue::list_databases(ListDatabasesRequest) -> Names;
+    catalogue::create_table(CreateTableRequest) -> Table;
+    catalogue::alter_table(AlterTableRequest) -> Table;
+    catalogue::drop_table(DropTableRequest) -> Done;
+    catalogue::list_tables(ListTablesRequest) -> Names;
+    catalogue::describe_table(DescribeTableRequest) -> DescribeTableResponse;
+    catalogue::create_partition(CreatePartitionRequest) -> Done;
+    catalogue::drop_partition(DropPartitionRequest) -> Done;
+    catalogue::describe_database(DescribeDatabaseRequest) -> Database;
+    catalogue::alter_database(AlterDatabaseRequest) -> Done;
+    catalogue::retire_partition(RetirePartitionRequest) -> Done;
+    catalogue::sync_lake(SyncLakeRequest) -> Done;
+    leases::lease_snapshots(LeaseSnapshotsRequest) -> LeaseSnapshotsResponse;
+    leases::release_snapshots(ReleaseSnapshotsRequest) -> Done;
+    leases::register_producer(RegisterProducerRequest) -> RegisterProducerResponse;
+    leases::describe_producer(ProducerRequest) -> DescribeProducerResponse;
+    leases::delete_producer(ProducerRequest) -> Done;
+    operations::describe_buckets(DescribeBucketsRequest) -> DescribeBucketsResponse;
+    operations::remove_server(RemoveServerRequest) -> Done;
+    operations::format_level(FormatLevelRequest) -> FormatLevelResponse;
+    operations::drain(DrainRequest) -> Done;
+    operations::rebalance(RebalanceRequest) -> Done;
+    operations::describe_moves(DescribeMovesRequest) -> DescribeMovesResponse;
+    operations::force_election(ForceElectionRequest) -> ForceElectionResponse;
+    operations::describe_quorum(DescribeQuorumRequest) -> DescribeQuorumResponse;
+    operations::add_voter(ChangeVoterRequest) -> Done;
+    operations::remove_voter(ChangeVoterRequest) -> Done;
+    operations::backup(BackupRequest) -> BackupResponse;
     {
         async fn get_metadata(&self, request: Request<GetMetadataRequest>) -> Answer<GetMetadataResponse> {
             self.metadata(request).await
@@ -110,15 +122,15 @@ admin_service! {
 
         async fn describe_tablet_servers(&self, request: Request<DescribeTabletServersRequest>) -> Answer<DescribeTabletServersResponse> {
             match self.local_health(request.get_ref().scope).await? {
-                Some(health) => respond(catalogue::servers_reply(health, Scope::Local)),
-                None => dispatch!(self, describe_tablet_servers, request).await,
+                Some(health) => respond(operations::servers_reply(health, Scope::Local)),
+                None => dispatch!(self, operations::describe_tablet_servers, request).await,
             }
         }
 
         async fn get_cluster_health(&self, request: Request<GetClusterHealthRequest>) -> Answer<GetClusterHealthResponse> {
             match self.local_health(request.get_ref().scope).await? {
-                Some(health) => respond(catalogue::health_reply(health, Scope::Local)),
-                None => dispatch!(self, get_cluster_health, request).await,
+                Some(health) => respond(operations::health_reply(health, Scope::Local)),
+                None => dispatch!(self, operations::get_cluster_health, request).await,
             }
         }
     }
@@ -141,7 +153,7 @@ impl AdminDoor {
             Some(metadata) => Some(metadata),
             None if paths.is_empty() => None,
             // The copy may be late, so the coordinator is asked before a table is called unknown.
-            None => match (dispatch!(self, get_metadata, request).await, &self.node) {
+            None => match (dispatch!(self, catalogue::get_metadata, request).await, &self.node) {
                 (Err(status), Node::Server(replicas))
                     if status.code() == tonic::Code::Unimplemented || replicas.host.coordinators.is_empty() =>
                 {

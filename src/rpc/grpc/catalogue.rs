@@ -1,10 +1,11 @@
-//! The `Admin` methods as the active coordinator answers them.
+//! The `Admin` methods for databases, tables and partitions, as the active coordinator answers them.
 
 use crate::actors::coordinator::CoordinatorHandle as Coordinator;
-use crate::cluster::health::Health;
-use crate::cluster::{Command, planner, wire};
-use crate::model::{self, Result, TablePath};
+use crate::cluster::{self, Command, wire};
+use crate::lake;
+use crate::model::{self, Edits, Field, Result, TableChange, TablePath};
 use crate::proto::*;
+use crate::runtime::now_ms;
 
 pub async fn get_metadata(coordinator: Coordinator, request: GetMetadataRequest) -> Result<GetMetadataResponse> {
     let cluster = coordinator.current().await?;
@@ -12,6 +13,7 @@ pub async fn get_metadata(coordinator: Coordinator, request: GetMetadataRequest)
     for name in request.tables {
         let entry = cluster.table(&name.parse()?)?;
         metadata.tables.push((&*entry.table).into());
+        metadata.expiries.push(wire::expiry(entry.table.id, &entry.expiry));
         metadata.partitions.extend(wire::partitions(entry.table.id, &entry.partitions));
         metadata
             .leaders
@@ -20,13 +22,37 @@ pub async fn get_metadata(coordinator: Coordinator, request: GetMetadataRequest)
     Ok(GetMetadataResponse { cluster_id: cluster.cluster_id.clone(), server_id: None, metadata: Some(metadata) })
 }
 
-async fn change(coordinator: Coordinator, command: Command) -> Result<Done> {
+pub(super) async fn change(coordinator: Coordinator, command: Command) -> Result<Done> {
     coordinator.change_catalogue(command).await.map(|_| Done {})
 }
 
 pub async fn create_database(coordinator: Coordinator, request: CreateDatabaseRequest) -> Result<Done> {
     TablePath::check_name("database", &request.database)?;
-    change(coordinator, Command::CreateDatabase { name: request.database, if_not_exists: request.if_not_exists }).await
+    let CreateDatabaseRequest { database: name, if_not_exists, comment, custom_properties } = request;
+    let database = cluster::Database { comment, custom_properties, created_ms: now_ms(), modified_ms: now_ms() };
+    change(coordinator, Command::CreateDatabase { name, database, if_not_exists }).await
+}
+
+pub async fn describe_database(coordinator: Coordinator, request: DescribeDatabaseRequest) -> Result<Database> {
+    let cluster = coordinator.current().await?;
+    let cluster::Database { comment, custom_properties, created_ms, modified_ms } =
+        cluster.database(&request.database)?.clone();
+    let table_count =
+        cluster.tables.values().filter(|entry| entry.table.path.database == request.database).count() as u32;
+    Ok(Database { comment, custom_properties, created_ms, modified_ms, table_count })
+}
+
+pub async fn alter_database(coordinator: Coordinator, request: AlterDatabaseRequest) -> Result<Done> {
+    let properties = Edits { set: request.set_custom_properties, reset: request.reset_custom_properties };
+    change(
+        coordinator,
+        Command::AlterDatabase { name: request.database, comment: request.comment, properties, now_ms: now_ms() },
+    )
+    .await
+}
+
+fn check_lake(table: &model::Table) -> Result<()> {
+    if table.options.lake { lake::check_table(table) } else { Ok(()) }
 }
 
 pub async fn drop_database(coordinator: Coordinator, request: DropDatabaseRequest) -> Result<Done> {
@@ -39,7 +65,7 @@ pub async fn drop_database(coordinator: Coordinator, request: DropDatabaseReques
 }
 
 pub async fn list_databases(coordinator: Coordinator, _: ListDatabasesRequest) -> Result<Names> {
-    Ok(Names { names: coordinator.current().await?.databases.iter().cloned().collect() })
+    Ok(Names { names: coordinator.current().await?.databases.keys().cloned().collect() })
 }
 
 pub async fn create_table(coordinator: Coordinator, request: CreateTableRequest) -> Result<Table> {
@@ -48,15 +74,23 @@ pub async fn create_table(coordinator: Coordinator, request: CreateTableRequest)
     let descriptor = descriptor.with_defaults(coordinator.settings.default_replicas);
     // Checked before it enters the log too, where every node must be able to read it back.
     let planned = model::Table::new(0, path.clone(), 1, descriptor.clone())?;
+    check_lake(&planned)?;
     coordinator.await_servers(planned.options.replication_factor.unwrap_or(1) as usize).await;
-    let command = Command::CreateTable { path: path.clone(), descriptor, if_not_exists: request.if_not_exists };
+    let command =
+        Command::CreateTable { path: path.clone(), descriptor, if_not_exists: request.if_not_exists, now_ms: now_ms() };
     Ok((&*coordinator.change_catalogue(command).await?.table(&path)?.table).into())
 }
 
 pub async fn alter_table(coordinator: Coordinator, request: AlterTableRequest) -> Result<Table> {
     let path: TablePath = request.table.parse()?;
+    let change = TableChange {
+        options: Edits { set: request.set_options, reset: request.reset_options },
+        custom_properties: Edits { set: request.set_custom_properties, reset: request.reset_custom_properties },
+        add_columns: request.add_columns.into_iter().map(Field::try_from).collect::<Result<_>>()?,
+    };
+    check_lake(&coordinator.current().await?.table(&path)?.table.altered(change.clone(), 0)?)?;
     let cluster =
-        coordinator.change_catalogue(Command::AlterTable { path: path.clone(), options: request.set_options }).await?;
+        coordinator.change_catalogue(Command::AlterTable { path: path.clone(), change, now_ms: now_ms() }).await?;
     Ok((&*cluster.table(&path)?.table).into())
 }
 
@@ -67,7 +101,7 @@ pub async fn drop_table(coordinator: Coordinator, request: DropTableRequest) -> 
 pub async fn list_tables(coordinator: Coordinator, ListTablesRequest { database }: ListTablesRequest) -> Result<Names> {
     let cluster = coordinator.current().await?;
     if !database.is_empty() {
-        cluster.check_database(&database)?;
+        cluster.database(&database)?;
     }
     let paths = cluster
         .tables
@@ -81,8 +115,26 @@ pub async fn list_tables(coordinator: Coordinator, ListTablesRequest { database 
 
 pub async fn describe_table(coordinator: Coordinator, request: DescribeTableRequest) -> Result<DescribeTableResponse> {
     let cluster = coordinator.current().await?;
-    let entry = cluster.table(&request.table.parse()?)?;
+    let entry = if request.table_id == 0 {
+        cluster.table(&request.table.parse()?)?
+    } else {
+        cluster.table_by_id(request.table_id)?
+    };
+    let table_id = entry.table.id;
+    let lake = cluster.lakes.get(&table_id).map(|state| Lake {
+        path: coordinator.remote.url(&lake::path(&entry.table)),
+        snapshot: state.snapshot,
+        server_id: state.tierer.map(|(server, _)| server),
+        trouble: state.trouble.clone(),
+        dropped_partitions: state
+            .dropped
+            .iter()
+            .map(|(id, name)| Partition { table_id, id: *id, name: name.clone() })
+            .collect(),
+    });
     Ok(DescribeTableResponse {
+        lake,
+        expiry: Some(wire::expiry(table_id, &entry.expiry)),
         table: Some((&*entry.table).into()),
         partitions: wire::partitions(entry.table.id, &entry.partitions).collect(),
         buckets: cluster
@@ -112,96 +164,14 @@ pub async fn drop_partition(coordinator: Coordinator, request: DropPartitionRequ
     .await
 }
 
-pub async fn describe_tablet_servers(
-    coordinator: Coordinator,
-    _: DescribeTabletServersRequest,
-) -> Result<DescribeTabletServersResponse> {
-    Ok(servers_reply(coordinator.health().await?, Scope::Cluster))
+pub async fn retire_partition(coordinator: Coordinator, request: RetirePartitionRequest) -> Result<Done> {
+    change(
+        coordinator,
+        Command::RetirePartition { path: request.table.parse()?, name: request.partition, now_ms: now_ms() },
+    )
+    .await
 }
 
-pub fn servers_reply(health: Health, scope: Scope) -> DescribeTabletServersResponse {
-    let (scope, status, settled) = (scope.into(), health.status().into(), health.reasons.is_empty());
-    DescribeTabletServersResponse {
-        scope,
-        status,
-        settled,
-        servers: health.servers.into_values().collect(),
-        reasons: health.reasons,
-    }
-}
-
-pub async fn get_cluster_health(
-    coordinator: Coordinator,
-    _: GetClusterHealthRequest,
-) -> Result<GetClusterHealthResponse> {
-    Ok(health_reply(coordinator.health().await?, Scope::Cluster))
-}
-
-pub fn health_reply(health: Health, scope: Scope) -> GetClusterHealthResponse {
-    GetClusterHealthResponse {
-        scope: scope.into(),
-        status: health.status().into(),
-        num_replicas: health.replicas,
-        in_sync_replicas: health.in_sync_replicas,
-        num_leader_replicas: health.leaders,
-        active_leader_replicas: health.active_leaders,
-        reasons: health.reasons,
-    }
-}
-
-pub async fn drain(coordinator: Coordinator, request: DrainRequest) -> Result<Done> {
-    change(coordinator, Command::Drain { server: request.server_id, cancel: request.cancel }).await
-}
-
-pub async fn rebalance(coordinator: Coordinator, request: RebalanceRequest) -> Result<Done> {
-    change(coordinator, Command::Rebalance { on: !request.cancel }).await
-}
-
-pub async fn describe_moves(coordinator: Coordinator, _: DescribeMovesRequest) -> Result<DescribeMovesResponse> {
-    let cluster = coordinator.current().await?;
-    let left = |id| cluster.buckets.values().filter(|bucket| bucket.state.replicas.contains(id)).count() as u32;
-    let draining = cluster.servers.iter().filter(|(_, server)| server.draining);
-    Ok(DescribeMovesResponse {
-        draining: draining
-            .map(|(id, _)| describe_moves_response::Draining { server_id: *id, replicas_left: left(id) })
-            .collect(),
-        rebalancing: cluster.rebalancing,
-        moving: cluster.buckets.values().filter(|bucket| bucket.target.is_some()).count() as u32,
-        waiting: planner::wanted_moves(&cluster, usize::MAX).len() as u32,
-    })
-}
-
-pub async fn force_election(coordinator: Coordinator, request: ForceElectionRequest) -> Result<ForceElectionResponse> {
-    let table = (!request.table.is_empty()).then(|| request.table.parse()).transpose()?;
-    Ok(ForceElectionResponse { outcomes: coordinator.force_election(table, request.accept_data_loss).await? })
-}
-
-pub async fn describe_quorum(coordinator: Coordinator, _: DescribeQuorumRequest) -> Result<DescribeQuorumResponse> {
-    let (cluster, leader) = (coordinator.current().await?, coordinator.quorum.me.id);
-    let (coordinator_epoch, cluster_id) = (cluster.coordinator_epoch, cluster.cluster_id.clone());
-    let mut reply = DescribeQuorumResponse { leader, coordinator_epoch, cluster_id, ..Default::default() };
-    for member in coordinator.quorum.members().await? {
-        let (id, directory_id) = (member.voter.id, member.voter.directory.to_string());
-        let group = if member.votes { &mut reply.voters } else { &mut reply.observers };
-        group.push(describe_quorum_response::Member {
-            id,
-            directory_id,
-            address: member.address,
-            live: member.live,
-            lag: member.lag,
-        });
-    }
-    Ok(reply)
-}
-
-pub async fn add_voter(coordinator: Coordinator, request: ChangeVoterRequest) -> Result<Done> {
-    coordinator.quorum.add_voter(request, false).await.map(|()| Done {})
-}
-
-pub async fn remove_voter(coordinator: Coordinator, request: ChangeVoterRequest) -> Result<Done> {
-    coordinator.quorum.remove_voter(request, false).await.map(|()| Done {})
-}
-
-pub async fn backup(coordinator: Coordinator, _: BackupRequest) -> Result<BackupResponse> {
-    Ok(BackupResponse { path: coordinator.backup().await? })
+pub async fn sync_lake(coordinator: Coordinator, request: SyncLakeRequest) -> Result<Done> {
+    coordinator.execute(Command::NudgeTiering(request.table.parse()?)).await.map(|_| Done {})
 }

@@ -7,12 +7,14 @@ use tonic::{Request, Streaming};
 
 use super::{Answer, Stream, respond};
 use crate::actors::{Removal, Replicas};
+use crate::client::Router;
 use crate::cluster::wire;
-use crate::model::{BucketId, Result, Table, error};
+use crate::model::{BucketId, Original, Result, Table, TablePath, error};
 use crate::proto::stop_replica_request::{Reason, Replica};
 use crate::proto::{self, control_server::Control, replication_server::Replication};
+use crate::record::WriterSequence;
 
-pub struct ControlDoor(pub Replicas);
+pub struct ControlDoor(pub Replicas, pub Arc<Router>);
 
 fn results(results: Vec<(BucketId, Result<()>)>) -> Vec<proto::BucketResult> {
     results.into_iter().map(|(id, result)| wire::bucket_result(id, result)).collect()
@@ -58,8 +60,47 @@ impl Control for ControlDoor {
     ) -> Answer<proto::UpdateMetadataResponse> {
         let request = request.into_inner();
         self.0.admit_order(request.coordinator_epoch, request.addressee.clone()).await?;
-        self.0.host.routes.update(request)?;
+        self.0.update_routes(request)?;
         respond(proto::UpdateMetadataResponse {})
+    }
+
+    async fn freeze_bucket(&self, request: Request<proto::FreezeBucketRequest>) -> Answer<proto::FreezeBucketResponse> {
+        let request = request.into_inner();
+        self.0.admit_order(request.coordinator_epoch, request.addressee).await?;
+        let frozen = self.0.freeze(request.bucket.into()).await?;
+        let writers = frozen
+            .writers
+            .into_iter()
+            .map(|batch| proto::WriterBatch { writer_id: batch.id, sequence: batch.sequence });
+        respond(proto::FreezeBucketResponse {
+            final_offset: frozen.final_offset,
+            sealed: frozen.sealed,
+            writers: writers.collect(),
+        })
+    }
+
+    async fn adopt_writers(&self, request: Request<proto::AdoptWritersRequest>) -> Answer<proto::AdoptWritersResponse> {
+        let request = request.into_inner();
+        self.0.admit_order(request.coordinator_epoch, request.addressee).await?;
+        let proto::Partition { id, name, .. } = request.original.unwrap_or_default();
+        TablePath::check_name("partition", &name)?;
+        if request.writers.iter().any(|batch| batch.writer_id < 0 || batch.sequence < 0) {
+            return Err(error!(InvalidRequest, "neither a writer id nor a sequence may be negative").into());
+        }
+        let batches =
+            request.writers.iter().map(|batch| WriterSequence { id: batch.writer_id, sequence: batch.sequence });
+        self.0.adopt_writers(request.bucket.into(), Original { id, name }, batches.collect()).await?;
+        respond(proto::AdoptWritersResponse {})
+    }
+
+    async fn assign_tiering(
+        &self,
+        request: Request<proto::AssignTieringRequest>,
+    ) -> Answer<proto::AssignTieringResponse> {
+        let request = request.into_inner();
+        self.0.admit_order(request.coordinator_epoch, request.addressee).await?;
+        self.0.assign_tiering(&self.1, request.assignments);
+        respond(proto::AssignTieringResponse {})
     }
 
     async fn describe_replicas(

@@ -5,7 +5,7 @@ use tonic::{Request, Status};
 use super::{Answer, respond};
 use crate::actors::coordinator::CoordinatorHandle;
 use crate::client::transport::COORDINATOR_KEY;
-use crate::cluster::{Command, IsrProposal, Outcome, Registration, wire};
+use crate::cluster::{Command, IsrProposal, LakeMark, Outcome, Registration, TieringReport, wire};
 use crate::model::{ErrorCode, Result, error};
 use crate::proto::{self, coordinator_server::Coordinator, quorum_server::Quorum};
 
@@ -36,10 +36,11 @@ impl Coordinator for CoordinatorDoor {
             version,
             format_version,
             may_have_lost_writes,
-            ..
+            fluss_address,
         } = request.into_inner();
         let registration = Registration {
             server: server_id,
+            fluss_address,
             directory_id,
             address,
             peer_address,
@@ -125,6 +126,36 @@ impl Coordinator for CoordinatorDoor {
         respond(proto::ControlledShutdownResponse { remaining: remaining.into_iter().filter_map(Into::into).collect() })
     }
 
+    async fn reserve_ids(&self, request: Request<proto::ReserveIdsRequest>) -> Answer<proto::ReserveIdsResponse> {
+        let proto::ReserveIdsRequest { table_id: table, count } = request.into_inner();
+        match or_redirect(&self.0, self.0.execute(Command::ReserveIds { table, count }).await)? {
+            Outcome::FirstId(first) => respond(proto::ReserveIdsResponse { first }),
+            other => Err(error!(Internal, "reserving gave {other:?}").into()),
+        }
+    }
+
+    async fn report_tiering(
+        &self,
+        request: Request<proto::ReportTieringRequest>,
+    ) -> Answer<proto::ReportTieringResponse> {
+        let request = request.into_inner();
+        let marks = request.marks.iter().map(|mark| LakeMark {
+            bucket: mark.bucket.into(),
+            offset: mark.offset,
+            retier: mark.retier,
+        });
+        let report = TieringReport {
+            table: request.table_id,
+            epoch: request.epoch,
+            snapshot: request.lake_snapshot,
+            marks: marks.collect(),
+            cleared: request.cleared_partitions,
+            trouble: request.trouble,
+        };
+        or_redirect(&self.0, self.0.execute(Command::ReportTiering(report)).await)?;
+        respond(proto::ReportTieringResponse {})
+    }
+
     async fn end_session(&self, request: Request<proto::EndSessionRequest>) -> Answer<proto::EndSessionResponse> {
         let request = request.into_inner();
         or_redirect(
@@ -144,6 +175,13 @@ impl Quorum for CoordinatorDoor {
     async fn observe(&self, request: Request<proto::ChangeVoterRequest>) -> Answer<proto::ObserveResponse> {
         or_redirect(&self.0, self.0.quorum.observe(request.into_inner()).await)?;
         respond(proto::ObserveResponse {})
+    }
+
+    async fn declare_format(&self, request: Request<proto::ChangeVoterRequest>) -> Answer<proto::AutoChangeResponse> {
+        let proto::ChangeVoterRequest { id: coordinator, cluster_id, format_version, .. } = request.into_inner();
+        self.0.quorum.dir.check_cluster(&cluster_id)?;
+        or_redirect(&self.0, self.0.execute(Command::NoteCoordinatorFormat { coordinator, format_version }).await)?;
+        respond(proto::AutoChangeResponse {})
     }
 
     async fn auto_add_voter(&self, request: Request<proto::ChangeVoterRequest>) -> Answer<proto::AutoChangeResponse> {

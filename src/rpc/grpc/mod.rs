@@ -4,6 +4,10 @@ mod admin;
 mod catalogue;
 mod control;
 mod coordinator;
+mod gate;
+mod leases;
+mod metering;
+mod operations;
 mod tables;
 mod tablet;
 mod values;
@@ -11,19 +15,18 @@ mod values;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::StreamExt;
 use tokio::net::TcpListener;
 use tonic::service::Routes;
-use tonic::transport::server::TcpIncoming;
+use tonic::transport::server::Connected;
 use tonic::{Code, Response, Status};
 
-use super::Node;
+use super::listener::{self, Certified, Socket};
+use super::{Doors, Node};
+use crate::client::Client;
 use crate::client::transport::{CONNECTION_WINDOW_BYTES, ERROR_KEY, STREAM_WINDOW_BYTES};
-use crate::client::{Client, Coordinators, Router};
 use crate::model::{Error, ErrorCode, limits};
 use crate::proto::{self, DESCRIPTORS};
-
-/// How long a server keeps retrying a `Tables` request for its caller.
-const ROUTING_TIMEOUT: Duration = Duration::from_secs(20);
 
 type Answer<T> = Result<Response<T>, Status>;
 type Stream<T> = futures::stream::BoxStream<'static, Result<T, Status>>;
@@ -42,9 +45,11 @@ impl From<Error> for Status {
                 Code::AlreadyExists
             }
             InvalidRequest | InvalidRecord | InvalidTable | InvalidConfig | InvalidPartition | InvalidTargetColumns
-            | InvalidRequiredAcks => Code::InvalidArgument,
+            | InvalidRequiredAcks | InvalidAlter => Code::InvalidArgument,
             TooLarge | OffsetOutOfRange => Code::OutOfRange,
-            Overloaded | DiskFull => Code::ResourceExhausted,
+            Unauthenticated => Code::Unauthenticated,
+            PermissionDenied => Code::PermissionDenied,
+            Overloaded | DiskFull | HistoricalPartitionThrottled => Code::ResourceExhausted,
             RequestTimedOut => Code::DeadlineExceeded,
             code if code.is_retriable() => Code::Unavailable,
             _ => Code::FailedPrecondition,
@@ -56,8 +61,16 @@ impl From<Error> for Status {
     }
 }
 
-/// `coordinators` is where `Admin` calls are forwarded. `own_address` is how this process reaches the listener.
-pub async fn serve(listener: TcpListener, node: Node, coordinators: Arc<Coordinators>, own_address: String) {
+impl Connected for Socket {
+    type ConnectInfo = Certified;
+
+    fn connect_info(&self) -> Certified {
+        self.certified
+    }
+}
+
+pub async fn serve(listener: TcpListener, doors: Doors) {
+    let Doors { node, coordinators, router, access, .. } = doors.clone();
     macro_rules! service {
         ($module:ident::$server:ident, $door:expr) => {
             proto::$module::$server::new($door).max_decoding_message_size(limits::REQUEST_BYTES)
@@ -68,17 +81,19 @@ pub async fn serve(listener: TcpListener, node: Node, coordinators: Arc<Coordina
     let mut names = vec!["tabletd.v1.Admin", "grpc.health.v1.Health"];
     match node {
         Node::Server(replicas) => {
-            let router = Router::inside(replicas.host.id, own_address, replicas.host.routes.clone(), ROUTING_TIMEOUT);
             let tables = tables::TablesDoor::new(Client { router: router.clone() }, replicas.host.clone());
             names.extend(["tabletd.v1.Tables", "tabletd.v1.Tablet", "tabletd.v1.Control", "tabletd.v1.Replication"]);
             routes = routes
                 .add_service(service!(tables_server::TablesServer, tables))
                 .add_service(service!(
                     tablet_server::TabletServer,
-                    tablet::TabletDoor { replicas: replicas.clone(), router }
+                    tablet::TabletDoor { replicas: replicas.clone(), router: router.clone() }
                 ))
-                .add_service(service!(control_server::ControlServer, control::ControlDoor(replicas.clone())))
-                .add_service(service!(replication_server::ReplicationServer, control::ControlDoor(replicas)));
+                .add_service(service!(
+                    control_server::ControlServer,
+                    control::ControlDoor(replicas.clone(), router.clone())
+                ))
+                .add_service(service!(replication_server::ReplicationServer, control::ControlDoor(replicas, router)));
         }
         Node::Coordinator(coordinator) => {
             names.extend(["tabletd.v1.Coordinator", "tabletd.v1.Quorum"]);
@@ -106,15 +121,19 @@ pub async fn serve(listener: TcpListener, node: Node, coordinators: Arc<Coordina
         .add_service(health_service)
         .add_service(reflection().build_v1().expect("the descriptors were compiled in"))
         .add_service(reflection().build_v1alpha().expect("the descriptors were compiled in"));
-    let mut server = tonic::transport::Server::builder()
+    let (routes, doors) = (routes.prepare(), Arc::new(doors));
+    let gated = tower::service_fn(move |request| {
+        let (routes, doors) = (routes.clone(), doors.clone());
+        async move { gate::pass(&doors, routes, request).await }
+    });
+    let sockets = listener::sockets(listener, move || Some(access.tls.as_ref()?.current().grpc.clone()));
+    let server = tonic::transport::Server::builder()
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_concurrent_streams(4096)
         .http2_keepalive_interval(Some(Duration::from_secs(10)))
         .http2_keepalive_timeout(Some(Duration::from_secs(20)));
-    if let Err(error) =
-        server.add_routes(routes).serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true))).await
-    {
+    if let Err(error) = server.serve_with_incoming(gated, sockets.map(Ok::<_, std::io::Error>)).await {
         tracing::error!("the gRPC port has failed: {error}");
     }
 }

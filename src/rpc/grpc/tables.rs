@@ -199,6 +199,7 @@ impl Tables for TablesDoor {
                 let Some(batch) = changes.next_batch().await? else { return Ok(None) };
                 let messages = in_messages(batch.into_iter().map(|change| proto::Change {
                     partition: change.partition,
+                    historical: change.historical,
                     bucket: change.bucket,
                     offset: change.offset,
                     time_ms: change.time_ms,

@@ -8,12 +8,14 @@ use futures::{FutureExt, StreamExt, TryStreamExt};
 use tonic::{Request, Streaming};
 
 use super::{Answer, Stream, respond};
-use crate::actors::{Acks, Put, Replicas};
+use crate::actors::{Acks, Address, Put, Records, Replicas, Wanted};
 use crate::client::transport::within;
 use crate::client::{Connection, Router};
+use crate::kv::WriteMode;
 use crate::model::{BucketId, Result, error};
 use crate::proto::tablet_server::Tablet;
 use crate::proto::*;
+use crate::record::ChangeBatch;
 
 const PUTS_IN_FLIGHT_PER_STREAM: usize = 8192;
 const FORWARD_PATIENCE: Duration = Duration::from_secs(30);
@@ -34,33 +36,31 @@ impl TabletDoor {
     }
 
     /// Returns once the writes are on their way, with the wait for their results.
-    async fn submit(&self, request: PutKvRequest) -> BoxFuture<'static, PutKvResponse> {
+    async fn submit(&self, request: PutKvRequest, log_batches: bool) -> BoxFuture<'static, PutKvResponse> {
         let PutKvRequest { request_id, buckets, acks, timeout_ms, sparse_sequences, forward } = request;
         let timeout = Duration::from_millis(if timeout_ms == 0 { 30_000 } else { timeout_ms.min(300_000).into() });
         let mut results = Vec::new();
         for entry in buckets {
             let bucket = entry.bucket;
             let submit = async {
-                let required = match acks {
-                    None | Some(-1) => Acks::All,
-                    Some(0 | 1) => Acks::Leader,
-                    Some(other) => return Err(error!(InvalidRequiredAcks, "acks must be -1, 0 or 1, not {other}")),
-                };
+                let required = Acks::from_number(acks.unwrap_or(-1))?;
                 if let Some(leader) = self.elsewhere(forward, bucket.into()).await? {
-                    let reply = leader.put(PutKvRequest {
-                        buckets: vec![entry],
-                        acks,
-                        timeout_ms,
-                        sparse_sequences,
-                        ..Default::default()
-                    });
+                    let request =
+                        PutKvRequest { buckets: vec![entry], acks, timeout_ms, sparse_sequences, ..Default::default() };
+                    let reply = match log_batches {
+                        true => async move { within(timeout, leader.tablet().produce_log(request)).await }.boxed(),
+                        false => leader.put(request).boxed(),
+                    };
                     return Ok(reply.map(|reply| only(reply?.buckets)).boxed());
                 }
                 let targets = entry.target_columns.into_iter().map(|columns| columns.positions).collect();
+                let records = match log_batches {
+                    true => Records::Log(entry.records),
+                    false => Records::Kv { batch: entry.records, targets, mode: WriteMode::Merge },
+                };
                 let put = Put {
-                    bucket: bucket.into(),
-                    records: entry.records,
-                    targets,
+                    address: address(bucket, entry.original_partition_name),
+                    records,
                     acks: required,
                     sparse_sequences,
                     timeout,
@@ -78,16 +78,20 @@ impl TabletDoor {
                     .boxed())
             };
             let result = submit.await.unwrap_or_else(|error| future::err(error).boxed());
+            let host = self.replicas.host.clone();
             results.push(result.map(move |result| {
-                result.unwrap_or_else(|error| put_kv_response::Bucket {
-                    bucket,
-                    error: Some(error.into()),
-                    ..Default::default()
+                let method = if log_batches { "Tablet/ProduceLog" } else { "Tablet/PutKv" };
+                result.inspect_err(|error| host.metrics.error("grpc", method, error.code)).unwrap_or_else(|error| {
+                    put_kv_response::Bucket { bucket, error: Some(error.into()), ..Default::default() }
                 })
             }));
         }
         join_all(results).map(move |buckets| PutKvResponse { request_id, buckets }).boxed()
     }
+}
+
+fn address(bucket: Option<crate::proto::BucketId>, original_name: String) -> Address {
+    Address { bucket: bucket.into(), original_name: Some(original_name).filter(|name| !name.is_empty()) }
 }
 
 fn only<T>(mut buckets: Vec<T>) -> Result<T> {
@@ -97,7 +101,40 @@ fn only<T>(mut buckets: Vec<T>) -> Result<T> {
 #[tonic::async_trait]
 impl Tablet for TabletDoor {
     async fn put_kv(&self, request: Request<PutKvRequest>) -> Answer<PutKvResponse> {
-        respond(self.submit(request.into_inner()).await.await)
+        respond(self.submit(request.into_inner(), false).await.await)
+    }
+
+    async fn produce_log(&self, request: Request<PutKvRequest>) -> Answer<PutKvResponse> {
+        respond(self.submit(request.into_inner(), true).await.await)
+    }
+
+    async fn digest_replica(&self, request: Request<DigestReplicaRequest>) -> Answer<DigestReplicaResponse> {
+        let request = request.into_inner();
+        let digest = self.replicas.digest(request.bucket.into(), request.from_offset..request.to_offset).await?;
+        respond(DigestReplicaResponse {
+            log_start: digest.log_start,
+            log_digest: digest.log,
+            rows_digest: digest.rows,
+            changelog_digest: digest.changelog,
+        })
+    }
+
+    async fn list_original_partitions(
+        &self,
+        request: Request<ListOriginalPartitionsRequest>,
+    ) -> Answer<ListOriginalPartitionsResponse> {
+        let request = request.into_inner();
+        match self.elsewhere(request.forward, request.bucket.into()).await? {
+            Some(leader) => {
+                leader
+                    .tablet()
+                    .list_original_partitions(ListOriginalPartitionsRequest { forward: false, ..request })
+                    .await
+            }
+            None => respond(ListOriginalPartitionsResponse {
+                names: self.replicas.original_partitions(request.bucket.into()).await?,
+            }),
+        }
     }
 
     type PutKvStreamStream = Stream<PutKvResponse>;
@@ -106,7 +143,7 @@ impl Tablet for TabletDoor {
         let door = self.clone();
         let submitted = request.into_inner().and_then(move |request| {
             let door = door.clone();
-            async move { Ok(door.submit(request).await.map(Ok)) }
+            async move { Ok(door.submit(request, false).await.map(Ok)) }
         });
         respond(submitted.try_buffer_unordered(PUTS_IN_FLIGHT_PER_STREAM).boxed())
     }
@@ -120,7 +157,8 @@ impl Tablet for TabletDoor {
                     let request = BucketLookupRequest { buckets: vec![entry], forward: false };
                     return Ok((only(within(FORWARD_PATIENCE, leader.tablet().lookup(request)).await?.buckets)?, None));
                 }
-                let (values, permit) = self.replicas.lookup(bucket.into(), entry.keys).await?;
+                let (values, permit) =
+                    self.replicas.lookup(address(bucket, entry.original_partition_name), entry.keys).await?;
                 Ok((bucket_lookup_response::Bucket { bucket, error: None, values }, Some(permit)))
             };
             let failed = |error: crate::model::Error| bucket_lookup_response::Bucket {
@@ -128,7 +166,9 @@ impl Tablet for TabletDoor {
                 error: Some(error.into()),
                 values: Vec::new(),
             };
-            lookup.await.unwrap_or_else(|error| (failed(error), None))
+            let count =
+                |error: &crate::model::Error| self.replicas.host.metrics.error("grpc", "Tablet/Lookup", error.code);
+            lookup.await.inspect_err(count).unwrap_or_else(|error| (failed(error), None))
         });
         respond(BucketLookupResponse {
             buckets: join_all(lookups).await.into_iter().map(|(reply, _permit)| reply).collect(),
@@ -161,15 +201,18 @@ impl Tablet for TabletDoor {
         {
             return leader.tablet().fetch_log(FetchLogRequest { forward: false, ..request }).await;
         }
-        let positions: Vec<_> =
-            request.buckets.iter().map(|entry| (BucketId::from(entry.bucket), entry.offset)).collect();
-        let fetched =
-            self.replicas.fetch(&positions, Duration::from_millis(request.max_wait_ms.min(10_000).into())).await?;
+        let wanted = |entry: &fetch_log_request::Bucket| Wanted {
+            bucket: entry.bucket.into(),
+            offset: Some(entry.offset),
+            max_bytes: usize::MAX,
+        };
+        let (wanted, max_wait) = (Vec::from_iter(request.buckets.iter().map(wanted)), request.max_wait_ms.min(10_000));
+        let fetched = self.replicas.fetch(&wanted, usize::MAX, Duration::from_millis(max_wait.into())).await?;
         let buckets = request.buckets.iter().zip(fetched).map(|(entry, fetched)| match fetched {
             Ok(fetched) => fetch_log_response::Bucket {
                 bucket: entry.bucket,
                 error: None,
-                batches: fetched.batches,
+                batches: ChangeBatch::join(&fetched.batches),
                 high_watermark: fetched.high_watermark,
             },
             Err(error) => {

@@ -1,0 +1,220 @@
+//! One round of tiering: read each bucket's changelog from where the lake has it, write the rows,
+//! commit them with their offsets, and tell the coordinator. A crash before the commit leaves only
+//! unreferenced files. One after it is repaired by the next round, which reads the offsets back
+//! from the lake.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+
+use crate::actors::Host;
+use crate::client::{Router, TableClient, admin};
+use crate::lake::{Committer, Slice};
+use crate::model::{BucketId, Epoch, Error, Lifecycle, Offset, PartitionId, Result, Table, TableId, bail};
+use crate::proto::report_tiering_request::Mark;
+use crate::proto::{self, ReportTieringRequest, coordinator_client::CoordinatorClient};
+use crate::record::{Cursor, Op, widen_row};
+
+/// A frozen partition's writers are waiting.
+const PERIOD_WHILE_FROZEN: Duration = Duration::from_millis(500);
+const PERIOD_MIN: Duration = Duration::from_millis(100);
+
+pub(super) struct Round {
+    pub host: Arc<Host>,
+    pub router: Arc<Router>,
+    pub table: TableId,
+    pub epoch: Epoch,
+}
+
+impl Round {
+    /// Gives the time from the start of this round to that of the next.
+    pub async fn run(self) -> Result<Duration> {
+        let outcome = self.tier().await;
+        if let Err(error) = &outcome {
+            let trouble = error.message[..error.message.floor_char_boundary(500)].into();
+            let _ = self.report(ReportTieringRequest { trouble, ..Default::default() }).await;
+        }
+        outcome
+    }
+
+    async fn report(&self, report: ReportTieringRequest) -> Result<()> {
+        let report = &ReportTieringRequest { table_id: self.table, epoch: self.epoch, ..report };
+        let call = |channel| async move { CoordinatorClient::new(channel).report_tiering(report.clone()).await };
+        self.host.coordinators.call(Duration::from_secs(5), call).await.map(drop)
+    }
+
+    async fn tier(&self) -> Result<Duration> {
+        let request = proto::DescribeTableRequest { table_id: self.table, ..Default::default() };
+        let described = admin!(self.router, describe_table, request).await?;
+        let (table, lake) =
+            (Arc::new(Table::try_from(described.table.unwrap_or_default())?), described.lake.unwrap_or_default());
+        let names: BTreeMap<PartitionId, String> = described.partitions.into_iter().map(|p| (p.id, p.name)).collect();
+        let buckets: Vec<(BucketId, Lifecycle)> = described
+            .buckets
+            .into_iter()
+            .map(|state| (state.bucket.into(), state.lifecycle.unwrap_or_default().into()))
+            .collect();
+
+        let committer = self.host.lake.store.committer(table.clone(), self.epoch).await?;
+        let (before, source) = (committer.position().clone(), TableClient::new(self.router.clone(), table.clone()));
+        if before.snapshot < lake.snapshot {
+            bail!(Storage, "the lake table {} has lost snapshot {}; put its files back", lake.path, lake.snapshot);
+        }
+        let mut copier = Copier { host: &self.host, source: source.clone(), committer, rows: Vec::new() };
+        for dropped in lake.dropped_partitions.iter().filter(|dropped| before.partitions.contains_key(&dropped.id)) {
+            for bucket in 0..table.descriptor.bucket_count {
+                copier.clear(&dropped.name, bucket).await?;
+            }
+        }
+        let spans = Vec::from_iter(buckets.iter().map(|(id, _)| source.log_span(*id)));
+        let spans: Vec<_> = stream::iter(spans).buffered(256).collect().await;
+        // A bucket without a leader does not keep the others out of the lake.
+        let (mut offsets, mut unreached) = (BTreeMap::new(), None::<Error>);
+        for (&(id, lifecycle), span) in buckets.iter().zip(spans) {
+            let known = before.offsets.get(&id).copied().filter(|_| lifecycle.retier == 0);
+            let name = names.get(&id.partition).map_or("", String::as_str);
+            match span {
+                Ok(span) => drop(offsets.insert(id, copier.copy(id, name, lifecycle.historical, known, span).await?)),
+                Err(error) => {
+                    offsets.extend(known.map(|offset| (id, offset)));
+                    unreached = Some(error);
+                }
+            }
+        }
+
+        let mut committer = copier.committer;
+        let changed =
+            (&offsets, &names) != (&before.offsets, &before.partitions) || buckets.iter().any(|(_, l)| l.retier != 0);
+        if changed {
+            committer.commit(offsets.clone(), names).await?;
+        }
+        let mark = |(id, lifecycle): &(BucketId, Lifecycle)| {
+            let offset =
+                offsets.get(id).filter(|offset| **offset != lifecycle.tiered_offset || lifecycle.retier != 0)?;
+            Some(Mark { bucket: (*id).into(), offset: *offset, retier: lifecycle.retier })
+        };
+        let report = ReportTieringRequest {
+            lake_snapshot: committer.position().snapshot,
+            marks: buckets.iter().filter_map(mark).collect(),
+            cleared_partitions: lake.dropped_partitions.iter().map(|partition| partition.id).collect(),
+            ..Default::default()
+        };
+        let is_news = report != ReportTieringRequest { lake_snapshot: lake.snapshot, ..Default::default() };
+        if is_news || (!lake.trouble.is_empty() && unreached.is_none()) {
+            self.report(report).await?;
+        }
+        if changed {
+            committer.tidy().await?;
+        }
+        let frozen = described.expiry.is_some_and(|expiry| !expiry.frozen.is_empty());
+        let period = if frozen { PERIOD_WHILE_FROZEN } else { table.options.freshness.max(PERIOD_MIN) };
+        unreached.map_or(Ok(period), Err)
+    }
+}
+
+struct Copier<'a> {
+    host: &'a Host,
+    source: TableClient,
+    committer: Committer,
+    /// Whether each is deleted, and the row in the present schema.
+    rows: Vec<(bool, Bytes)>,
+}
+
+impl Copier<'_> {
+    /// Gives the offset up to which the lake will have the bucket. `known` is how far it has it now.
+    async fn copy(
+        &mut self,
+        id: BucketId,
+        name: &str,
+        historical: bool,
+        known: Option<Offset>,
+        log: Range<Offset>,
+    ) -> Result<Offset> {
+        let from = known.unwrap_or(0);
+        if historical || from >= log.start {
+            return self.copy_log(id, name, from.max(log.start)..log.end).await;
+        }
+        // The log was trimmed while the lake was off. Rows read at different moments become exact
+        // once the changes from before the first until after the last are laid over them.
+        if known.is_some() {
+            self.clear(name, id.bucket).await?;
+        }
+        let mut after = Bytes::new();
+        loop {
+            let page = self.source.encoded_page(id, Bytes::new(), after, 0).await?;
+            page.values.iter().try_for_each(|value| self.push_value(false, value))?;
+            self.flush(name, id.bucket).await?;
+            after = page.resume_after;
+            if after.is_empty() {
+                break;
+            }
+        }
+        let end = self.source.log_span(id).await?.end;
+        self.copy_log(id, name, log.end..end).await
+    }
+
+    async fn copy_log(&mut self, id: BucketId, name: &str, Range { mut start, end }: Range<Offset>) -> Result<Offset> {
+        while start < end {
+            // A key is in one partition, so only the order within each matters.
+            let mut partitions = HashMap::<String, Vec<_>>::new();
+            for batch in self.source.encoded_changes(id, start).await? {
+                for record in batch.records() {
+                    let record = record?;
+                    if record.op != Op::UpdateBefore {
+                        self.push(record.op == Op::Delete, batch.header.schema_id, batch.bytes.slice_ref(record.row))?;
+                    }
+                }
+                partitions.entry(batch.original_partition().unwrap_or(name).into()).or_default().append(&mut self.rows);
+                start = batch.header.end_offset();
+            }
+            for (name, rows) in partitions {
+                self.rows = rows;
+                self.flush(&name, id.bucket).await?;
+            }
+        }
+        Ok(start)
+    }
+
+    /// Deletes what the last commit holds of one bucket.
+    async fn clear(&mut self, partition: &str, bucket: u32) -> Result<()> {
+        let (table, at_least, mut after) =
+            (self.source.table.clone(), self.committer.position().snapshot, Bytes::new());
+        loop {
+            let page = self
+                .host
+                .lake
+                .store
+                .page(Slice { table: &table, at_least, partition, bucket }, &[], &after, usize::MAX, 1 << 20)
+                .await?;
+            let Some((last, _)) = page.last() else { return Ok(()) };
+            after = last.clone();
+            page.iter().try_for_each(|(_, value)| self.push_value(true, value))?;
+            self.flush(partition, bucket).await?;
+        }
+    }
+
+    fn push_value(&mut self, deleted: bool, value: &Bytes) -> Result<()> {
+        self.push(deleted, u16::from_le_bytes(Cursor::new(value).array()?), value.slice(2..))
+    }
+
+    fn push(&mut self, deleted: bool, schema_id: u16, mut row: Bytes) -> Result<()> {
+        let table = &self.source.table;
+        if schema_id != table.schema_id {
+            let mut wide = Vec::new();
+            widen_row(&row, table.columns_at(schema_id)?.len(), table.columns().len(), &mut wide);
+            row = wide.into();
+        }
+        self.rows.push((deleted, row));
+        Ok(())
+    }
+
+    async fn flush(&mut self, partition: &str, bucket: u32) -> Result<()> {
+        let rows = std::mem::take(&mut self.rows);
+        let rows: Vec<_> = rows.iter().map(|(deleted, row)| (*deleted, &row[..])).collect();
+        if rows.is_empty() { Ok(()) } else { self.committer.write(partition, bucket, &rows).await }
+    }
+}

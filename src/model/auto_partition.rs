@@ -1,0 +1,241 @@
+//! Partitions that are named after periods of time, and what becomes of them once they are old.
+//!
+//! A period is its name as a number, such as 20260307, so later periods are greater.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
+use jiff::{Span, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::options::{choice, flag, invalid, number};
+use super::text::quote;
+use super::{PartitionId, Result, TableDescriptor, TypeKind, bail, error};
+
+/// The partition that takes the writes to all expired ones.
+pub const HISTORICAL: &str = "__historical__";
+
+/// The expired partition that a request to the historical one is about.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Original {
+    /// Writers count their sequences under this id. Zero for one that counts by historical bucket.
+    pub id: PartitionId,
+    pub name: String,
+}
+
+/// Which of a table's partitions have aged out. The coordinator decides it, so nobody else needs a clock.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Expiry {
+    /// Periods before this one are never created.
+    pub horizon: u64,
+    /// These take no more writes, and are waiting for the lake.
+    pub frozen: BTreeSet<PartitionId>,
+    /// Now only in the lake, with the ids that they had.
+    pub retired: BTreeMap<String, PartitionId>,
+    /// A lake snapshot that holds all of those.
+    pub lake_snapshot: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Unit {
+    Hour,
+    Day,
+    Month,
+    Quarter,
+    Year,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct AutoPartition {
+    unit: Unit,
+    zone: TimeZone,
+    precreate: i64,
+    /// `None` keeps all.
+    retention: Option<i64>,
+    /// Which of the partition columns holds the period.
+    part: usize,
+    /// A DATE column, whose partitions are named like 2026-03-07.
+    dashed: bool,
+}
+
+const TIME_UNIT: &str = "table.auto-partition.time-unit";
+const TIME_ZONE: &str = "table.auto-partition.time-zone";
+const KEY: &str = "table.auto-partition.key";
+
+impl AutoPartition {
+    pub const ENABLED: &str = "table.auto-partition.enabled";
+    pub(super) const PRECREATE: &str = "table.auto-partition.num-precreate";
+    pub(super) const RETENTION: &str = "table.auto-partition.num-retention";
+    pub(super) const PERMANENT: [&str; 4] = [Self::ENABLED, TIME_UNIT, TIME_ZONE, KEY];
+
+    pub(super) fn parse(
+        TableDescriptor { options, partition_key, schema, .. }: &TableDescriptor,
+    ) -> Result<Option<Self>> {
+        let units = [
+            ("HOUR", Unit::Hour),
+            ("DAY", Unit::Day),
+            ("MONTH", Unit::Month),
+            ("QUARTER", Unit::Quarter),
+            ("YEAR", Unit::Year),
+        ];
+        let unit = choice(options, TIME_UNIT, &units)?.unwrap_or(Unit::Day);
+        let zone = options.get(TIME_ZONE).map_or("UTC", |zone| zone.trim());
+        let zone = TimeZone::get(zone).map_err(|_| invalid(TIME_ZONE, zone, "a zone like UTC or Europe/Paris"))?;
+        let precreate = number(options, Self::PRECREATE, 0..=1000)?;
+        let retention = Some(number(options, Self::RETENTION, i32::MIN.into()..=i32::MAX.into())?.unwrap_or(7));
+        if !flag(options, Self::ENABLED)? {
+            return Ok(None);
+        }
+        let part = match (options.get(KEY), partition_key.len()) {
+            (_, 0) => bail!(InvalidConfig, "{} needs a partitioned table", Self::ENABLED),
+            (None, 1) => 0,
+            (None, _) => {
+                bail!(InvalidConfig, "with several partition columns, {KEY} must name the one that holds the time")
+            }
+            (Some(key), _) => partition_key
+                .iter()
+                .position(|name| name == key)
+                .ok_or_else(|| invalid(KEY, key, "a partition column"))?,
+        };
+        let precreate = match (precreate, partition_key.len()) {
+            (count, 1) => count.unwrap_or(2),
+            (None | Some(0), _) => 0,
+            _ => bail!(InvalidConfig, "{} must be 0 with several partition columns", Self::PRECREATE),
+        };
+        let dashed = match schema.columns[schema.position(&partition_key[part])?].data_type.kind {
+            TypeKind::String | TypeKind::Int | TypeKind::BigInt => false,
+            TypeKind::Date if unit == Unit::Day => true,
+            _ => bail!(
+                InvalidConfig,
+                "{}: column {} must be a STRING, an INT, a BIGINT or, by day, a DATE",
+                Self::ENABLED,
+                quote(&partition_key[part])
+            ),
+        };
+        Ok(Some(Self { unit, zone, precreate, retention: retention.filter(|count| *count >= 0), part, dashed }))
+    }
+
+    fn period_at(&self, time: DateTime) -> u64 {
+        let [year, month, day, hour] =
+            [time.year().max(0), time.month().into(), time.day().into(), time.hour().into()].map(|n| n as u64);
+        match self.unit {
+            Unit::Hour => ((year * 100 + month) * 100 + day) * 100 + hour,
+            Unit::Day => (year * 100 + month) * 100 + day,
+            Unit::Month => year * 100 + month,
+            Unit::Quarter => year * 10 + month.div_ceil(3),
+            Unit::Year => year,
+        }
+    }
+
+    /// The period `shift` after the present one; `None` if the calendar does not reach that far.
+    fn shifted(&self, now_ms: i64, shift: i64) -> Option<u64> {
+        let span = match self.unit {
+            Unit::Hour => Span::new().try_hours(shift),
+            Unit::Day => Span::new().try_days(shift),
+            Unit::Month => Span::new().try_months(shift),
+            Unit::Quarter => Span::new().try_months(shift * 3),
+            Unit::Year => Span::new().try_years(shift),
+        };
+        let now = self.zone.to_datetime(Timestamp::from_millisecond(now_ms).ok()?);
+        Some(self.period_at(now.checked_add(span.ok()?).ok()?))
+    }
+
+    pub fn current(&self, now_ms: i64) -> u64 {
+        self.shifted(now_ms, 0).unwrap_or(0)
+    }
+
+    /// The oldest period that is kept.
+    pub fn horizon(&self, now_ms: i64) -> u64 {
+        self.retention.and_then(|count| self.shifted(now_ms, -count)).unwrap_or(0)
+    }
+
+    /// The partitions to have ready.
+    pub fn upcoming(&self, now_ms: i64) -> impl Iterator<Item = String> {
+        (0..self.precreate).filter_map(move |shift| Some(self.name(self.shifted(now_ms, shift)?)))
+    }
+
+    fn pattern(&self) -> &'static str {
+        match self.unit {
+            Unit::Day if self.dashed => "yyyy-MM-dd",
+            Unit::Hour => "yyyyMMddHH",
+            Unit::Day => "yyyyMMdd",
+            Unit::Month => "yyyyMM",
+            Unit::Quarter => "yyyyQ",
+            Unit::Year => "yyyy",
+        }
+    }
+
+    pub fn name(&self, period: u64) -> String {
+        match self.dashed {
+            true => format!("{:04}-{:02}-{:02}", period / 10_000, period / 100 % 100, period % 100),
+            false => format!("{period:0width$}", width = self.pattern().len()),
+        }
+    }
+
+    /// The period of a partition's name.
+    pub fn period(&self, name: &str) -> Result<u64> {
+        let part = name.split('$').nth(self.part).unwrap_or_default();
+        let is_real = |&period: &u64| {
+            let hours = match self.unit {
+                Unit::Hour => period,
+                Unit::Day => period * 100,
+                Unit::Month => period * 10_000 + 100,
+                Unit::Quarter => period / 10 * 1_000_000 + period % 10 * 30_000 + 100,
+                Unit::Year => period * 1_000_000 + 10_100,
+            };
+            let [month, day, hour] = [hours / 10_000, hours / 100, hours].map(|n| (n % 100) as i8);
+            self.name(period) == part && DateTime::new((hours / 1_000_000) as i16, month, day, hour, 0, 0, 0).is_ok()
+        };
+        let period = part.replace('-', "").parse().ok().filter(|_| part.len() == self.pattern().len()).filter(is_real);
+        period.ok_or_else(|| {
+            error!(InvalidPartition, "partition {} is not a real time of the form {}", quote(name), self.pattern())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Field, Schema};
+
+    fn rule(column: &str, options: &[(&str, &str)]) -> AutoPartition {
+        let mut descriptor = TableDescriptor::new(Schema::new(Field::parse_list(column).unwrap(), Vec::new()));
+        descriptor.partition_key = vec!["t".into()];
+        let options = options.iter().chain(&[("enabled", "true")]);
+        descriptor.options = options.map(|(k, v)| (format!("table.auto-partition.{k}"), v.to_string())).collect();
+        AutoPartition::parse(&descriptor).unwrap().unwrap()
+    }
+
+    #[test]
+    fn periods_follow_the_calendar_of_the_tables_zone() {
+        let now_ms = "2026-03-10T23:30:00Z".parse::<Timestamp>().unwrap().as_millisecond();
+        for (column, options, horizon, upcoming) in [
+            ("t STRING", &[("num-retention", "3")][..], 20260307, ["20260310", "20260311"]),
+            ("t STRING", &[("num-retention", "-1"), ("time-zone", "Asia/Tokyo")], 0, ["20260311", "20260312"]),
+            ("t DATE", &[("num-retention", "10")], 20260228, ["2026-03-10", "2026-03-11"]),
+            ("t BIGINT", &[("time-unit", "hour")], 2026031016, ["2026031023", "2026031100"]),
+            ("t STRING", &[("time-unit", "MONTH")], 202508, ["202603", "202604"]),
+            ("t STRING", &[("time-unit", "QUARTER")], 20242, ["20261", "20262"]),
+            ("t INT", &[("time-unit", "YEAR"), ("num-retention", "2000000000")], 0, ["2026", "2027"]),
+        ] {
+            let rule = rule(column, options);
+            assert_eq!(
+                (rule.horizon(now_ms), Vec::from_iter(rule.upcoming(now_ms))),
+                (horizon, upcoming.map(String::from).into())
+            );
+            assert_eq!(rule.period(upcoming[0]), Ok(rule.current(now_ms)));
+        }
+    }
+
+    #[test]
+    fn only_real_times_name_partitions() {
+        for name in ["", "20260230", "2026031", "2026-3-1", "+2026031", "202603100", "yesterday", HISTORICAL] {
+            assert!(rule("t STRING", &[]).period(name).unwrap_err().message.contains("yyyyMMdd"), "{name}");
+        }
+        assert!(
+            ["20260", "20265"].iter().all(|name| rule("t STRING", &[("time-unit", "QUARTER")]).period(name).is_err())
+        );
+    }
+}

@@ -1,0 +1,218 @@
+//! One client's connection. Requests are started in the order read and answered in any order. The
+//! clients have no timeouts, so whatever cannot be answered closes the connection.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::{BufMut, Bytes};
+use futures::future::{self, BoxFuture};
+use futures::{FutureExt, StreamExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::{sleep, timeout};
+
+use super::frame::{self, Reply, Request};
+use super::refusal::Answer;
+use super::{API_VERSIONS, AUTHENTICATE, Call, FlussDoor, api_ranges, decode, encode, find_api};
+use crate::model::{Error, Result, bail, error, limits};
+use crate::proto::fluss::{self, Failure};
+use crate::rpc::{Doors, listener};
+use crate::runtime::{Login, Permit, Privilege};
+
+const IDLE_LIMIT: Duration = Duration::from_secs(600);
+/// For a frame to arrive or leave, and for a client to log in.
+const TRANSFER_LIMIT: Duration = Duration::from_secs(60);
+const MEMORY_PATIENCE: Duration = Duration::from_secs(5);
+const ANSWER_LIMIT: Duration = Duration::from_secs(320);
+const IN_FLIGHT_MAX: usize = 1024;
+const FRAME_BYTES_BEFORE_LOGIN: usize = 64 << 10;
+/// Memory follows the bytes that have come, not those that were announced.
+const READ_STEP_BYTES: usize = 256 << 10;
+const DECODED_FIELD_BYTES: usize = 96;
+
+pub async fn serve(listener: TcpListener, doors: Doors) {
+    let door = Arc::new(FlussDoor { doors, scanners: Default::default() });
+    let accept = listener::connections(listener).for_each(|stream| {
+        tokio::spawn(converse(stream, door.clone()));
+        future::ready(())
+    });
+    tokio::join!(accept, door.scanners.expire());
+}
+
+async fn converse(stream: TcpStream, door: Arc<FlussDoor>) {
+    let ((incoming, outgoing), (replies, queued)) = (stream.into_split(), mpsc::channel(16));
+    let connection = Connection {
+        door,
+        incoming: BufReader::with_capacity(32 << 10, incoming),
+        login: None,
+        follows_leaders: false,
+    };
+    let (listening, writing) = (connection.listen(replies), write_replies(outgoing, queued));
+    // The writer ends once the listener and every request have.
+    if let future::Either::Left(((), writing)) =
+        future::select(std::pin::pin!(listening), std::pin::pin!(writing)).await
+    {
+        writing.await;
+    }
+}
+
+/// An empty frame closes the connection.
+async fn write_replies(outgoing: OwnedWriteHalf, mut queued: mpsc::Receiver<Bytes>) {
+    let (mut outgoing, mut frames) = (BufWriter::new(outgoing), Vec::new());
+    while queued.recv_many(&mut frames, 64).await > 0 {
+        let write = async {
+            for frame in &frames {
+                outgoing.write_all(frame).await?;
+            }
+            outgoing.flush().await
+        };
+        if !matches!(timeout(TRANSFER_LIMIT, write).await, Ok(Ok(()))) || frames.iter().any(Bytes::is_empty) {
+            return;
+        }
+        frames.clear();
+    }
+}
+
+struct Connection {
+    door: Arc<FlussDoor>,
+    incoming: BufReader<OwnedReadHalf>,
+    login: Option<Login>,
+    follows_leaders: bool,
+}
+
+impl Connection {
+    async fn listen(mut self, replies: mpsc::Sender<Bytes>) {
+        let in_flight = Arc::new(Semaphore::new(IN_FLIGHT_MAX));
+        let fatal = loop {
+            let turn = in_flight.clone().acquire_owned().await;
+            let (request, mut permit) = match self.read_request().await {
+                Ok(Some(read)) => read,
+                Ok(None) => return,
+                Err(error) => break error,
+            };
+            let (id, started, door, replies) = (request.id, Instant::now(), self.door.clone(), replies.clone());
+            let (name, answer) = self.start(request).await;
+            // A request that has got this far is charged where its work is done.
+            let _ = permit.try_resize(0);
+            let logged_out = answer.is_err() && self.privilege().is_none();
+            let finish = async move {
+                let doors = &door.doors;
+                let late = |_| Err(error!(RequestTimedOut, "the request took too long").into());
+                let outcome = async { timeout(ANSWER_LIMIT, answer?).await.unwrap_or_else(late) }.await;
+                doors.metrics.request("fluss", name, started);
+                outcome.as_ref().err().inspect(|failure| doors.metrics.error("fluss", name, failure.code));
+                let frame = outcome.unwrap_or_else(|failure| encode(Reply::Failure(id), &failure));
+                let _ = replies.send(doors.budget.reads.charge_for(frame)).await;
+                drop(turn);
+            };
+            if logged_out {
+                return finish.await;
+            }
+            tokio::spawn(finish);
+        };
+        let _ = replies.send(encode(Reply::Fatal, &Failure::from(fatal))).await;
+        let _ = replies.send(Bytes::new()).await;
+    }
+
+    /// `None` until the client has logged in, and once its user has been changed or removed.
+    fn privilege(&self) -> Option<Privilege> {
+        match &self.door.doors.access.users {
+            Some(users) => users.privilege(self.login.as_ref()?),
+            None => Some(Privilege::Admin),
+        }
+    }
+
+    /// `None` if the client has gone or is idle.
+    async fn read_request(&mut self) -> Result<Option<(Request, Permit)>> {
+        let (patience, limit) = match self.privilege() {
+            Some(_) => (IDLE_LIMIT, limits::REQUEST_BYTES),
+            None => (TRANSFER_LIMIT, FRAME_BYTES_BEFORE_LOGIN),
+        };
+        let mut prefix = [0; 4];
+        if !matches!(timeout(patience, self.incoming.read_exact(&mut prefix)).await, Ok(Ok(_))) {
+            return Ok(None);
+        }
+        let (size_bytes, mut permit) =
+            (frame::announced_bytes(prefix, limit)?, self.door.doors.budget.arriving.charge(0));
+        let read = async {
+            let mut frame = Vec::new();
+            while frame.len() < size_bytes {
+                if frame.len() == frame.capacity() {
+                    let step = frame.len().max(READ_STEP_BYTES).min(size_bytes - frame.len());
+                    grow(&mut permit, step).await?;
+                    frame.reserve_exact(step);
+                }
+                let wanted = size_bytes.min(frame.capacity()) - frame.len();
+                if self.incoming.read_buf(&mut (&mut frame).limit(wanted)).await? == 0 {
+                    bail!(InvalidRequest, "the connection ended within a frame");
+                }
+            }
+            let request = frame::parse_request(frame.into())?;
+            grow(&mut permit, request.fields * DECODED_FIELD_BYTES).await?;
+            Ok::<_, Error>(request)
+        };
+        let request = timeout(TRANSFER_LIMIT, read)
+            .await
+            .map_err(|_| error!(RequestTimedOut, "a frame did not arrive whole"))??;
+        Ok(Some((request, permit)))
+    }
+
+    async fn start(&mut self, request: Request) -> (&'static str, Answer<BoxFuture<'static, Answer<Bytes>>>) {
+        let (success, at_once) = (Reply::Success(request.id), |frame| future::ok(frame).boxed());
+        match (request.key, self.privilege(), find_api(&request)) {
+            (API_VERSIONS, ..) => {
+                // That is the Java client's name.
+                self.follows_leaders = decode(request.body).is_ok_and(|hello: fluss::Hello| hello.client == "fluss");
+                ("ApiVersions", Ok(at_once(encode(success, &fluss::HelloReply { apis: api_ranges() }))))
+            }
+            (AUTHENTICATE, ..) => {
+                ("Authenticate", self.log_in(request.body).await.map(|reply| at_once(encode(success, &reply))))
+            }
+            (_, None, _) => ("unknown", Err(error!(Unauthenticated, "log in with SASL/PLAIN first").into())),
+            (_, _, Err(unknown)) => ("unknown", Err(unknown)),
+            (_, Some(privilege), Ok(api)) => {
+                let call = Call {
+                    door: self.door.clone(),
+                    version: request.version,
+                    privilege,
+                    follows_leaders: self.follows_leaders,
+                };
+                (api.name, privilege.check(api.needs).map_err(Into::into).and_then(|()| (api.start)(call, request)))
+            }
+        }
+    }
+
+    async fn log_in(&mut self, body: Bytes) -> Answer<fluss::LoginReply> {
+        let (fluss::Login { mechanism, token }, users) = (decode(body)?, self.door.doors.access.users.as_ref());
+        let users =
+            users.ok_or_else(|| error!(Unauthenticated, "this server has no users; connect without a login"))?;
+        // The Rust client acknowledges its success.
+        if token.is_empty() && self.login.is_some() {
+            return Ok(fluss::LoginReply { challenge: None });
+        }
+        self.login = None;
+        let parts: Vec<_> = str::from_utf8(&token).unwrap_or_default().splitn(3, '\0').collect();
+        match parts[..] {
+            [acting_as, user, password]
+                if mechanism.eq_ignore_ascii_case("PLAIN") && ["", user].contains(&acting_as) =>
+            {
+                self.login = Some(users.log_in(user, password).await?);
+                Ok(fluss::LoginReply { challenge: Some(Bytes::new()) })
+            }
+            _ => Err(error!(Unauthenticated, "only SASL/PLAIN, with a user and a password, is supported").into()),
+        }
+    }
+}
+
+/// Not reading is the push-back. Connections that wait on each other's memory give up in the end.
+async fn grow(permit: &mut Permit, bytes: usize) -> Result<()> {
+    let since = Instant::now();
+    loop {
+        match permit.try_grow(bytes) {
+            Err(_) if since.elapsed() < MEMORY_PATIENCE => sleep(Duration::from_millis(2)).await,
+            outcome => return outcome,
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! The changelog, turned into Fluss's Arrow log batches.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::future::join_all;
+
+use super::refusal::{Answer, INVALID_PROJECTION, INVALID_TIMESTAMP, refusal, split};
+use super::{Call, bucket_id};
+use crate::actors::Wanted;
+use crate::model::{ArrowCompression, ErrorCode, Result, Table, error};
+use crate::proto::fluss;
+use crate::record::log_batch::{self, Compression, Header, Projection};
+use crate::record::{ChangeBatch, Op};
+use crate::runtime::now_ms;
+
+const EARLIEST: i64 = -2;
+const WAIT_MS_MAX: i32 = 30_000;
+/// A client's clock may be a little ahead of ours.
+const CLOCK_SLACK_MS: i64 = 1000;
+
+/// Appends the batch as Fluss's clients read it. It keeps its own schema.
+pub fn write_batch(out: &mut Vec<u8>, table: &Table, batch: &ChangeBatch, positions: Option<&[usize]>) -> Result<()> {
+    let own = &batch.header;
+    let header = Header {
+        base_offset: own.base_offset,
+        time_ms: own.time_ms,
+        schema_id: own.schema_id,
+        writer: own.writer,
+        count: own.count,
+    };
+    let late = |_| error!(UnknownTableOrBucket, "schema {} is not known here yet", own.schema_id);
+    let columns = table.columns_at(own.schema_id).map_err(late)?;
+    let projection = positions.map(|positions| Projection { positions, latest_fields: table.columns() });
+    if let Some(message) = batch.arrow_message() {
+        return log_batch::write_payload(out, &header, columns, &message, projection);
+    }
+    let change = |op| if op == Op::Append { 0 } else { op as u8 };
+    let (changes, rows): (Vec<_>, Vec<_>) =
+        batch.records().map(|record| record.map(|r| (change(r.op), r.row))).collect::<Result<_>>()?;
+    let compression = match table.options.compression {
+        ArrowCompression::None => Compression::None,
+        ArrowCompression::Lz4 => Compression::Lz4,
+        ArrowCompression::Zstd(level) => Compression::Zstd(level),
+    };
+    log_batch::write_changes(
+        out,
+        &header,
+        columns,
+        (!table.is_log()).then_some(&changes),
+        &rows,
+        projection,
+        compression,
+    )
+}
+
+/// How one table's batches are to be sent.
+struct Shape {
+    table: Arc<Table>,
+    positions: Option<Vec<usize>>,
+}
+
+fn shape(call: &Call, request: &fluss::TableFetch) -> Answer<Arc<Shape>> {
+    let table = call.table(request.table_id)?;
+    let positions = request.projected.then(|| Vec::from_iter(request.columns.iter().map(|column| *column as usize)));
+    let is_valid = |positions: &Vec<_>| {
+        positions.is_sorted_by(|a, b| a < b) && positions.last().is_some_and(|last| *last < table.columns().len())
+    };
+    if !positions.as_ref().is_none_or(is_valid) {
+        return Err(refusal(
+            INVALID_PROJECTION,
+            format_args!("a projection must list some of the {} columns, in ascending order", table.columns().len()),
+        ));
+    }
+    Ok(Arc::new(Shape { table, positions }))
+}
+
+async fn convert(shape: Arc<Shape>, batches: Vec<ChangeBatch>) -> Result<Bytes> {
+    if batches.is_empty() {
+        return Ok(Bytes::new());
+    }
+    let convert = move || {
+        let mut out = Vec::with_capacity(batches.iter().map(|batch| batch.bytes.len()).sum());
+        batches
+            .iter()
+            .try_for_each(|batch| write_batch(&mut out, &shape.table, batch, shape.positions.as_deref()))
+            .map(|()| out.into())
+    };
+    tokio::task::spawn_blocking(convert).await.unwrap_or_else(|_| Err(error!(Unavailable, "the server is stopping")))
+}
+
+pub async fn fetch_log(call: Call, request: fluss::FetchLog) -> Answer<fluss::FetchLogReply> {
+    let (shapes, mut wanted) = (Vec::from_iter(request.tables.iter().map(|table| shape(&call, table))), Vec::new());
+    for (table, _) in request.tables.iter().zip(&shapes).filter(|(_, shape)| shape.is_ok()) {
+        wanted.extend(table.buckets.iter().map(|entry| Wanted {
+            bucket: bucket_id(table.table_id, entry.partition_id, entry.bucket),
+            offset: (entry.offset != EARLIEST).then_some(entry.offset as u64),
+            max_bytes: entry.max_bytes.max(0) as usize,
+        }));
+    }
+    let wait_ms =
+        if shapes.iter().all(Answer::is_ok) { request.max_wait_ms.unwrap_or(0).clamp(0, WAIT_MS_MAX) } else { 0 };
+    let fetch = async {
+        call.replicas()?.fetch(&wanted, request.max_bytes.max(0) as usize, Duration::from_millis(wait_ms as u64)).await
+    };
+    let mut fetched =
+        fetch.await.unwrap_or_else(|error| wanted.iter().map(|_| Err(error.clone())).collect()).into_iter();
+    let mut tables = Vec::new();
+    for (table, shape) in request.tables.iter().zip(shapes) {
+        let mut buckets = Vec::new();
+        for &fluss::BucketFetch { partition_id, bucket, .. } in &table.buckets {
+            let answer = async {
+                let shape = shape.clone()?;
+                // The Rust client gives up a fetch on these, though they pass.
+                let passing = |error: crate::model::Error| match error.code {
+                    ErrorCode::RequestTimedOut | ErrorCode::NotEnoughReplicas => {
+                        error.with_code(ErrorCode::NotLeaderOrFollower)
+                    }
+                    _ => error,
+                };
+                let mut fetched = fetched.next().expect("each bucket has a result").map_err(passing)?;
+                let records = convert(shape, std::mem::take(&mut fetched.batches)).await?;
+                Ok((fetched.log_start as i64, fetched.high_watermark as i64, call.budget.reads.charge_for(records)))
+            };
+            let (code, message, found) = split(answer.await);
+            let (log_start, high_watermark, records) =
+                found.map_or((None, None, None), |(start, end, records)| (Some(start), Some(end), Some(records)));
+            buckets.push(fluss::BucketFetched {
+                partition_id,
+                bucket,
+                code,
+                message,
+                high_watermark,
+                log_start,
+                records,
+            });
+        }
+        tables.push(fluss::TableFetched { table_id: table.table_id, buckets });
+    }
+    Ok(fluss::FetchLogReply { tables })
+}
+
+pub async fn list_offsets(call: Call, request: fluss::ListOffsets) -> Answer<fluss::ListOffsetsReply> {
+    let offset = async |bucket| -> Answer<_> {
+        let id = bucket_id(request.table_id, request.partition_id, bucket);
+        let time_ms = match (request.kind, request.time_ms) {
+            (0 | 1, _) => None,
+            (2, Some(time_ms)) if time_ms <= now_ms() + CLOCK_SLACK_MS => Some(time_ms),
+            (2, _) => return Err(refusal(INVALID_TIMESTAMP, "the time is missing, or in the future")),
+            (other, _) => return Err(error!(InvalidRequest, "{other} is not a kind of offset").into()),
+        };
+        let offsets = call.client(id)?.offsets(id, time_ms).await?;
+        Ok(offsets.at_time.unwrap_or(if request.kind == 0 { offsets.log_start } else { offsets.high_watermark }) as i64)
+    };
+    let mut buckets = Vec::new();
+    for chunk in request.buckets.chunks(64) {
+        let answers = join_all(Vec::from_iter(chunk.iter().copied().map(&offset))).await.into_iter().map(split);
+        buckets.extend(chunk.iter().zip(answers).map(|(&bucket, (code, message, offset))| fluss::BucketListed {
+            bucket,
+            code,
+            message,
+            offset,
+        }));
+    }
+    Ok(fluss::ListOffsetsReply { buckets })
+}

@@ -1,0 +1,177 @@
+//! The door for Apache Fluss's clients. `docs/fluss-compatibility.md` lists what it offers.
+//!
+//! Every node's port plays both of Fluss's roles. The catalogue is passed on to the active
+//! coordinator, so a client never has to follow a change of coordinator.
+
+mod catalogue;
+mod connection;
+mod fetch;
+mod frame;
+mod json;
+mod lookups;
+mod metadata;
+mod refusal;
+mod scans;
+mod snapshots;
+mod writes;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use futures::{FutureExt, TryFutureExt};
+use prost::Message;
+
+pub use connection::serve;
+use frame::{Reply, Request};
+use refusal::{Answer, UNSUPPORTED_VERSION, refusal};
+
+use super::{Doors, Node};
+use crate::actors::Replicas;
+use crate::client::TableClient;
+use crate::model::{BucketId, Result, Table, error};
+use crate::proto::fluss;
+use crate::runtime::Privilege;
+
+/// What the door's connections share.
+pub struct FlussDoor {
+    doors: Doors,
+    scanners: scans::Scanners,
+}
+
+/// One request's circumstances.
+#[derive(Clone)]
+struct Call {
+    door: Arc<FlussDoor>,
+    version: i16,
+    privilege: Privilege,
+    /// Whether the client looks for the new leader when a lookup is refused.
+    follows_leaders: bool,
+}
+
+impl std::ops::Deref for Call {
+    type Target = Doors;
+
+    fn deref(&self) -> &Doors {
+        &self.door.doors
+    }
+}
+
+impl Call {
+    fn replicas(&self) -> Result<&Replicas> {
+        match &self.node {
+            Node::Server(replicas) => Ok(replicas),
+            Node::Coordinator(_) => Err(error!(NotLeaderOrFollower, "this is a coordinator, not a tablet server")),
+        }
+    }
+
+    fn table(&self, id: i64) -> Result<Arc<Table>> {
+        let routes =
+            self.router.routes.table(id as u64).ok_or_else(|| error!(UnknownTableOrBucket, "there is no table {id}"));
+        Ok(routes?.table.clone())
+    }
+
+    /// Reaches the bucket's leader wherever it is, and waits out an election. For the calls that
+    /// clients do not retry, or retry at the same node.
+    fn client(&self, bucket: BucketId) -> Result<TableClient> {
+        let routes = self.router.routes.table(bucket.table).filter(|routes| routes.has_bucket(bucket));
+        let routes = routes.ok_or_else(|| error!(UnknownTableOrBucket, "there is no bucket {bucket}"))?;
+        Ok(TableClient::new(self.router.clone(), routes.table.clone()))
+    }
+}
+
+/// A negative number becomes one that names nothing.
+fn bucket_id(table: i64, partition: Option<i64>, bucket: i32) -> BucketId {
+    BucketId { table: table as u64, partition: partition.unwrap_or(0) as u64, bucket: bucket as u32 }
+}
+
+fn partition_id(bucket: BucketId) -> Option<i64> {
+    (bucket.partition != 0).then_some(bucket.partition as i64)
+}
+
+fn encode(reply: Reply, message: &impl Message) -> Bytes {
+    reply.frame(message.encoded_len(), |frame| message.encode(frame).expect("a vector has room"))
+}
+
+fn decode<T: Message + Default>(body: Bytes) -> Answer<T> {
+    T::decode(body).map_err(|cause| error!(InvalidRequest, "the request cannot be read: {cause}").into())
+}
+
+struct Api {
+    key: i16,
+    name: &'static str,
+    highest_version: i16,
+    needs: Privilege,
+    /// Runs before the next request is read, so what it does before it returns keeps its order.
+    start: fn(Call, Request) -> Answer<BoxFuture<'static, Answer<Bytes>>>,
+}
+
+macro_rules! apis {
+    ($($key:literal $name:ident $version:literal $needs:ident $handler:path;)*) => {
+        const APIS: &[Api] = &[$(Api {
+            key: $key,
+            name: stringify!($name),
+            highest_version: $version,
+            needs: Privilege::$needs,
+            start: |call, Request { id, body, .. }| {
+                Ok($handler(call, decode(body)?).map_ok(move |reply| encode(Reply::Success(id), &reply)).boxed())
+            },
+        }),*];
+    };
+}
+
+const API_VERSIONS: i16 = 1000;
+const AUTHENTICATE: i16 = 1038;
+
+// The two writes check the role themselves: a client retries for ever unless each bucket is refused.
+apis! {
+    1001 CreateDatabase 0 Admin catalogue::create_database;
+    1002 DropDatabase 0 Admin catalogue::drop_database;
+    1003 ListDatabases 0 Reader catalogue::list_databases;
+    1004 DatabaseExists 0 Reader catalogue::database_exists;
+    1005 CreateTable 0 Admin catalogue::create_table;
+    1006 DropTable 0 Admin catalogue::drop_table;
+    1007 GetTableInfo 0 Reader metadata::table_info;
+    1008 ListTables 0 Reader catalogue::list_tables;
+    1009 ListPartitionInfos 0 Reader metadata::list_partitions;
+    1010 TableExists 0 Reader metadata::table_exists;
+    1011 GetTableSchema 0 Reader metadata::schema;
+    1012 Metadata 0 Reader metadata::metadata;
+    1014 ProduceLog 0 Reader writes::produce_log;
+    1015 FetchLog 0 Reader fetch::fetch_log;
+    1016 PutKv 3 Reader writes::put_kv;
+    1017 Lookup 1 Reader lookups::lookup;
+    1021 ListOffsets 0 Reader fetch::list_offsets;
+    1023 GetLatestKvSnapshots 0 Reader snapshots::latest;
+    1024 GetKvSnapshotMetadata 0 Reader snapshots::files;
+    1025 GetFileSystemSecurityToken 0 Reader snapshots::storage_token;
+    1026 InitWriter 0 Writer writes::init_writer;
+    1032 GetLakeSnapshot 0 Reader snapshots::lake;
+    1033 LimitScan 0 Reader scans::limit_scan;
+    1034 PrefixLookup 1 Reader lookups::prefix_lookup;
+    1035 GetDatabaseInfo 0 Reader catalogue::database_info;
+    1036 CreatePartition 0 Writer catalogue::create_partition;
+    1037 DropPartition 0 Admin catalogue::drop_partition;
+    1044 AlterTable 0 Admin catalogue::alter_table;
+    1053 RegisterProducerOffsets 0 Writer writes::register_producer;
+    1054 GetProducerOffsets 0 Reader writes::describe_producer;
+    1055 DeleteProducerOffsets 0 Writer writes::delete_producer;
+    1056 AcquireKvSnapshotLease 0 Reader snapshots::acquire_lease;
+    1057 ReleaseKvSnapshotLease 0 Reader snapshots::release_lease;
+    1058 DropKvSnapshotLease 0 Reader snapshots::drop_lease;
+    1059 GetTableStats 0 Reader scans::table_stats;
+    1060 AlterDatabase 0 Admin catalogue::alter_database;
+    1061 ScanKv 0 Reader scans::scan_kv;
+    1062 GetClusterHealth 0 Reader metadata::health;
+    1064 ListKvSnapshots 0 Reader snapshots::list;
+}
+
+fn api_ranges() -> Vec<fluss::ApiRange> {
+    let all = APIS.iter().map(|api| (api.key, api.highest_version)).chain([(API_VERSIONS, 0), (AUTHENTICATE, 0)]);
+    all.map(|(key, highest)| fluss::ApiRange { key: key.into(), lowest: 0, highest: highest.into() }).collect()
+}
+
+fn find_api(Request { key, version, .. }: &Request) -> Answer<&'static Api> {
+    let api = APIS.iter().find(|api| api.key == *key && (0..=api.highest_version).contains(version));
+    api.ok_or_else(|| refusal(UNSUPPORTED_VERSION, format_args!("version {version} of API {key} is not supported")))
+}

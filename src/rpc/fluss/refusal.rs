@@ -1,0 +1,88 @@
+//! Our errors under Fluss's codes. Its clients retry some codes for ever, so input that will stay bad
+//! never gets one of those.
+
+use crate::model::{Error, ErrorCode};
+use crate::proto::fluss::Failure;
+
+pub const UNSUPPORTED_VERSION: i32 = 2;
+pub const NOT_LEADER: i32 = 12;
+pub const INVALID_DATABASE: i32 = 16;
+pub const INVALID_TABLE: i32 = 15;
+pub const INVALID_PROJECTION: i32 = 34;
+pub const TABLE_NOT_PARTITIONED: i32 = 37;
+pub const INVALID_TIMESTAMP: i32 = 38;
+pub const SNAPSHOT_NOT_EXIST: i32 = 41;
+pub const TOO_MANY_PARTITIONS: i32 = 45;
+pub const TOO_MANY_BUCKETS: i32 = 49;
+pub const LAKE_SNAPSHOT_NOT_EXIST: i32 = 53;
+pub const UNKNOWN_SCANNER: i32 = 67;
+pub const INVALID_SCAN: i32 = 68;
+pub const TOO_MANY_SCANNERS: i32 = 69;
+const KV_STORAGE: i32 = 11;
+const BACKPRESSURE: i32 = 72;
+pub const HISTORICAL_THROTTLED: i32 = 73;
+
+pub type Answer<T> = Result<T, Failure>;
+
+pub fn refusal(code: i32, message: impl ToString) -> Failure {
+    Failure { code, message: Some(message.to_string()) }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        use ErrorCode::*;
+        let code = match error.code {
+            UnsupportedVersion => UNSUPPORTED_VERSION,
+            DatabaseNotExist => 4,
+            DatabaseNotEmpty => 5,
+            DatabaseAlreadyExists => 6,
+            TableNotExist => 7,
+            TableAlreadyExists => 8,
+            SchemaNotExist => 9,
+            // Every client retries this one, and none takes it for a reason to give up a writer.
+            Storage | Damaged | DiskFull | Overloaded | HistoricalPartitionThrottled => KV_STORAGE,
+            // These two refresh the client's metadata.
+            NotLeaderOrFollower | FencedLeaderEpoch | Unavailable | NotCoordinator => NOT_LEADER,
+            UnknownTableOrBucket => 21,
+            TooLarge => 13,
+            InvalidTable => INVALID_TABLE,
+            InvalidReplicationFactor => 17,
+            InvalidRequiredAcks => 18,
+            OffsetOutOfRange => 19,
+            NoPrimaryKey => 20,
+            RequestTimedOut => 25,
+            NotEnoughReplicasAfterAppend => 28,
+            NotEnoughReplicas => 29,
+            OutOfOrderSequence => 31,
+            InvalidTargetColumns => 35,
+            PartitionNotExist => 36,
+            InvalidConfig => 39,
+            PartitionAlreadyExists => 42,
+            InvalidPartition => 43,
+            Unauthenticated => 46,
+            PermissionDenied => 48,
+            InvalidAlter => 56,
+            DeletionDisabled => 57,
+            // Fluss has no code for a bad request, and its clients retry those for a corrupt record.
+            _ => -1,
+        };
+        Self { code, message: Some(error.message) }
+    }
+}
+
+/// Later versions of PutKv know more exact codes for push-back.
+pub fn of_write(error: Error, version: i16, names_original: bool) -> Failure {
+    match error.code {
+        ErrorCode::HistoricalPartitionThrottled if names_original => refusal(HISTORICAL_THROTTLED, error),
+        ErrorCode::Overloaded | ErrorCode::HistoricalPartitionThrottled if version >= 2 => refusal(BACKPRESSURE, error),
+        _ => error.into(),
+    }
+}
+
+/// A bucket's code, message and value, as replies lay them out.
+pub fn split<T>(answer: Answer<T>) -> (Option<i32>, Option<String>, Option<T>) {
+    match answer {
+        Ok(value) => (None, None, Some(value)),
+        Err(Failure { code, message }) => (Some(code), message, None),
+    }
+}

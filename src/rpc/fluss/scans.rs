@@ -1,0 +1,154 @@
+//! Scans and counts.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures::future::join_all;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::fetch::write_batch;
+use super::lookups::charge;
+use super::refusal::{Answer, INVALID_SCAN, TOO_MANY_SCANNERS, UNKNOWN_SCANNER, refusal, split};
+use super::{Call, bucket_id};
+use crate::actors::Scanner;
+use crate::model::{BucketId, Result};
+use crate::proto::fluss;
+
+const SCANNERS_MAX: usize = 64;
+const SCANNER_IDLE_LIMIT: Duration = Duration::from_secs(600);
+
+/// A length, a magic byte and a count; then each value after its length.
+fn value_batch(values: &[Bytes]) -> Bytes {
+    let size_bytes = 5 + values.iter().map(|value| 4 + value.len()).sum::<usize>();
+    let mut batch = Vec::with_capacity(4 + size_bytes);
+    batch.extend((size_bytes as u32).to_le_bytes().into_iter().chain([0]).chain((values.len() as u32).to_le_bytes()));
+    for value in values {
+        batch.extend((value.len() as u32).to_le_bytes());
+        batch.extend_from_slice(value);
+    }
+    batch.into()
+}
+
+/// The first rows in key order or, of a log table, the last appended. Says which.
+async fn limited(call: &Call, id: BucketId, limit: usize) -> Result<(bool, Bytes)> {
+    let (client, mut permit) = (call.client(id)?, call.budget.routed.charge(0));
+    if client.table.is_log() {
+        let (log, mut out) = (client.log_span(id).await?, Vec::new());
+        let mut next = log.end.saturating_sub(limit as u64).max(log.start);
+        while next < log.end {
+            for batch in
+                client.encoded_changes(id, next).await?.iter().filter(|batch| batch.header.base_offset < log.end)
+            {
+                charge(&mut permit, std::slice::from_ref(&batch.bytes))?;
+                write_batch(&mut out, &*call.table(id.table as i64)?, batch, None)?;
+                next = batch.header.end_offset();
+            }
+        }
+        return Ok((true, out.into()));
+    }
+    let (mut values, mut after) = (Vec::new(), Some(Bytes::new()));
+    while let Some(from) = after.filter(|_| values.len() < limit) {
+        let page = client.encoded_page(id, Bytes::new(), from, (limit - values.len()) as u32).await?;
+        charge(&mut permit, &page.values)?;
+        values.extend(page.values);
+        after = Some(page.resume_after).filter(|after| !after.is_empty());
+    }
+    Ok((false, value_batch(&values)))
+}
+
+pub async fn limit_scan(call: Call, request: fluss::LimitScan) -> Answer<fluss::LimitScanReply> {
+    let id = bucket_id(request.table_id, request.partition_id, request.bucket);
+    let (code, message, found) = split(limited(&call, id, request.limit.max(0) as usize).await.map_err(Into::into));
+    let (is_log, records) = found.unzip();
+    Ok(fluss::LimitScanReply { code, message, is_log, records })
+}
+
+pub async fn table_stats(call: Call, request: fluss::TableStats) -> Answer<fluss::TableStatsReply> {
+    let (call, mut buckets) = (&call, Vec::new());
+    for chunk in request.buckets.chunks(64) {
+        let count = |fluss::PartitionBucket { partition_id, bucket }| async move {
+            let id = bucket_id(request.table_id, partition_id, bucket);
+            let (code, message, rows) = split(async { Ok(call.client(id)?.count_bucket(id).await? as i64) }.await);
+            fluss::BucketStats { code, message, partition_id, bucket, rows }
+        };
+        buckets.extend(join_all(Vec::from_iter(chunk.iter().copied().map(count))).await);
+    }
+    Ok(fluss::TableStatsReply { buckets })
+}
+
+/// The scans that are between two calls.
+pub struct Scanners {
+    resting: Mutex<HashMap<Bytes, Open>>,
+    slots: Arc<Semaphore>,
+}
+
+struct Open {
+    scanner: Scanner,
+    rows_left: usize,
+    last_call: Option<i32>,
+    used_at: Instant,
+    _slot: OwnedSemaphorePermit,
+}
+
+impl Default for Scanners {
+    fn default() -> Self {
+        Self { resting: Mutex::default(), slots: Arc::new(Semaphore::new(SCANNERS_MAX)) }
+    }
+}
+
+impl Scanners {
+    pub async fn expire(&self) {
+        loop {
+            tokio::time::sleep(SCANNER_IDLE_LIMIT / 10).await;
+            self.resting.lock().retain(|_, open| open.used_at.elapsed() < SCANNER_IDLE_LIMIT);
+        }
+    }
+}
+
+/// A scan that fails is over.
+async fn scan(call: &Call, request: fluss::ScanKv) -> Answer<fluss::ScanKvReply> {
+    let scanners = &call.door.scanners;
+    let (id, mut open, offset) = match (request.scanner, request.start) {
+        (Some(id), None) => {
+            let open = scanners.resting.lock().remove(&id);
+            if request.close == Some(true) {
+                return Ok(fluss::ScanKvReply { scanner: Some(id), more: Some(false), ..Default::default() });
+            }
+            (
+                Bytes::copy_from_slice(&id),
+                open.ok_or_else(|| refusal(UNKNOWN_SCANNER, "the scan has ended or expired"))?,
+                None,
+            )
+        }
+        (None, Some(start)) => {
+            let full = |_| refusal(TOO_MANY_SCANNERS, format_args!("a server keeps at most {SCANNERS_MAX} scans open"));
+            let _slot = scanners.slots.clone().try_acquire_owned().map_err(full)?;
+            let scanner = call.replicas()?.scanner(bucket_id(start.table_id, start.partition_id, start.bucket)).await?;
+            let (rows_left, offset) =
+                (start.limit.filter(|limit| *limit > 0).map_or(usize::MAX, |limit| limit as usize), scanner.offset);
+            let id = Bytes::copy_from_slice(uuid::Uuid::new_v4().as_bytes());
+            (id, Open { scanner, rows_left, last_call: None, used_at: Instant::now(), _slot }, Some(offset as i64))
+        }
+        _ => return Err(refusal(INVALID_SCAN, "a request either starts a scan or continues one")),
+    };
+    if open.last_call.zip(request.call).is_some_and(|(last, call)| call != last.wrapping_add(1)) {
+        return Err(refusal(INVALID_SCAN, "a scan's calls must be numbered one after the other"));
+    }
+    let max_bytes = request.max_bytes.filter(|bytes| *bytes > 0).map_or(usize::MAX, |bytes| bytes as usize);
+    let (values, more) = open.scanner.next(open.rows_left, max_bytes).await?;
+    (open.rows_left, open.last_call, open.used_at) = (open.rows_left - values.len(), request.call, Instant::now());
+    let more = more && open.rows_left > 0;
+    if more {
+        scanners.resting.lock().insert(id.clone(), open);
+    }
+    let records = (!values.is_empty()).then(|| value_batch(&values));
+    Ok(fluss::ScanKvReply { scanner: Some(id), more: Some(more), records, offset, ..Default::default() })
+}
+
+pub async fn scan_kv(call: Call, request: fluss::ScanKv) -> Answer<fluss::ScanKvReply> {
+    let (code, message, reply) = split(scan(&call, request).await);
+    Ok(fluss::ScanKvReply { code, message, ..reply.unwrap_or_default() })
+}

@@ -1,0 +1,64 @@
+//! The `Admin` methods for snapshot leases and producer offsets, as the active coordinator answers them.
+
+use crate::actors::coordinator::CoordinatorHandle as Coordinator;
+use crate::cluster::{Command, Outcome};
+use crate::model::{Result, bail, limits};
+use crate::proto::*;
+use crate::runtime::now_ms;
+
+const PRODUCER_TTL_MS: u64 = 24 * 3600 * 1000;
+
+fn expiry(duration_ms: u64) -> i64 {
+    now_ms().saturating_add_unsigned(duration_ms)
+}
+
+fn check_size(buckets: usize) -> Result<()> {
+    if buckets > limits::BUCKETS_PER_TABLE {
+        bail!(TooLarge, "the request names more than {} buckets", limits::BUCKETS_PER_TABLE);
+    }
+    Ok(())
+}
+
+pub async fn lease_snapshots(
+    coordinator: Coordinator,
+    request: LeaseSnapshotsRequest,
+) -> Result<LeaseSnapshotsResponse> {
+    check_size(request.snapshots.len())?;
+    let snapshots = request.snapshots.iter().map(|wanted| (wanted.bucket.into(), wanted.snapshot_id)).collect();
+    let command =
+        Command::LeaseSnapshots { lease: request.lease_id, expires_ms: expiry(request.duration_ms), snapshots };
+    let Outcome::Each(results) = coordinator.execute(command).await? else {
+        bail!(Internal, "the lease got no results")
+    };
+    let gone = request.snapshots.into_iter().zip(results).filter(|(_, result)| result.is_err());
+    Ok(LeaseSnapshotsResponse { unavailable: gone.map(|(wanted, _)| wanted).collect() })
+}
+
+pub async fn release_snapshots(coordinator: Coordinator, request: ReleaseSnapshotsRequest) -> Result<Done> {
+    check_size(request.buckets.len())?;
+    let buckets = (!request.all).then(|| request.buckets.into_iter().map(|bucket| Some(bucket).into()).collect());
+    coordinator.execute(Command::ReleaseSnapshots { lease: request.lease_id, buckets }).await.map(|_| Done {})
+}
+
+pub async fn register_producer(
+    coordinator: Coordinator,
+    request: RegisterProducerRequest,
+) -> Result<RegisterProducerResponse> {
+    check_size(request.offsets.len())?;
+    let offsets = request.offsets.iter().map(|at| (at.bucket.into(), at.offset)).collect();
+    let expires_ms = expiry(if request.ttl_ms == 0 { PRODUCER_TTL_MS } else { request.ttl_ms });
+    let outcome =
+        coordinator.execute(Command::RegisterProducer { producer: request.producer_id, expires_ms, offsets }).await?;
+    Ok(RegisterProducerResponse { existed: matches!(outcome, Outcome::Existed) })
+}
+
+pub async fn describe_producer(coordinator: Coordinator, request: ProducerRequest) -> Result<DescribeProducerResponse> {
+    let cluster = coordinator.current().await?;
+    let Some(producer) = cluster.producers.get(&request.producer_id) else { return Ok(Default::default()) };
+    let offsets = producer.offsets.iter().map(|&(bucket, offset)| BucketOffset { bucket: bucket.into(), offset });
+    Ok(DescribeProducerResponse { expires_ms: Some(producer.expires_ms), offsets: offsets.collect() })
+}
+
+pub async fn delete_producer(coordinator: Coordinator, request: ProducerRequest) -> Result<Done> {
+    coordinator.execute(Command::DeleteProducer(request.producer_id)).await.map(|_| Done {})
+}

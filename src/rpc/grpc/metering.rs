@@ -1,0 +1,143 @@
+//! Charges gRPC messages to the memory budget while they are on the wire: a request from its length
+//! prefix until it is decoded, and a reply until the socket has taken it.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body::Frame;
+use http_body_util::BodyExt;
+use tokio::time::Sleep;
+use tonic::Status;
+use tonic::body::Body;
+
+use crate::model::{Result, error, limits};
+use crate::runtime::{Permit, Pool};
+
+/// A sender that stalls within a message must not keep its memory.
+const ARRIVAL_LIMIT: Duration = Duration::from_secs(60);
+const PREFIX_BYTES: usize = 5;
+
+/// A request that does not fit is refused rather than held back: unread streams would use up their
+/// connection's window, and starve the ones that were let in.
+pub fn request(body: Body, pool: Pool) -> Body {
+    Body::new(Arriving { body, pool, messages: Messages::default(), admitted: None })
+}
+
+pub fn reply(body: Body, pool: Pool) -> Body {
+    Body::new(body.map_frame(move |frame| frame.map_data(|data| pool.charge_for(data))))
+}
+
+/// Follows the length prefixes in a stream of chunks.
+#[derive(Default)]
+struct Messages {
+    prefix: Vec<u8>,
+    missing_bytes: usize,
+}
+
+impl Messages {
+    /// The size of a message that begins in this chunk and does not end in it.
+    fn advance(&mut self, mut chunk: &[u8]) -> Option<usize> {
+        let mut begun = None;
+        while !chunk.is_empty() {
+            let wanted = if self.missing_bytes > 0 { self.missing_bytes } else { PREFIX_BYTES - self.prefix.len() };
+            let (taken, rest) = chunk.split_at(wanted.min(chunk.len()));
+            chunk = rest;
+            if self.missing_bytes > 0 {
+                self.missing_bytes -= taken.len();
+                continue;
+            }
+            self.prefix.extend_from_slice(taken);
+            if let [_compressed, a, b, c, d] = self.prefix[..] {
+                self.prefix.clear();
+                self.missing_bytes = u32::from_be_bytes([a, b, c, d]) as usize;
+                begun = Some(self.missing_bytes);
+            }
+        }
+        begun.filter(|_| self.missing_bytes > 0)
+    }
+}
+
+struct Arriving {
+    body: Body,
+    pool: Pool,
+    messages: Messages,
+    admitted: Option<(Permit, Pin<Box<Sleep>>)>,
+}
+
+impl Arriving {
+    fn admit(&mut self, chunk: &[u8]) -> Result<()> {
+        // The decoder refuses what is past the limit, and with a better message.
+        if let Some(size_bytes) = self.messages.advance(chunk).filter(|size| *size <= limits::REQUEST_BYTES) {
+            self.admitted = None;
+            self.admitted = Some((self.pool.try_acquire(size_bytes)?, Box::pin(tokio::time::sleep(ARRIVAL_LIMIT))));
+        }
+        Ok(())
+    }
+}
+
+impl http_body::Body for Arriving {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let this = &mut *self;
+        // The decoder asks for more only once it has handed on every whole message.
+        this.admitted.take_if(|_| this.messages.missing_bytes == 0);
+        if this.admitted.as_mut().is_some_and(|(_, deadline)| deadline.as_mut().poll(cx).is_ready()) {
+            let late = error!(RequestTimedOut, "the request did not arrive whole within {ARRIVAL_LIMIT:?}");
+            return Poll::Ready(Some(Err(late.into())));
+        }
+        let frame = ready!(Pin::new(&mut this.body).poll_frame(cx)).transpose()?;
+        if let Some(chunk) = frame.as_ref().and_then(Frame::data_ref) {
+            this.admit(chunk)?;
+        }
+        Poll::Ready(frame.map(Ok))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::{FutureExt, StreamExt, stream};
+    use http_body_util::{Full, StreamBody};
+
+    use super::*;
+    use crate::model::{Error, ErrorCode};
+    use crate::runtime::MemoryBudget;
+
+    fn stalled_after(chunks: &[&[u8]], pool: &Pool) -> Body {
+        let frames = Vec::from_iter(chunks.iter().map(|c| Ok::<_, Status>(Frame::data(Bytes::copy_from_slice(c)))));
+        request(Body::new(StreamBody::new(stream::iter(frames).chain(stream::pending()))), pool.clone())
+    }
+
+    fn drain(body: &mut Body) -> Result<()> {
+        while let Some(Some(frame)) = body.frame().now_or_never() {
+            frame.map_err(Error::from)?;
+        }
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn a_request_is_charged_from_its_prefix_until_it_is_whole() {
+        let pool = MemoryBudget::new(20_000).arriving;
+        let mut first = stalled_after(&[&[0, 0, 0, 0, 1, 7, 0, 0], &[0, 3, 0, 9]], &pool);
+        drain(&mut first).unwrap();
+        assert_eq!(pool.used_bytes(), 768);
+        let refused = drain(&mut stalled_after(&[&[0, 0, 0, 3, 0]], &pool));
+        assert_eq!(refused.unwrap_err().code, ErrorCode::Overloaded);
+        drop(first);
+        let mut whole = stalled_after(&[&[0, 0, 0, 0, 2, 1], &[1]], &pool);
+        drain(&mut whole).unwrap();
+        assert_eq!(pool.used_bytes(), 0);
+    }
+
+    #[tokio::test]
+    async fn a_reply_is_charged_until_its_bytes_are_gone() {
+        let pool = MemoryBudget::new(20_000).reads;
+        let frame = reply(Body::new(Full::new(Bytes::from(vec![0; 5000]))), pool.clone()).frame().await;
+        assert!(pool.try_acquire(1).is_err());
+        drop(frame);
+        assert_eq!(pool.used_bytes(), 0);
+    }
+}

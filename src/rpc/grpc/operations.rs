@@ -1,0 +1,149 @@
+//! The `Admin` methods for operators, as the active coordinator answers them.
+
+use std::sync::Arc;
+
+use super::catalogue::change;
+use crate::actors::coordinator::CoordinatorHandle as Coordinator;
+use crate::cluster::health::Health;
+use crate::cluster::{self, Command, planner, wire};
+use crate::model::{self, Result, bail};
+use crate::proto::*;
+
+pub async fn describe_tablet_servers(
+    coordinator: Coordinator,
+    _: DescribeTabletServersRequest,
+) -> Result<DescribeTabletServersResponse> {
+    Ok(servers_reply(coordinator.health().await?, Scope::Cluster))
+}
+
+pub fn servers_reply(health: Health, scope: Scope) -> DescribeTabletServersResponse {
+    let (scope, status, settled) = (scope.into(), health.status().into(), health.reasons.is_empty());
+    DescribeTabletServersResponse {
+        scope,
+        status,
+        settled,
+        servers: health.servers.into_values().collect(),
+        reasons: health.reasons,
+    }
+}
+
+pub async fn get_cluster_health(
+    coordinator: Coordinator,
+    _: GetClusterHealthRequest,
+) -> Result<GetClusterHealthResponse> {
+    Ok(health_reply(coordinator.health().await?, Scope::Cluster))
+}
+
+pub fn health_reply(health: Health, scope: Scope) -> GetClusterHealthResponse {
+    GetClusterHealthResponse {
+        scope: scope.into(),
+        status: health.status().into(),
+        num_replicas: health.replicas,
+        in_sync_replicas: health.in_sync_replicas,
+        num_leader_replicas: health.leaders,
+        active_leader_replicas: health.active_leaders,
+        reasons: health.reasons,
+    }
+}
+
+const BUCKETS_DESCRIBED_MAX: usize = 5000;
+
+pub async fn describe_buckets(coordinator: Coordinator, _: DescribeBucketsRequest) -> Result<DescribeBucketsResponse> {
+    let cluster = coordinator.current().await?;
+    let (replicas, mut buckets) = (coordinator.replicas(&cluster).await, Vec::from_iter(&cluster.buckets));
+    buckets.sort_by_key(|(_, bucket)| {
+        (bucket.state.leader.is_some(), bucket.state.isr.len() >= bucket.state.replicas.len())
+    });
+    let describe = |&(id, bucket): &(&model::BucketId, &Arc<cluster::Bucket>)| {
+        let (state, entry) = (&bucket.state, &cluster.tables[&id.table]);
+        let replica = |server: &u32| replicas.get(&(*id, *server)).filter(|replica| replica.error.is_none());
+        let high_watermark = state.leader.as_ref().and_then(replica).map(|leader| leader.high_watermark);
+        let lag = |offset: Option<u64>| Some(high_watermark?.saturating_sub(offset?));
+        describe_buckets_response::Bucket {
+            table: entry.table.path.to_string(),
+            partition: entry.partition_name(id.partition).cloned().unwrap_or_default(),
+            state: Some(wire::bucket_state(*id, state)),
+            high_watermark,
+            follower_lag: lag(state.replicas.iter().filter_map(replica).map(|replica| replica.log_end).min()),
+            standby_lag: lag(state.standby.as_ref().and_then(replica).map(|standby| standby.applied_offset)),
+        }
+    };
+    let omitted = buckets.len().saturating_sub(BUCKETS_DESCRIBED_MAX) as u32;
+    Ok(DescribeBucketsResponse { buckets: buckets.iter().take(BUCKETS_DESCRIBED_MAX).map(describe).collect(), omitted })
+}
+
+pub async fn drain(coordinator: Coordinator, request: DrainRequest) -> Result<Done> {
+    change(coordinator, Command::Drain { server: request.server_id, cancel: request.cancel }).await
+}
+
+pub async fn rebalance(coordinator: Coordinator, request: RebalanceRequest) -> Result<Done> {
+    change(coordinator, Command::Rebalance { on: !request.cancel }).await
+}
+
+pub async fn describe_moves(coordinator: Coordinator, _: DescribeMovesRequest) -> Result<DescribeMovesResponse> {
+    let cluster = coordinator.current().await?;
+    let left = |id| cluster.buckets.values().filter(|bucket| bucket.state.replicas.contains(id)).count() as u32;
+    let draining = cluster.servers.iter().filter(|(_, server)| server.draining);
+    Ok(DescribeMovesResponse {
+        draining: draining
+            .map(|(id, _)| describe_moves_response::Draining { server_id: *id, replicas_left: left(id) })
+            .collect(),
+        rebalancing: cluster.rebalancing,
+        moving: cluster.buckets.values().filter(|bucket| bucket.target.is_some()).count() as u32,
+        waiting: planner::wanted_moves(&cluster, usize::MAX).len() as u32,
+    })
+}
+
+pub async fn force_election(coordinator: Coordinator, request: ForceElectionRequest) -> Result<ForceElectionResponse> {
+    let table = (!request.table.is_empty()).then(|| request.table.parse()).transpose()?;
+    Ok(ForceElectionResponse { outcomes: coordinator.force_election(table, request.accept_data_loss).await? })
+}
+
+pub async fn describe_quorum(coordinator: Coordinator, _: DescribeQuorumRequest) -> Result<DescribeQuorumResponse> {
+    let (cluster, leader) = (coordinator.current().await?, coordinator.quorum.me.id);
+    let (coordinator_epoch, cluster_id) = (cluster.coordinator_epoch, cluster.cluster_id.clone());
+    let mut reply = DescribeQuorumResponse { leader, coordinator_epoch, cluster_id, ..Default::default() };
+    for member in coordinator.quorum.members().await? {
+        let (id, directory_id) = (member.voter.id, member.voter.directory.to_string());
+        let group = if member.votes { &mut reply.voters } else { &mut reply.observers };
+        group.push(describe_quorum_response::Member {
+            id,
+            directory_id,
+            address: member.address,
+            live: member.live,
+            lag: member.lag,
+        });
+    }
+    Ok(reply)
+}
+
+pub async fn add_voter(coordinator: Coordinator, request: ChangeVoterRequest) -> Result<Done> {
+    coordinator.quorum.add_voter(request, false).await.map(|()| Done {})
+}
+
+pub async fn remove_voter(coordinator: Coordinator, request: ChangeVoterRequest) -> Result<Done> {
+    coordinator.quorum.remove_voter(request, false).await.map(|()| Done {})
+}
+
+pub async fn backup(coordinator: Coordinator, _: BackupRequest) -> Result<BackupResponse> {
+    Ok(BackupResponse { path: coordinator.backup().await? })
+}
+
+pub async fn remove_server(coordinator: Coordinator, request: RemoveServerRequest) -> Result<Done> {
+    change(coordinator, Command::RemoveServer(request.server_id)).await
+}
+
+pub async fn format_level(
+    coordinator: Coordinator,
+    FormatLevelRequest { raise_to }: FormatLevelRequest,
+) -> Result<FormatLevelResponse> {
+    let (cluster, members) = (coordinator.current().await?, coordinator.quorum.members().await?);
+    let supported = cluster.supported_format(members.iter().map(|member| member.voter.id));
+    if raise_to > cluster.format_level {
+        if raise_to > supported {
+            bail!(UnsupportedVersion, "some nodes support only format {supported}; upgrade or remove them first");
+        }
+        coordinator.execute(Command::RaiseFormatLevel(raise_to)).await?;
+    }
+    Ok(FormatLevelResponse { in_use: cluster.format_level.max(raise_to), supported })
+}

@@ -1,0 +1,145 @@
+//! `/metrics`. `docs/monitoring.md` explains each one.
+
+use std::sync::atomic::AtomicU64;
+
+use axum::extract::State;
+use axum::http::header;
+use axum::response::IntoResponse;
+use prometheus_client::metrics::{family::Family, gauge::Gauge};
+use prometheus_client::registry::Registry;
+
+use crate::actors::coordinator::CoordinatorHandle;
+use crate::actors::{Replicas, health};
+use crate::proto::TabletServerHealth;
+use crate::rpc::{Doors, Node};
+
+type Counter = (&'static str, &'static str, fn(&TabletServerHealth) -> u32);
+
+const HEALTH_COUNTERS: [Counter; 7] = [
+    ("num_replicas", "Replicas assigned to the server", |s| s.num_replicas),
+    ("in_sync_replicas", "Its replicas that are in their ISR", |s| s.in_sync_replicas),
+    ("num_leader_replicas", "Buckets that name it leader", |s| s.num_leader_replicas),
+    ("active_leader_replicas", "Its leaders that have finished recovery", |s| s.active_leader_replicas),
+    ("leaderless_replicas", "Its replicas whose bucket has no leader", |s| s.leaderless_replicas),
+    ("standby_replicas", "Its standbys", |s| s.standby_replicas),
+    ("ready_standby_replicas", "Its standbys that have caught up", |s| s.ready_standby_replicas),
+];
+
+fn gauge(registry: &mut Registry, name: &str, help: &str, value: impl TryInto<i64>) {
+    let gauge: Gauge = Gauge::default();
+    gauge.set(value.try_into().unwrap_or(i64::MAX));
+    registry.register(name, help, gauge);
+}
+
+fn seconds(registry: &mut Registry, name: &str, help: &str, value: std::time::Duration) {
+    let gauge = Gauge::<f64, AtomicU64>::default();
+    gauge.set(value.as_secs_f64());
+    registry.register(name, help, gauge);
+}
+
+fn resident_bytes() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse::<u64>().ok());
+    kibibytes.unwrap_or(0) << 10
+}
+
+pub async fn scrape(State(doors): State<Doors>) -> impl IntoResponse {
+    let (mut registry, mut text) = (Registry::with_prefix("tabletd"), String::new());
+    match &doors.node {
+        Node::Server(replicas) => of_server(replicas, &mut registry).await,
+        Node::Coordinator(coordinator) => {
+            gauge(
+                &mut registry,
+                "quorum_has_leader",
+                "Whether an active coordinator answers",
+                super::has_leader(&doors).await,
+            );
+            of_coordinator(coordinator, &mut registry).await;
+        }
+    }
+    let build = Family::<[(&str, &str); 1], Gauge>::default();
+    build.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
+    registry.register("build_info", "The release that is running", build);
+    registry.register(
+        "request_duration_seconds",
+        "From a request's arrival to its reply",
+        doors.metrics.request_seconds.clone(),
+    );
+    registry.register(
+        "request_errors",
+        "Requests that failed, and buckets of them",
+        doors.metrics.request_errors.clone(),
+    );
+    gauge(&mut registry, "memory_resident_bytes", "The process's resident memory", resident_bytes());
+    prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes any text");
+    ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+}
+
+async fn of_server(replicas: &Replicas, registry: &mut Registry) {
+    let (host, (running, queued)) = (&replicas.host, replicas.transitions().await.unwrap_or_default());
+    let own = health::describe(&host.health)
+        .await
+        .ok()
+        .and_then(|health| health.servers.into_values().next())
+        .unwrap_or_default();
+    HEALTH_COUNTERS.iter().for_each(|(name, help, count)| gauge(registry, name, help, count(&own)));
+    let (budget, (standby_lag, snapshot_age)) = (&host.budget, host.worst_progress());
+    gauge(registry, "transitions_running", "Leader transitions under way", running);
+    gauge(registry, "transitions_queued", "Leader transitions waiting for a slot", queued);
+    gauge(registry, "standby_lag_offsets", "The most that a standby has yet to apply", standby_lag);
+    gauge(registry, "memory_budget_bytes", "The memory budget", budget.total_bytes);
+    gauge(registry, "memory_cache_bytes", "The block cache, memtables included", host.engine.cache_bytes());
+    gauge(registry, "memory_memtable_bytes", "Memtables", host.engine.memtable_bytes());
+    gauge(registry, "memory_write_bytes", "Writes that have not been applied yet", budget.writes.used_bytes());
+    let in_flight =
+        [&budget.arriving, &budget.reads, &budget.routed].iter().map(|pool| pool.used_bytes()).sum::<usize>();
+    gauge(registry, "memory_read_bytes", "Other requests and replies in flight", in_flight);
+    gauge(registry, "disk_free_bytes", "Free space on the data disk", host.disk.free_bytes());
+    gauge(registry, "lake_cache_bytes", "The lake's rows on the data disk", host.lake.store.cache_bytes());
+    seconds(registry, "snapshot_age_seconds", "The longest that changes have waited for a snapshot", snapshot_age);
+    seconds(
+        registry,
+        "lake_lag_seconds",
+        "How far the stalest lake that this server writes is behind",
+        host.tierings.lag(),
+    );
+    registry.register(
+        "transition_duration_seconds",
+        "From an order to lead until leading",
+        host.metrics.transition_seconds.clone(),
+    );
+    registry.register("log_written_bytes", "Bytes logged, as leader or follower", host.metrics.log_bytes.clone());
+    registry.register("changes_written", "Changes logged as leader", host.metrics.changes.clone());
+    registry.register("keys_looked_up", "Keys looked up", host.metrics.keys_looked_up.clone());
+}
+
+/// Only the active coordinator has the counters, so that sums over coordinators are right.
+async fn of_coordinator(coordinator: &CoordinatorHandle, registry: &mut Registry) {
+    let health = coordinator.health().await.ok();
+    gauge(registry, "coordinator_active", "Whether this is the active coordinator", health.is_some());
+    gauge(
+        registry,
+        "coordinator_epoch",
+        "Rises with each new active coordinator",
+        coordinator.quorum.state().coordinator_epoch,
+    );
+    let (Some(health), Ok(members)) = (health, coordinator.quorum.members().await) else { return };
+    let voters = || members.iter().filter(|member| member.votes);
+    gauge(registry, "quorum_voters", "Coordinators that vote", voters().count());
+    gauge(
+        registry,
+        "quorum_live_voters",
+        "Those that the active one hears from",
+        voters().filter(|voter| voter.live).count(),
+    );
+    let live: Counter = ("server_live", "Whether the server has a session", |s| s.live.into());
+    for (name, help, count) in HEALTH_COUNTERS.into_iter().chain([live]) {
+        let family = Family::<[(&str, u32); 1], Gauge>::default();
+        health
+            .servers
+            .values()
+            .for_each(|server| _ = family.get_or_create(&[("server_id", server.server_id)]).set(count(server).into()));
+        registry.register(name, help, family);
+    }
+}

@@ -1,0 +1,66 @@
+//! The status page, and the facts that it polls for.
+
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::header;
+use axum::response::{Html, IntoResponse};
+use serde_json::{Value as Json, json};
+
+use crate::client::admin;
+use crate::model::{BucketId, Result};
+use crate::proto::{self, describe_buckets_response::Bucket, describe_quorum_response::Member};
+use crate::rpc::{Doors, Node};
+
+const PATIENCE: Duration = Duration::from_secs(3);
+const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; connect-src 'self'; frame-ancestors 'none'";
+
+pub async fn page() -> impl IntoResponse {
+    ([(header::CONTENT_SECURITY_POLICY, POLICY)], Html(include_str!("status.html")))
+}
+
+pub async fn facts(State(doors): State<Doors>) -> impl IntoResponse {
+    let unknown = |error: String| {
+        let quorum = json!({"leader": null, "voters": [], "observers": []});
+        json!({"error": error, "status": "UNKNOWN", "reasons": [], "servers": [], "quorum": quorum, "buckets": [], "buckets_omitted": 0})
+    };
+    let mut facts = match tokio::time::timeout(PATIENCE, gather(&doors)).await {
+        Ok(facts) => facts.unwrap_or_else(|error| unknown(error.message)),
+        Err(_) => unknown("no active coordinator answers".into()),
+    };
+    let role = if matches!(doors.node, Node::Server(_)) { "server" } else { "coordinator" };
+    facts["node"] = json!({"role": role, "id": doors.node.id(), "version": env!("CARGO_PKG_VERSION")});
+    (
+        [
+            (header::CONTENT_TYPE, "application/json"),
+            (header::CACHE_CONTROL, "no-store"),
+            (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        ],
+        facts.to_string(),
+    )
+}
+
+async fn gather(Doors { router, .. }: &Doors) -> Result<Json> {
+    let (health, quorum, buckets) = tokio::try_join!(
+        admin!(router, describe_tablet_servers, proto::DescribeTabletServersRequest::default()),
+        admin!(router, describe_quorum, proto::DescribeQuorumRequest {}),
+        admin!(router, describe_buckets, proto::DescribeBucketsRequest {}),
+    )?;
+    let members = |members: &[Member]| {
+        Vec::from_iter(members.iter().map(|m| json!({"id": m.id, "address": m.address, "live": m.live, "lag": m.lag})))
+    };
+    let bucket = |Bucket { table, partition, state, high_watermark, follower_lag, standby_lag }| {
+        let state: proto::BucketState = state.unwrap_or_default();
+        json!({
+            "table": table, "partition": Some(partition).filter(|name| !name.is_empty()), "bucket": BucketId::from(state.bucket).bucket,
+            "leader": state.leader, "standby": state.standby_replicas.first(), "isr": state.isr, "replicas": state.replicas,
+            "high_watermark": high_watermark, "follower_lag": follower_lag, "standby_lag": standby_lag,
+        })
+    };
+    Ok(json!({
+        "error": null, "status": health.status().as_str_name(), "reasons": health.reasons,
+        "servers": Vec::from_iter(health.servers.iter().map(proto::TabletServerHealth::to_json)),
+        "quorum": {"leader": quorum.leader, "voters": members(&quorum.voters), "observers": members(&quorum.observers)},
+        "buckets": Vec::from_iter(buckets.buckets.into_iter().map(bucket)), "buckets_omitted": buckets.omitted,
+    }))
+}

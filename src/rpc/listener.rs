@@ -1,0 +1,97 @@
+//! Accepts connections, in the clear or with TLS.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures::stream::{self, BoxStream};
+use futures::{Stream, StreamExt, future};
+use rustls::ServerConfig;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsAcceptor;
+
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+const HANDSHAKES_AT_ONCE: usize = 1024;
+/// Accepting fails when descriptors run out, and then trying again at once would spin.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+pub fn connections(listener: TcpListener) -> impl Stream<Item = TcpStream> {
+    stream::unfold(listener, |listener| async {
+        loop {
+            match listener.accept().await.and_then(|(stream, _)| stream.set_nodelay(true).map(|()| stream)) {
+                Ok(stream) => return Some((stream, listener)),
+                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+            }
+        }
+    })
+}
+
+/// Whether a connection has shown a certificate of the cluster's authority.
+#[derive(Clone, Copy)]
+pub struct Certified(pub bool);
+
+trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+pub struct Socket {
+    stream: Box<dyn Duplex>,
+    pub certified: Certified,
+}
+
+/// `config` is asked at each connection, so that renewed certificates are picked up.
+pub fn sockets(
+    listener: TcpListener,
+    config: impl Fn() -> Option<Arc<ServerConfig>> + Send + 'static,
+) -> BoxStream<'static, Socket> {
+    let greet = move |stream| {
+        let config = config();
+        async move {
+            let Some(config) = config else {
+                return Some(Socket { stream: Box::new(stream), certified: Certified(false) });
+            };
+            let handshake =
+                tokio::time::timeout(HANDSHAKE_LIMIT, TlsAcceptor::from(config).accept(stream)).await.ok()?;
+            let stream = handshake.inspect_err(|error| tracing::debug!("a TLS handshake failed: {error}")).ok()?;
+            Some(Socket {
+                certified: Certified(stream.get_ref().1.peer_certificates().is_some()),
+                stream: Box::new(stream),
+            })
+        }
+    };
+    connections(listener).map(greet).buffer_unordered(HANDSHAKES_AT_ONCE).filter_map(future::ready).boxed()
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(cx, parts)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,46 @@
+//! What a node counts as it goes. No label names a table or a bucket, so their number stays bounded.
+
+use std::time::Instant;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+
+type Labels<const N: usize, V = &'static str> = [(&'static str, V); N];
+
+#[derive(Clone)]
+pub struct Metrics {
+    pub request_seconds: Family<Labels<2>, Histogram>,
+    pub request_errors: Family<Labels<3, String>, Counter>,
+    pub transition_seconds: Histogram,
+    pub log_bytes: Counter,
+    pub changes: Counter,
+    pub keys_looked_up: Counter,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self {
+            request_seconds: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.000_25, 3.0, 12))),
+            request_errors: Family::default(),
+            transition_seconds: Histogram::new(exponential_buckets(0.001, 4.0, 11)),
+            log_bytes: Counter::default(),
+            changes: Counter::default(),
+            keys_looked_up: Counter::default(),
+        }
+    }
+}
+
+impl Metrics {
+    pub fn request(&self, door: &'static str, method: &'static str, started: Instant) {
+        self.request_seconds
+            .get_or_create(&[("door", door), ("method", method)])
+            .observe(started.elapsed().as_secs_f64());
+    }
+
+    /// A whole request has failed, or one bucket of it.
+    pub fn error(&self, door: &str, method: &str, code: impl std::fmt::Debug) {
+        let labels = [("door", door.into()), ("method", method.into()), ("code", format!("{code:?}"))];
+        self.request_errors.get_or_create(&labels).inc();
+    }
+}
