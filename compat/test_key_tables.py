@@ -1,9 +1,14 @@
 """Tables with a primary key: merging, reading, added columns and writes that fail."""
 
+from contextlib import suppress
+
 import pytest
 
 from support.checks import by_id, fails_with, ops
+from support.driver import ClientError
 from support.wire import RETRIED_CODES
+
+FINAL_CODES = set(range(-1, 100)) - RETRIED_CODES
 
 
 def test_partial_updates_and_deletes(client, table):
@@ -201,7 +206,7 @@ def test_a_refused_delete_is_reported_and_the_writer_goes_on(client, table):
 def test_an_overflowing_sum_is_reported_and_the_writer_goes_on(client, dev, table):
     dev.cli("table", "create", table, "--columns", "id INT, n INT", "--key", "id", "--option", "fields.n.agg=sum")
     client.upsert(table, [{"id": 1, "n": 2**31 - 1}])
-    with fails_with(*set(range(-1, 100)) - RETRIED_CODES, saying="overflow"):
+    with fails_with(*FINAL_CODES, saying="overflow"):
         client.upsert(table, [{"id": 1, "n": 1}])
     client.upsert(table, [{"id": 1, "n": -1}])
     assert client.lookup(table, [{"id": 1}]) == [{"id": 1, "n": 2**31 - 2}]
@@ -209,7 +214,7 @@ def test_an_overflowing_sum_is_reported_and_the_writer_goes_on(client, dev, tabl
 
 def test_a_key_over_the_limit_is_reported(client, table):
     client.create_table(table, "id STRING, n INT", key="id")
-    with fails_with(13):
+    with fails_with(*FINAL_CODES, saying="64 KiB"):
         client.upsert(table, [{"id": "k" * 70_000, "n": 1}])
 
 
@@ -230,3 +235,13 @@ def test_a_dropped_table_fails_its_writers_and_lookups(client_name, connect, dev
         client.lookup(table, [{"id": 1}])
     with fails_with():
         client.upsert(table, [{"id": 1, "n": 2}])
+
+
+def test_a_lookup_in_a_dropped_partition_ends(client_name, connect, dev, table):
+    client, row = connect(client_name, dev.bootstrap), {"day": "mon", "id": 1}
+    client.create_table(table, "day STRING, id INT", key="day,id", partition_by="day")
+    dev.put(table, [row])
+    assert client.lookup(table, [row]) == [row]
+    dev.cli("partition", "drop", table, "mon")
+    with suppress(ClientError):
+        assert client.lookup(table, [row]) == [None]

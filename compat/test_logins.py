@@ -37,7 +37,8 @@ def test_each_role_may_do_its_part_and_no_more(client_name, connect, guarded, ta
 
     client.connect(guarded.bootstrap, user="reader", password=PASSWORDS["reader"])
     assert client.lookup(table, rows) == [change["row"] for change in client.changes(table, 1)] == rows
-    with fails_with(48):
+    # The Rust client and pyfluss drop the code when they cannot get a writer id.
+    with fails_with(48, None, saying="the role writer"):
         client.upsert(table, [{"id": 1, "n": 2}])
     assert guarded.cli("scan", table) == rows
 

@@ -36,7 +36,9 @@ class Table:
         return self.fields(self.handle.get_table_info().get_primary_keys())
 
     def scan(self, columns: list[str] | None) -> fluss.TableScan:
-        return self.handle.new_scan().project_by_name(columns) if columns else self.handle.new_scan()
+        # Without this, pyfluss fails on rows from before a column was added.
+        scan = self.handle.new_scan().with_fixed_schema(True)
+        return scan.project_by_name(columns) if columns else scan
 
     def writer(self, columns: list[str] | None) -> Any:
         target = tuple(columns or ())
