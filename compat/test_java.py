@@ -2,12 +2,13 @@
 
 import os
 import time
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from urllib.parse import urlparse
 
 import pytest
 
-from support.checks import by_id, fails_with
+from support.checks import by_id, fails_with, ops
 from support.cluster import COORDINATOR, tabletd
 from support.columns import parse_columns
 from support.reference import server_under_test
@@ -78,11 +79,13 @@ def test_a_scan_reads_every_row_in_pages(java, server, table):
     assert by_id(row for rows in each_bucket for row in rows) == [{"id": n} for n in range(900)]
 
 
-def test_a_scan_covers_every_partition(java, table):
-    java.create_table(table, "id INT, region STRING", key="id,region", partition_by="region", buckets=2)
-    rows = [{"id": n, "region": "ab"[n % 2]} for n in range(20)]
+def test_a_scan_covers_many_buckets_in_every_partition(java, server, table):
+    java.connect(server.bootstrap, settings={"client.scanner.kv.fetch.max-bytes": "100b"})
+    java.create_table(table, "id INT, region STRING", key="id,region", partition_by="region", buckets=40)
+    rows = [{"id": n, "region": "ab"[n % 2]} for n in range(4000)]
     java.upsert(table, rows)
     assert by_id(java.call("scan", table=table)) == rows
+    java.call("drop_table", table=table)
 
 
 def test_statistics(java, table):
@@ -216,7 +219,9 @@ def test_logins_reach_every_server(connect, start_cluster, tmp_path, table):
     users, login = tmp_path / "users", ("ada", "pässword 1")
     added = tabletd("user", "add", login[0], "--users", users, "--role", "admin", stdin=login[1] + "\n")
     assert added.returncode == 0, added.stderr
-    cluster = start_cluster(servers=3, flags=["--users", str(users)], login=login)
+    cluster = start_cluster(
+        servers=3, settings=["node-secret=sixteen characters"], flags=["--users", str(users)], login=login
+    )
 
     jaas = 'org.apache.fluss.security.auth.sasl.plain.PlainLoginModule required username="{}" password="{}";'
     settings = {"client.security.protocol": "SASL", "client.security.sasl.jaas.config": jaas.format(*login)}
@@ -367,3 +372,64 @@ def test_snapshots_of_partitions_and_older_schemas(java, table):
     rows = [row for each in java.call("latest_snapshots", **place) for row in java.call("scan", **each, **place)]
     assert by_id(rows) == old[:10] + new
     assert [each["bucket"] for each in java.call("latest_snapshots", table=table, partition="empty")] == [0, 1]
+
+
+def test_the_lake_snapshot_tells_how_far_each_bucket_is_tiered(java, server, table):
+    java.create_table(table, "id INT", key="id", buckets=2, options={"table.datalake.enabled": "true"})
+    with fails_with(53):
+        java.call("lake_snapshot", table=table)
+
+    numbers = []
+    for first in (0, 20):
+        java.upsert(table, [{"id": n} for n in range(first, first + 20)])
+        server.cli("lake", "sync", table)
+        latest = java.call("lake_snapshot", table=table)
+        ends = java.call("offsets", table=table, buckets=[0, 1], at="latest")
+        assert latest["offsets"] == [{"bucket": bucket, "offset": end} for bucket, end in enumerate(ends)]
+        assert java.call("lake_snapshot", table=table, readable=True) == latest
+        assert java.call("lake_snapshot", table=table, snapshot=latest["snapshot"]) == latest
+        numbers.append(latest["snapshot"])
+    assert numbers[0] < numbers[1]
+
+
+def create_daily_table(java, table):
+    enabled = ("auto-partition", "datalake", "datalake.historical-partition")
+    options = {f"table.{feature}.enabled": "true" for feature in enabled}
+    java.create_table(table, "day STRING, id INT, a INT, b INT", "day,id", "day", buckets=2, options=options)
+
+
+def test_expired_days_are_read_and_corrected(java, server, table):
+    create_daily_table(java, table)
+    rows = [{"day": day, "id": n, "a": n, "b": n} for day in ("20130101", "20130102") for n in range(4)]
+    server.put(table, rows)
+    server.cli("lake", "sync", table)
+    assert java.lookup(table, [*rows, {"day": "20130103", "id": 0}]) == [*rows, None]
+
+    updated, partly, deleted, new = rows[0] | {"a": 9}, rows[5] | {"b": 9}, rows[2], rows[0] | {"day": "20121231"}
+    java.upsert(table, [updated, new])
+    java.upsert(table, [partly | {"a": None}], columns=["day", "id", "b"])
+    java.delete(table, [deleted])
+    expected = [updated, rows[1], None, rows[3], rows[4], partly, *rows[6:], new]
+    assert java.lookup(table, [*rows, new]) == expected
+
+    logged = server.cli("changes", table)
+    assert all(change["historical"] for change in logged)
+    corrections = [("-U", rows[0]), ("+U", updated), ("+I", new), ("-U", rows[5]), ("+U", partly), ("-D", deleted)]
+    assert sorted(ops(logged), key=str) == sorted([*(("+I", row) for row in rows), *corrections], key=str)
+    server.cli("lake", "sync", table)
+    assert java.lookup(table, [*rows, new]) == expected
+    assert not {"__historical__", "20130101"} & set(java.call("list_partitions", table=table))
+
+
+def test_a_writer_follows_its_day_into_the_lake(java, server, table):
+    create_daily_table(java, table)
+    day = (datetime.now(UTC) - timedelta(days=2)).strftime("%Y%m%d")
+    rows = [{"day": day, "id": n, "a": 0, "b": 0} for n in range(6)]
+    java.upsert(table, rows)
+    assert java.lookup(table, rows) == rows
+
+    server.cli("partition", "retire", table, day)
+    assert java.lookup(table, rows) == rows
+    rows[1:] = [row | {"a": 1} for row in rows[1:]]
+    java.upsert(table, rows[1:])
+    assert java.lookup(table, rows) == by_id(server.cli("scan", table)) == rows

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from support.checks import fails_with
+from support.checks import fails_with, ops
 from support.columns import parse_columns
 from support.driver import EARLIEST, ClientError, Driver
 from support.reference import Reference, server_under_test
@@ -37,7 +37,10 @@ class Failed:
 
 
 def outcome(driver, op, **fields):
+    """Besides the driver's operations there is `first_change`."""
     try:
+        if op == "first_change":
+            return ops(driver.changes(count=1, **fields))[0]
         result = driver.call(op, **fields)
     except ClientError as error:
         return Failed(error.code, error.message[-300:])
@@ -65,7 +68,8 @@ class Pair:
 
     def same(self, op, **fields):
         fluss, ours = self.each(op, **fields)
-        assert ours == fluss, f"{op} {fields}"
+        if (op, getattr(fluss, "code", None), getattr(ours, "code", None)) not in OTHER_CODES:
+            assert ours == fluss, f"{op} {fields}"
         return ours
 
     def create(self, table, **arguments):
@@ -211,17 +215,19 @@ SHAPES = {
 
 
 class RandomTable:
-    """A table of one shape with random columns, and the random steps to take on it."""
+    """A table of one shape with random columns, and random steps that keep clear of `DIFFERENCES`."""
 
     def __init__(self, pair, name, rng, shape):
         self.pair, self.name, self.rng = pair, name, rng
         self.regions = ["eu", "us"] if "partition_by" in shape else []
-        self.options = shape.get("options", {})
+        options = shape.get("options", {})
+        self.engine, self.has_before_images = options.get(ENGINE), "table.changelog.image" not in options
+        self.deletes_alike = "auto_increment" not in shape
         self.key = ["k0", "k1", *["region"] * bool(self.regions)]
         types = {"k0": rng.choice(KEY_TYPES), "k1": rng.choice(KEY_TYPES), "region": "STRING"}
         types["version"] = rng.choice(["INT", "BIGINT", "TIMESTAMP(6)", "TIMESTAMP_LTZ(3)"])
         aggregates = {f"v{n}": function for n, function in enumerate(AGGREGATES)}
-        if self.options.get(ENGINE) != "aggregation":
+        if self.engine != "aggregation":
             aggregates = dict.fromkeys(["v0", "v1", "v2"])
         types |= {name: rng.choice(AGGREGATES[function]) for name, function in aggregates.items()}
         if "auto_increment" in shape:
@@ -259,7 +265,7 @@ class RandomTable:
         return [column["name"] for column in self.rng.sample(columns, self.rng.randint(least, len(columns)))]
 
     def write(self, columns=None, **fields):
-        delete_share = self.rng.choice([0, 0, 0.3, 1])
+        delete_share = self.rng.choice([0, 0, 0.3, 1]) if self.deletes_alike else 0
         verbs = ["delete" if self.rng.random() < delete_share else "upsert" for _ in range(self.rng.randint(1, 6))]
         writes = [{verb if self.has_key else "append": self.random_row(columns)} for verb in verbs]
         self.same("write", writes=writes, columns=columns, **fields)
@@ -267,7 +273,14 @@ class RandomTable:
     def write_partly(self):
         """Now and then the columns lack the key, or hold the auto-increment column."""
         names = [name for name in self.some_names(self.columns, 0) if name != "serial" or self.rng.random() < 0.1]
-        self.write(list(dict.fromkeys(names + self.key)) if self.rng.random() < 0.95 else ["version"])
+        names = list(dict.fromkeys(names + self.key)) if self.rng.random() < 0.95 else ["version"]
+        if len(names) not in self.unlike_widths():
+            self.write(names)
+
+    def unlike_widths(self):
+        if self.engine == "aggregation":
+            return [len(self.key)]
+        return [len(self.columns)] if self.engine or not self.has_before_images else []
 
     def overwrite(self):
         self.write(overwrite=True)
@@ -300,24 +313,26 @@ class RandomTable:
 
     def steps(self):
         steps = [self.write] * 6 + [self.scan, self.add_column, self.reopen]
-        if "table.changelog.image" not in self.options:
+        if self.has_before_images:
             steps.append(self.count)
         if self.has_key:
             steps += [self.write_partly] * 5 + [self.look_up, self.look_up, self.look_up_by_prefix]
-        if self.has_key and not self.regions:
+        if self.has_key and not self.regions and self.engine in (None, "aggregation"):
             steps.append(self.look_up_or_insert)
-        if self.options.get(ENGINE) == "aggregation":
+        if self.engine == "aggregation":
             steps.append(self.overwrite)
         return steps
 
     def compare_changelogs(self):
         self.reopen()
         for place in self.places:
-            [end] = self.same("offsets", buckets=[place["bucket"]], partition=place["partition"], at="latest")
+            bucket = {"buckets": [place["bucket"]], "partition": place["partition"]}
+            [end], [our_end] = self.pair.each("offsets", table=self.name, at="latest", **bucket)
             for offset, columns in ((EARLIEST, None), (end // 2, self.some_names(self.first_columns, 1))):
                 start = [place | {"offset": offset}]
                 expected = self.drain(self.pair.fluss, start, columns, end)
-                assert self.drain(self.pair.ours, start, columns, end) == expected
+                assert self.drain(self.pair.ours, start, columns, our_end) == expected
+            assert our_end == end
 
     def drain(self, driver, start, columns, end):
         scanner = driver.subscribe(self.name, start, columns)
@@ -386,7 +401,6 @@ BAD_DEFINITIONS = {
     "nested-bucket-key": {"columns": "id ARRAY<INT>", "key": "", "bucket_key": "id"},
     "decimal-partition": {"columns": "id INT, p DECIMAL(4,1)", "key": "id,p", "partition_by": "p"},
     "too-many-buckets": {"buckets": 200_000},
-    "no-buckets": {"buckets": 0},
     "too-many-replicas": {"options": {"table.replication.factor": "2"}},
     "no-replicas": {"options": {"table.replication.factor": "0"}},
     "unknown-option": {"options": {"table.colour": "red"}},
@@ -395,7 +409,6 @@ BAD_DEFINITIONS = {
     "bad-zstd-level": {"options": {"table.log.arrow.compression.zstd.level": "23"}},
     "indexed-changelog": {"options": {"table.log.format": "indexed"}},
     "future-key-format": {"options": {"table.kv.format-version": "9"}},
-    "unknown-engine": {"options": {ENGINE: "best_row"}},
     "engine-without-key": {"key": "", "options": {ENGINE: "first_row"}},
     "deletes-without-key": {"key": "", "options": {DELETES: "ignore"}},
     "first-row-with-deletes": {"options": {ENGINE: "first_row", DELETES: "allow"}},
@@ -420,7 +433,6 @@ BAD_REQUESTS = {
     "snapshots-of-a-log": ({"key": ""}, "latest_snapshots", {}),
     "snapshots-of-a-partition-of-a-plain-table": ({}, "latest_snapshots", {"partition": "eu"}),
     "snapshots-without-a-partition": (PARTITIONED, "latest_snapshots", {}),
-    "snapshots-of-a-missing-partition": (PARTITIONED, "latest_snapshots", {"partition": "eu"}),
     "missing-snapshot": ({}, "snapshot_metadata", {"bucket": 0, "snapshot": 5}),
     "lease-on-a-log": ({"key": ""}, "acquire_lease", {"lease": "l", "snapshots": [{"bucket": 0, "snapshot": 0}]}),
     "no-lake-snapshot": ({}, "lake_snapshot", {}),
@@ -448,3 +460,124 @@ def test_the_client_cannot_read_early_fractions_from_either_log(pair, table):
     for driver in (pair.fluss, pair.ours):
         with fails_with(None, saying="IllegalArgumentException"):
             driver.changes(table, 1)
+
+
+def upsert(columns=None, **row):
+    return "write", {"writes": [{"upsert": row}], "columns": columns}
+
+
+def create(**arguments):
+    return "create_table", definition(**arguments)
+
+
+def add_column(column):
+    return "add_column", {"column": parse_columns(column)[0]}
+
+
+def refused_option(option, value, **arguments):
+    return Difference(None, [create(options={option: value}, **arguments)], None, Failed(39))
+
+
+@dataclass
+class Difference:
+    """On a table made with `arguments`, if any, the steps agree until the last, which gives `fluss` and `ours`."""
+
+    arguments: dict | None
+    steps: list
+    fluss: object
+    ours: object
+
+
+ONE = {"id": 1}
+LOOK_UP, LOOK_UP_OR_INSERT = ("lookup", {"keys": [ONE]}), ("lookup", {"keys": [ONE], "insert": True})
+FIRST_ROW = {"options": {ENGINE: "first_row"}}
+SUMS = {"options": {ENGINE: "aggregation"}, "aggregates": {"n": "sum"}}
+INTERNAL_ERROR = Failed(-1)
+
+# Each of these is in docs/fluss-compatibility.md.
+DIFFERENCES = {
+    # Ours says what is wrong.
+    "no-buckets": Difference(None, [create(buckets=0)], INTERNAL_ERROR, Failed(15)),
+    "unknown-engine": Difference(None, [create(options={ENGINE: "best_row"})], INTERNAL_ERROR, Failed(39)),
+    "partial-update-of-first-row": Difference(FIRST_ROW, [upsert(["id"], id=1)], INTERNAL_ERROR, Failed(35)),
+    "drop-column": Difference({}, [("alter_table", {"drop": ["n"]})], INTERNAL_ERROR, Failed(56)),
+    "add-column-not-null": Difference({}, [add_column("m INT NOT NULL")], INTERNAL_ERROR, Failed(56)),
+    "snapshots-of-a-missing-partition": Difference(
+        PARTITIONED, [("latest_snapshots", {"partition": "eu"})], INTERNAL_ERROR, Failed(36)
+    ),
+    "schema-of-a-missing-table": Difference(None, [("schema", {})], Failed(9), Failed(7)),
+    # Ours does more.
+    "insert-if-missing-with-first-row": Difference(FIRST_ROW, [LOOK_UP_OR_INSERT], INTERNAL_ERROR, [ONE | {"n": None}]),
+    "insert-if-missing-in-a-partition": Difference(
+        PARTITIONED,
+        [
+            ("create_partition", {"spec": {"region": "eu"}}),
+            ("lookup", {"keys": [{"id": 2, "region": "eu"}], "insert": True}),
+        ],
+        INTERNAL_ERROR,
+        [{"id": 2, "region": "eu"}],
+    ),
+    "count-with-wal": Difference({"options": WAL}, [upsert(id=1), ("row_count", {})], Failed(15), 1),
+    "alter-log-ttl": Difference({}, [("alter_options", {"options": {"table.log.ttl": "1 d"}})], Failed(56), None),
+    "project-an-added-column": Difference(
+        {},
+        [upsert(id=1), add_column("m INT"), ("reopen", {}), ("first_change", {"columns": ["m"]})],
+        Failed(None),
+        ("+I", {"m": None}),
+    ),
+    # Ours gives other rows or changes.
+    "delete-with-auto-increment": Difference(
+        {"auto_increment": "n"},
+        [upsert(["id"], id=1), ("write", {"writes": [{"delete": ONE}], "columns": ["id"]}), LOOK_UP],
+        [ONE | {"n": 1}],
+        [None],
+    ),
+    "every-column-listed-with-wal": Difference(
+        {"options": WAL},
+        [upsert(["id", "n"], id=1, n=2), ("first_change", {})],
+        ("+I", ONE | {"n": 2}),
+        ("+U", ONE | {"n": 2}),
+    ),
+    "every-column-listed-with-first-row": Difference(FIRST_ROW, [upsert(["id", "n"], id=1)], INTERNAL_ERROR, None),
+    "key-only-update-of-an-aggregate": Difference(
+        SUMS, [upsert(id=1), upsert(["id"], id=1), ("offsets", {"buckets": [0], "at": "latest"})], [3], [2]
+    ),
+    "overflow": Difference(SUMS, [upsert(id=1, n=2**31 - 1), upsert(id=1, n=1)], None, INTERNAL_ERROR),
+    # Ours refuses what it does not implement.
+    "indexed-rows": refused_option("table.kv.format", "indexed"),
+    "indexed-log": refused_option("table.log.format", "indexed", key=""),
+    "compacted-log": refused_option("table.log.format", "compacted"),
+    "old-key-format": refused_option("table.kv.format-version", "1"),
+    "iceberg-keys": refused_option("table.datalake.format", "iceberg"),
+    "tiered-log": refused_option("table.log.tiered.local-segments", "3"),
+    "bitmap-aggregate": Difference(
+        None, [create(columns="id INT, n BYTES", **SUMS | {"aggregates": {"n": "rbm32"}})], None, Failed(39)
+    ),
+    "version-column-without-its-engine": refused_option("table.merge-engine.versioned.ver-column", "n"),
+    "over-4096-buckets": Difference(None, [create(buckets=4097, **PARTITIONED)], None, Failed(49)),
+    "acls": Difference(None, [("list_acls", {})], Failed(47), Failed(2)),
+}
+# What the random histories may meet.
+OTHER_CODES = {
+    (each.steps[-1][0], each.fluss.code, each.ours.code)
+    for each in DIFFERENCES.values()
+    if isinstance(each.fluss, Failed) and isinstance(each.ours, Failed)
+}
+
+
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_a_deliberate_difference(pair, table, name):
+    difference = DIFFERENCES[name]
+    if difference.arguments is not None:
+        pair.create(table, **difference.arguments)
+    *shared, (last_op, last_fields) = difference.steps
+    for op, fields in shared:
+        assert not isinstance(pair.same(op, table=table, **fields), Failed)
+    assert pair.each(last_op, table=table, **last_fields) == (difference.fluss, difference.ours)
+
+
+def test_only_ours_hashes_as_paimon_unasked(pair, table):
+    pair.same("create_table", table=table, **definition() | {"options": {}})
+    fluss, ours = pair.each("table_info", table=table)
+    assert "table.datalake.format" not in fluss["options"]
+    assert ours == fluss | {"options": fluss["options"] | PAIMON_HASHING}

@@ -144,7 +144,7 @@ record Catalogue(Admin admin) {
                 column.text("name"),
                 Values.type(column.child("data_type")),
                 column.text("comment"),
-                request.flag("first") ? TableChange.ColumnPosition.first() : TableChange.ColumnPosition.last(),
+                TableChange.ColumnPosition.last(),
                 column.has("agg") ? aggregate(column) : null);
         return alter(request, List.of(change));
     }
