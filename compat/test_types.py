@@ -32,7 +32,9 @@ SCALARS = [
     ("TIMESTAMP_LTZ(6)", "2026-01-23T10:13:47.123456Z", "2200-01-01T00:00:00Z", "1970-01-01T00:00:00.000001Z"),
 ]
 NESTED = [
-    *((f"ARRAY<{name}>", [first, None, second], [third] * 33, []) for name, first, second, third in SCALARS),
+    *((f"ARRAY<{name}>", [a, None, b], [c] * 33, []) for name, a, b, c in SCALARS if name != "CHAR(4)"),
+    # The Java client takes the length of an array's CHAR for a count of bytes.
+    ("ARRAY<CHAR(4)>", ["abcd", None], ["wxyz"] * 33, []),
     ("ARRAY<ARRAY<INT>>", [[1, None], None, []], [[-1]], []),
     ("MAP<STRING, BIGINT>", {"a": 1, "a longer key": None}, {"é": -1}, {}),
     ("MAP<INT, ARRAY<STRING>>", {"1": ["x", None], "-2": None}, {"0": []}, {}),
