@@ -13,9 +13,10 @@ import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from stubs import common, connect, control, control_grpc, coordination, grpc
+from stubs import common, connect, control, control_grpc, coordination, grpc, listen
 
 # Nothing ever takes over from this coordinator, so its epoch never rises.
 EPOCH = 1
@@ -76,11 +77,17 @@ def distrust(state: Any, server: int) -> None:
 
 
 class Coordinator:
-    """Puts every bucket of `table` on all of `servers`, once they have registered."""
+    """Puts every bucket of `table` on all of `servers`, once they have registered.
 
-    def __init__(self, table: Any, servers: list[int]) -> None:
+    `certificates` turns on mutual TLS. It is a folder with tls.crt, tls.key and ca.crt.
+    """
+
+    def __init__(
+        self, table: Any, servers: list[int], certificates: Path | None = None
+    ) -> None:
         self.table = table
         self.servers = servers
+        self.certificates = certificates
         # A new id makes servers that knew an earlier run's epochs stay away.
         self.cluster_id = uuid.uuid4().hex
         self.lock = threading.Condition()
@@ -108,7 +115,7 @@ class Coordinator:
         self.listener.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler("tabletd.v1.Coordinator", handlers)]
         )
-        port = int(self.listener.add_insecure_port(address))
+        port = listen(self.listener, address, self.certificates)
         self.listener.start()
         spawn(self.expire_sessions)
         return port
@@ -159,17 +166,19 @@ class Coordinator:
                 distrust(state, server)
 
         session_id = next(self.session_ids)
+        channel = connect(request.peer_address or request.address, self.certificates)
         session = self.sessions[server] = Session(
             common.Server(
                 id=server,
                 address=request.address,
                 peer_address=request.peer_address,
+                fluss_address=request.fluss_address,
                 session_id=session_id,
             ),
             control.Addressee(
                 cluster_id=self.cluster_id, server_id=server, session_id=session_id
             ),
-            control_grpc.ControlStub(connect(request.peer_address or request.address)),
+            control_grpc.ControlStub(channel),
         )
         spawn(self.send_metadata, session)
         # A restarted server acts on nothing until it is told.

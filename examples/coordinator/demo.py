@@ -16,12 +16,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from coordinator import Coordinator, leader_of, without
-from stubs import admin, admin_grpc, common, connect, grpc, tables, tables_grpc
+from coordinator import EPOCH, Coordinator, leader_of, without
+from launchers import Containers, Launcher, Processes
+from stubs import (
+    OPTIONS,
+    admin,
+    admin_grpc,
+    common,
+    connect,
+    control,
+    control_grpc,
+    grpc,
+    tables,
+    tables_grpc,
+)
 
 T = TypeVar("T")
 
 DEADLINE = 30.0
+MAKE_CERTIFICATES = Path(__file__).resolve().parents[2] / "deploy/make-certificates.sh"
 SERVERS = [1, 2, 3]
 KEYS = [tables.Row(values={"id": tables.Value(int_value=key)}) for key in range(24)]
 TABLE = common.Table(
@@ -62,10 +75,13 @@ def eventually(attempt: Callable[[], T]) -> T:
 
 
 class Cluster:
-    def __init__(self, binary: Path, root: Path) -> None:
-        self.binary = binary
+    def __init__(
+        self, launcher: Launcher, root: Path, certificates: Path | None
+    ) -> None:
+        self.launcher = launcher
         self.root = root
-        self.coordinator = Coordinator(TABLE, SERVERS)
+        self.certificates = certificates
+        self.coordinator = Coordinator(TABLE, SERVERS, certificates)
         self.port = self.coordinator.start()
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self.channels: dict[int, Any] = {}
@@ -73,33 +89,35 @@ class Cluster:
     def start(self, server: int) -> None:
         options = {
             "--id": server,
-            "--dir": self.root / f"server-{server}",
-            "--remote": self.root / "remote",
             "--coordinator": f"127.0.0.1:{self.port}",
             "--listen": "127.0.0.1:0",
             "--http-listen": "127.0.0.1:0",
+            "--fluss-listen": "127.0.0.1:0",
             "--set": "memory.budget=256MiB",
         }
         flags = [f"{name}={value}" for name, value in options.items()]
+        if self.certificates:
+            files = {"cert": "tls.crt", "key": "tls.key", "ca": "ca.crt"}
+            for setting, file in files.items():
+                flags.append(f"--set=tls.{setting}={self.certificates / file}")
         path = self.root / f"server-{server}.log"
         with path.open("ab") as output:
             start = output.tell()
             self.processes[server] = subprocess.Popen(
-                [self.binary, "server", *flags], stdout=output, stderr=output
+                [*self.launcher.command(server), *flags], stdout=output, stderr=output
             )
 
         def address() -> str:
             if (status := self.processes[server].poll()) is not None:
                 raise RuntimeError(f"server {server} exited with status {status}")
-            if found := re.search(rb"gRPC (\S+), HTTP", path.read_bytes()[start:]):
+            if found := re.search(rb"gRPC (\S+), ", path.read_bytes()[start:]):
                 return found[1].decode()
             raise Failed(f"server {server} does not listen")
 
-        self.channels[server] = connect(eventually(address))
+        self.channels[server] = connect(eventually(address), self.certificates)
 
     def end(self, server: int, how: signal.Signals) -> int:
-        self.processes[server].send_signal(how)
-        return self.processes[server].wait(DEADLINE)
+        return self.launcher.stop(server, self.processes[server], how)
 
     def close(self) -> None:
         for process in self.processes.values():
@@ -107,6 +125,7 @@ class Cluster:
         for process in self.processes.values():
             process.wait()
         self.coordinator.stop()
+        self.launcher.clean_up()
 
     def buckets(self) -> list[Any]:
         with self.coordinator.lock:
@@ -283,6 +302,40 @@ def health(cluster: Cluster, writer: Writer) -> str:
     return "scope LOCAL gives the right counters, and scope CLUSTER fails"
 
 
+def only_nodes(cluster: Cluster, certificates: Path) -> str:
+    trust = grpc.ssl_channel_credentials((certificates / "ca.crt").read_bytes())
+    session = cluster.coordinator.sessions[SERVERS[0]]
+    request = control.DescribeReplicasRequest(
+        coordinator_epoch=EPOCH, addressee=session.addressee
+    )
+    session.stub.DescribeReplicas(request, timeout=DEADLINE)
+    with grpc.secure_channel(session.server.address, trust, OPTIONS) as channel:
+        try:
+            control_grpc.ControlStub(channel).DescribeReplicas(
+                request, timeout=DEADLINE
+            )
+        except grpc.RpcError as error:
+            refusals = (
+                grpc.StatusCode.UNAUTHENTICATED,
+                grpc.StatusCode.PERMISSION_DENIED,
+            )
+            if error.code() not in refusals:
+                raise
+        else:
+            raise Failed("Control answered a caller that has no certificate")
+    return "Control answers the coordinator, and no caller without a certificate"
+
+
+def make_certificates(folder: Path) -> Path:
+    subprocess.run(
+        [MAKE_CERTIFICATES, folder, "127.0.0.1"], timeout=DEADLINE, check=True
+    )
+    # A container's user has to read the key. The parent folder keeps other users out.
+    folder.chmod(0o755)
+    (folder / "tls.key").chmod(0o644)
+    return folder
+
+
 def run(cluster: Cluster) -> None:
     for server in SERVERS:
         cluster.start(server)
@@ -291,18 +344,29 @@ def run(cluster: Cluster) -> None:
     writer = Writer(cluster, SERVERS[0])
     for step in (writes_and_lookups, isr_change, failover, handover, health):
         print(f"ok: {step(cluster, writer)}", flush=True)
+    if cluster.certificates:
+        print(f"ok: {only_nodes(cluster, cluster.certificates)}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("binary", type=Path, metavar="TABLETD_BINARY")
-    binary = parser.parse_args().binary.resolve()
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("binary", type=Path, nargs="?", metavar="TABLETD_BINARY")
+    source.add_argument("--image", help="run the servers in podman, from this image")
+    parser.add_argument("--tls", action="store_true", help="use mutual TLS")
+    args = parser.parse_args()
     # The default action would skip the clean-up below.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with tempfile.TemporaryDirectory() as directory:
         root = Path(directory)
         logging.basicConfig(filename=root / "coordinator.log", level=logging.INFO)
-        cluster = Cluster(binary, root)
+        certificates = make_certificates(root / "tls") if args.tls else None
+        launcher: Launcher = (
+            Containers(args.image, certificates)
+            if args.image
+            else Processes(args.binary.resolve(), root)
+        )
+        cluster = Cluster(launcher, root, certificates)
         try:
             run(cluster)
         except Exception:

@@ -31,6 +31,29 @@ with tempfile.TemporaryDirectory() as out:
     sys.path.remove(out)
 
 
-def connect(address: str) -> Any:
-    # Nodes are reached directly, whatever proxy the environment names.
-    return grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+# Nodes are reached directly, whatever proxy the environment names.
+OPTIONS = [("grpc.enable_http_proxy", 0)]
+
+
+def read_pems(certificates: Path) -> list[bytes]:
+    names = ("ca.crt", "tls.key", "tls.crt")
+    return [(certificates / name).read_bytes() for name in names]
+
+
+def connect(address: str, certificates: Path | None = None) -> Any:
+    """With `certificates`, the caller is a node. gRPC checks the server's name too."""
+    if certificates is None:
+        return grpc.insecure_channel(address, OPTIONS)
+    credentials = grpc.ssl_channel_credentials(*read_pems(certificates))
+    return grpc.secure_channel(address, credentials, OPTIONS)
+
+
+def listen(server: Any, address: str, certificates: Path | None = None) -> int:
+    """Returns the port. With `certificates`, only nodes can connect to it."""
+    if certificates is None:
+        return int(server.add_insecure_port(address))
+    authority, key, certificate = read_pems(certificates)
+    credentials = grpc.ssl_server_credentials(
+        [(key, certificate)], authority, require_client_auth=True
+    )
+    return int(server.add_secure_port(address, credentials))
