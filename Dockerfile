@@ -14,7 +14,7 @@ RUN awk '/^\[/ { skip = /^\[\[(test|bench|example)\]\]/ } !skip && NF' /manifest
 
 FROM ${BUILD_IMAGE} AS build
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends g++ libclang-dev make \
+    && apt-get install -y --no-install-recommends g++ libclang-dev libssl-dev make pkg-config \
     && rm -rf /var/lib/apt/lists/*
 WORKDIR /src
 
@@ -36,27 +36,37 @@ RUN mkdir src \
     && touch src/lib.rs \
     && cargo build --release --locked
 
-COPY . .
+COPY build.rs README.md ./
+COPY proto proto
+COPY src src
 # COPY keeps modification times, which can be older than the placeholders built above.
-RUN touch build.rs src/lib.rs src/main.rs && cargo build --release --locked --bin tabletd
+RUN touch build.rs src/lib.rs src/main.rs \
+    && cargo build --release --locked --bin tabletd \
+    && strip -o /tabletd target/release/tabletd
 
 FROM ${RUNTIME_IMAGE}
+LABEL org.opencontainers.image.title=tabletd \
+    org.opencontainers.image.description="A tablet server for primary-key tables with a changelog" \
+    org.opencontainers.image.licenses=Apache-2.0
+# A new named volume takes the owner of its mount point, so /remote is made for clusters that share a folder.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates curl \
+    && apt-get install -y --no-install-recommends ca-certificates libssl3 \
     && apt-get clean \
     && rm -rf /var/lib/apt/lists/* \
     && groupadd --gid 10001 tabletd \
     && useradd --uid 10001 --gid tabletd --home-dir /data --no-create-home --shell /usr/sbin/nologin tabletd \
-    && install -d -o tabletd -g tabletd /data
+    && install -d -o tabletd -g tabletd /data /remote
+COPY deploy/image/dev.toml /etc/tabletd/dev.toml
 COPY --from=build /usr/local/lib/tabletd/ /usr/local/lib/tabletd/
-COPY --from=build /src/target/release/tabletd /usr/local/bin/tabletd
+COPY --from=build /tabletd /usr/local/bin/tabletd
 
 # Numeric, so that Kubernetes can verify runAsNonRoot.
 USER 10001:10001
 WORKDIR /data
 VOLUME /data
-EXPOSE 9120 9121
-HEALTHCHECK --interval=10s --timeout=3s --start-period=30s \
-    CMD ["curl", "--fail", "--silent", "--show-error", "--noproxy", "*", "http://127.0.0.1:9121/healthz"]
+# gRPC, HTTP and Fluss: a server's or dev's, then a coordinator's.
+EXPOSE 9120 9121 9123 9130 9131 9133
+HEALTHCHECK --interval=10s --timeout=10s --start-period=30s \
+    CMD tabletd probe 127.0.0.1:9121 2>/dev/null || tabletd probe 127.0.0.1:9131
 ENTRYPOINT ["tabletd"]
-CMD ["dev", "--dir", "/data", "--listen", "0.0.0.0:9120", "--http-listen", "0.0.0.0:9121", "--insecure"]
+CMD ["dev", "--config", "/etc/tabletd/dev.toml", "--insecure"]

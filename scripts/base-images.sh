@@ -33,7 +33,7 @@ import() {
 say "making $runtime_image"
 as_root debootstrap --variant=minbase "$suite" "$root" "$mirror" >/dev/null
 as_root rm -rf "$root"/var/cache/apt/{*.bin,archives/*.deb} "$root"/var/lib/apt/lists/* \
-    "$root"/usr/share/{info,locale,man}/*
+    "$root"/usr/share/{doc,info,locale,man}/*
 import "$runtime_image"
 
 say "making $build_image"
