@@ -128,7 +128,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.instance }} fail."
+          summary: "Errors on {{ $labels.instance }} come to {{ $value | humanizePercentage }} of its requests."
 
       # Only writes and lookups: fetches wait for data on purpose.
       - alert: TabletdRequestsSlow

@@ -222,7 +222,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: tabletd, instance: s1}
             exp_annotations:
-              summary: "10% of the requests to s1 fail."
+              summary: "Errors on s1 come to 10% of its requests."
 
   - name: slow writes alert, and long polls do not
     interval: 1m

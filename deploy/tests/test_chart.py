@@ -1,0 +1,110 @@
+"""What the chart and the Compose file say. test_rollout.py and test_image.py run them."""
+
+import json
+import tomllib
+
+import pytest
+import yaml
+from pods import CHART, SECURE, render, set_flags
+from support.cluster import ROOT
+from tools import DEPLOY, attempt, run
+
+OPEN = ("remote.claim=remote", "insecure=true")
+ROLES = ("coordinator", "server")
+EVERYTHING = (
+    "remote.url=s3://bucket/prefix,remote.secret=s3,auth.secret=auth",
+    "image.pullSecrets[0].name=pull,server.persistence.storageClass=fast,server.podAnnotations.team=data",
+    "server.env[0].name=TABLETD_LOG,server.env[0].value=debug,server.nodeSelector.disk=ssd",
+    "server.tolerations[0].operator=Exists,rollout.waitForGreen=false",
+)
+
+
+def container(objects, role):
+    return objects["StatefulSet", f"tabletd-{role}"]["spec"]["template"]["spec"]["containers"][0]
+
+
+@pytest.mark.parametrize("values", [OPEN, SECURE, EVERYTHING])
+def test_helm_lints_and_renders_it(values):
+    run("helm", "lint", "--strict", CHART, *set_flags(*values))
+    assert {kind for kind, _ in render(*values)} >= {"StatefulSet", "Service", "PodDisruptionBudget"}
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        (("insecure=true",), "remote.url"),
+        ((*OPEN, "remote.url=s3://bucket"), "remote.url"),
+        (("insecure=true", "remote.url=/a/folder/in/each/pod"), "s3://"),
+        (("remote.claim=remote",), "auth.secret"),
+        ((*SECURE, "insecure=true"), "auth.secret"),
+        ((*OPEN, "server.replica=4"), "replica"),
+        ((*OPEN, "coordinator.replicas=0"), "replicas"),
+        ((*OPEN, "terminationGracePeriodSeconds=10"), "terminationGracePeriodSeconds"),
+    ],
+)
+def test_wrong_values_are_refused_by_name(values, complaint):
+    done = attempt("helm", "template", "tabletd", CHART, *set_flags(*values))
+    assert done.returncode != 0 and complaint in done.stderr
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_nothing_that_green_needs_waits_for_readiness(role):
+    objects = render(*SECURE)
+    spec = objects["StatefulSet", f"tabletd-{role}"]["spec"]
+    service = objects["Service", spec["serviceName"]]["spec"]
+    assert spec["podManagementPolicy"] == "Parallel"
+    assert service["clusterIP"] == "None" and service["publishNotReadyAddresses"]
+    for probe in ("startupProbe", "livenessProbe"):
+        assert container(objects, role)[probe]["httpGet"]["path"] == "/healthz"
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_a_role_has_a_disk_and_a_budget_and_selects_only_its_own_pods(role):
+    objects, name = render(*SECURE), f"tabletd-{role}"
+    [claim] = objects["StatefulSet", name]["spec"]["volumeClaimTemplates"]
+    assert {"name": claim["metadata"]["name"], "mountPath": "/data"} in container(objects, role)["volumeMounts"]
+    budget = objects["PodDisruptionBudget", name]["spec"]
+    assert budget["maxUnavailable"] == 1
+    pods = {key: item["spec"]["template"] for key, item in objects.items() if key[0] in ("StatefulSet", "Job")}
+    for selector in (budget["selector"]["matchLabels"], objects["Service", name]["spec"]["selector"]):
+        selected = [key for key, pod in pods.items() if selector.items() <= pod["metadata"]["labels"].items()]
+        assert selected == [("StatefulSet", name)]
+
+
+def test_adding_a_server_restarts_no_pod():
+    before, after = render(*SECURE), render(*SECURE, "server.replicas=4")
+    for key in (("StatefulSet", f"tabletd-{role}") for role in ROLES):
+        assert before[key]["spec"]["template"] == after[key]["spec"]["template"]
+
+
+def test_a_roles_settings_win_and_large_numbers_stay_whole(tmp_path):
+    values = {"settings": {"move.limit": 2, "leader.auto-return": True}}
+    values["coordinator"] = {"settings": {"move.limit": 3000000, "leader.auto-return": False}}
+    (tmp_path / "values.yaml").write_text(yaml.safe_dump(values))
+    text = run("helm", "template", "tabletd", CHART, *set_flags(*OPEN), "--values", tmp_path / "values.yaml")
+    for setting in ("move.limit=2", "move.limit=3000000", "leader.auto-return=true", "leader.auto-return=false"):
+        assert text.count(f'"--set={setting}"') == 1
+
+
+def test_a_long_release_name_leaves_room_for_the_revision_hash():
+    assert all(len(name) <= 52 for kind, name in render(*OPEN, release="x" * 53) if kind == "StatefulSet")
+
+
+def test_the_chart_names_this_version():
+    version = tomllib.loads((ROOT / "Cargo.toml").read_text())["package"]["version"]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
+
+
+def test_compose_accepts_six_nodes_on_loopback_and_prometheus_lists_them():
+    config = json.loads(run("docker-compose", "--file", DEPLOY / "compose.yaml", "config", "--format", "json"))
+    services = config["services"].values()
+    assert sorted(service["command"][0] for service in services) == ["coordinator"] * 3 + ["server"] * 3
+    ports = [port for service in services for port in service["ports"]]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    assert len({port["published"] for port in ports}) == 18
+    disks = {volume["source"] for service in services for volume in service["volumes"] if volume["target"] == "/data"}
+    assert len(disks) == 6
+
+    [job] = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())["scrape_configs"]
+    http = [f"127.0.0.1:{port['published']}" for port in ports if port["target"] in (9121, 9131)]
+    assert sorted(job["static_configs"][0]["targets"]) == sorted(http)

@@ -1,0 +1,99 @@
+"""The chart's gate, on real processes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from pods import SECURE, Release
+from tools import Load
+
+
+@pytest.fixture
+def release(tmp_path):
+    with Release(tmp_path, *SECURE) as release:
+        release.client("table", "create", "t", "--columns", "id BIGINT", "--key", "id", "--buckets", 3)
+        release.client("put", "t", '{"id":1}')
+        release.client.wait_green()
+        yield release
+
+
+@pytest.mark.parametrize("values", [("auth.secret=auth",), ("insecure=true", "rollout.waitForGreen=false")])
+def test_the_smallest_cluster_starts_without_tls(tmp_path, values):
+    with Release(tmp_path, "remote.claim=remote", "coordinator.replicas=1", "server.replicas=1", *values) as release:
+        assert list(release.client.servers()) == [0]
+
+
+def test_a_cold_start_serves_before_any_pod_is_ready_and_ends_ready(release):
+    for pod in release.pods:
+        pod.kill()
+    late, early = release.servers[0], release.servers[1:]
+    # Servers first, which is the worse order.
+    for pod in early + release.coordinators:
+        pod.start()
+    for pod in early:
+        pod.wait_registered()
+    release.client("put", "t", '{"id":2}')
+    assert release.client("scan", "t", "--count") == [2]
+    assert [pod.probe().returncode for pod in early] == [1, 1]
+
+    late.start()
+    for pod in release.pods:
+        pod.wait_ready()
+
+
+def test_a_rollout_neither_starts_nor_goes_on_while_another_server_is_down(release):
+    assert release.pre_upgrade_hook().returncode == 0
+    down, untouched, restarted = release.servers
+    down.stop()
+    assert release.pre_upgrade_hook().returncode == 1
+
+    restarted.stop()
+    restarted.start()
+    restarted.wait_registered()
+    held = restarted.probe()
+    assert held.returncode == 1 and "server 0 is down" in held.stdout
+    assert untouched.probe().returncode == 0
+
+    down.start()
+    restarted.wait_ready()
+    assert all(len(bucket["isr"]) == 3 for bucket in release.client("buckets", "t"))
+
+
+def test_a_coordinator_is_ready_only_as_a_voter(release):
+    def voters():
+        return {voter["id"]: voter["directory_id"] for voter in release.client("quorum")[0]["voters"]}
+
+    pod, before = release.coordinators[2], voters()
+    release.client("quorum", "remove", 2)
+    pod.stop()
+    pod.start()
+    pod.wait_registered()
+    release.client.wait_green()
+    assert "voter" in pod.probe().stdout and pod.probe().returncode == 1
+
+    pod.lose_disk()
+    pod.start()
+    pod.wait_ready()
+    assert len(voters()) == 3 and voters()[2] != before[2]
+
+
+def test_a_server_on_a_new_disk_is_ready_once_it_has_its_replicas_back(release):
+    pod = release.servers[1]
+    pod.lose_disk()
+    pod.start()
+    pod.wait_ready()
+    assert release.client.servers()[1]["in_sync_replicas"] == 3
+    release.client("verify", "t")
+
+
+def test_both_roles_roll_at_once_under_load_with_no_client_error(release):
+    def roll(pods):
+        for pod in reversed(pods):
+            pod.stop()
+            pod.start()
+            pod.wait_ready()
+
+    load = Load(release.client)
+    release.client.wait_green()
+    with load.running(), ThreadPoolExecutor(2) as controllers:
+        list(controllers.map(roll, (release.coordinators, release.servers)))
+        load.advance()
