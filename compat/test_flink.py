@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from support import java
+from support.cluster import Node, tabletd
 from support.driver import ClientError, Driver
 from support.reference import server_under_test
 from support.waiting import PATIENCE, wait_for
@@ -337,3 +338,51 @@ def test_the_catalog_keeps_what_only_flink_understands(flink):
         assert part in statement
     flink.run("DROP DATABASE shop CASCADE")
     assert ("shop",) not in flink.run("SHOW DATABASES")
+
+
+def test_a_lake_table_is_read_with_its_lake_switched_off(flink, server, table):
+    """Otherwise the connector wants its Paimon plugin, to read the lake by itself."""
+    flink.run(f"CREATE TABLE {table} (id INT, PRIMARY KEY (id) NOT ENFORCED) WITH ('table.datalake.enabled' = 'true')")
+    flink.run(f"INSERT INTO {table} VALUES (1), (2)")
+    server.cli("lake", "sync", table)
+    with pytest.raises(ClientError, match="(?i)plugin"):
+        flink.start(f"SELECT * FROM {table}")
+    job = flink.start(f"SELECT * FROM {table} /*+ OPTIONS('table.datalake.enabled' = 'false') */")
+    assert Counter(flink.follow(job, 2)) == inserted([(1,), (2,)])
+
+
+def test_a_job_with_a_login_keeps_exact_sums_while_servers_go(flink, server, start_cluster, tmp_path, request):
+    users, login = tmp_path / "users", ("ada", "password")
+    added = tabletd("user", "add", login[0], "--users", users, "--role", "admin", stdin=login[1] + "\n")
+    assert added.returncode == 0, added.stderr
+    secret, flags = "node-secret=sixteen characters", ["--users", str(users)]
+    cluster = start_cluster(servers=3, settings=[secret], flags=flags, login=login)
+    security = {"protocol": "SASL", "sasl.mechanism": "PLAIN", "sasl.username": login[0], "sasl.password": login[1]}
+    request.addfinalizer(lambda: flink.connect(server.bootstrap))
+    request.addfinalizer(lambda: flink.call("cancel_all"))
+    flink.connect(cluster.bootstrap, settings={f"client.security.{key}": value for key, value in security.items()})
+
+    shape = ["--columns", "k INT, total BIGINT", "--buckets", 3]
+    cluster.cli("table", "create", "amounts", *shape, "--bucket-key", "k")
+    cluster.cli("table", "create", "sums", *shape, "--key", "k", "--option", "fields.total.agg=sum")
+    job = flink.start("INSERT INTO sums SELECT * FROM amounts", **{"execution.checkpointing.interval": "1 s"})
+    rounds = 0
+
+    def add_and_check():
+        nonlocal rounds
+        rounds += 1
+        cluster.put("amounts", [{"k": k, "total": 1} for k in range(12)])
+
+        def settled():
+            totals = [row["total"] for row in cluster.cli("scan", "sums")]
+            return len(totals) == 12 and min(totals) >= rounds and totals
+
+        assert flink.wait_for(job, f"round {rounds}", settled) == [rounds] * 12
+
+    add_and_check()
+    for number, stop in ((1, Node.kill), (2, Node.terminate), (3, Node.terminate)):
+        stop(cluster.nodes[number])
+        add_and_check()
+        cluster.nodes[number].start()
+        cluster.wait_green()
+    add_and_check()

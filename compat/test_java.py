@@ -1,7 +1,12 @@
 """What only the Java client can ask for."""
 
 import os
+import re
+import socket
+import socketserver
+import threading
 import time
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from urllib.parse import urlparse
@@ -13,6 +18,7 @@ from support.cluster import COORDINATOR, tabletd
 from support.columns import parse_columns
 from support.reference import server_under_test
 from support.waiting import wait_for
+from support.wire import Api
 
 pytestmark = pytest.mark.java
 
@@ -398,7 +404,65 @@ def create_daily_table(java, table):
     java.create_table(table, "day STRING, id INT, a INT, b INT", "day,id", "day", buckets=2, options=options)
 
 
-def test_expired_days_are_read_and_corrected(java, server, table):
+class HidesExpiredDays(socketserver.BaseRequestHandler):
+    """Relays a connection, but answers Metadata about a day before 2020 as Fluss would: there is no such partition.
+
+    We show such a day as an ordinary partition. Only if it is missing does the client name it in requests to the
+    historical partition.
+    """
+
+    def handle(self):
+        sending = threading.Lock()
+
+        def reply(frame):
+            with sending:
+                self.request.sendall(with_length(frame))
+
+        def relay_replies():
+            with suppress(OSError):
+                for frame in frames(upstream):
+                    reply(frame)
+
+        host, port = self.server.upstream.split(":")
+        with socket.create_connection((host, int(port))) as upstream, suppress(OSError):
+            threading.Thread(target=relay_replies, daemon=True).start()
+            for frame in frames(self.request):
+                is_metadata = int.from_bytes(frame[:2]) == Api.METADATA
+                self.server.saw_historical |= is_metadata and b"__historical__" in frame
+                if is_metadata and re.search(rb"201\d{5}", frame):
+                    reply(b"\x01" + frame[4:8] + bytes([1 << 3, 36]))
+                else:
+                    upstream.sendall(with_length(frame))
+
+
+def with_length(frame):
+    return len(frame).to_bytes(4) + frame
+
+
+def frames(connection):
+    with connection.makefile("rb") as stream:
+        while prefix := stream.read(4):
+            yield stream.read(int.from_bytes(prefix))
+
+
+@pytest.fixture(params=["as-partitions", "by-original-name"])
+def daily(request, connect, start_cluster):
+    """A server and a client that reaches its expired days in one way or the other."""
+    if request.param == "as-partitions":
+        yield request.getfixturevalue("server"), request.getfixturevalue("java")
+        return
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), HidesExpiredDays) as relay:
+        address = "{}:{}".format(*relay.server_address)
+        server = start_cluster(flags=["--fluss-advertise", address])
+        relay.upstream, relay.saw_historical, relay.daemon_threads = server.bootstrap, False, True
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        yield server, connect("java", address)
+        relay.shutdown()
+        assert relay.saw_historical
+
+
+def test_expired_days_are_read_and_corrected(daily, table):
+    server, java = daily
     create_daily_table(java, table)
     rows = [{"day": day, "id": n, "a": n, "b": n} for day in ("20130101", "20130102") for n in range(4)]
     server.put(table, rows)
