@@ -1,9 +1,12 @@
 //! Failover and scale, with real processes and from a client's side. Run it on a quiet machine:
-//! `cargo bench --bench cluster [failover] [many-replicas] [coordinator]`.
+//! `cargo bench --bench cluster [failover] [many-replicas] [coordinator] [historical] [lake-commits]`.
 
 #[allow(dead_code, unused_imports)]
 #[path = "../tests/cluster/support/mod.rs"]
 mod support;
+
+#[path = "cluster/lake.rs"]
+mod lake;
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -30,6 +33,12 @@ async fn main() {
     }
     if wanted("coordinator") {
         coordinator().await;
+    }
+    if wanted("historical") {
+        lake::historical().await;
+    }
+    if wanted("lake-commits") {
+        lake::commits().await;
     }
 }
 

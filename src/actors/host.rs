@@ -51,6 +51,7 @@ pub struct LakeSettings {
     pub requests_at_once: usize,
     pub reads_at_once: usize,
     pub cache_disk_bytes: u64,
+    pub snapshot_grace: Duration,
 }
 
 #[derive(Clone)]
@@ -131,7 +132,7 @@ impl Host {
         let host = Self {
             id: dir.node_id,
             engine,
-            lake: LakeAccess::new(lake, &settings.lake)?,
+            lake: LakeAccess::new(lake.with_grace(settings.lake.snapshot_grace), &settings.lake)?,
             tierings: Tierings::default(),
             ledger: Ledger::open(&dir.path.join("ledger"), disk.clone())?,
             health: HealthAggregator::for_server().start(),

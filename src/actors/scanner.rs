@@ -1,5 +1,6 @@
 //! A scan of one bucket as of one moment. It reads a checkpoint of its own, so it holds up neither
-//! the bucket nor a change of leader.
+//! the bucket nor a change of leader. That is open only while a page is read: clients begin the scans
+//! of all buckets at once.
 
 use std::sync::Arc;
 
@@ -11,16 +12,13 @@ use super::serving::PAGE_BYTES;
 use super::{Address, Host, Replicas};
 use crate::kv::Tablet;
 use crate::model::{BucketId, Offset, Result, bail};
-use crate::runtime::Permit;
 
 pub struct Scanner {
     host: Arc<Host>,
-    /// Taken only to be dropped.
-    copy: Option<(Tablet, TempDir)>,
+    scratch: Arc<TempDir>,
     after: Bytes,
     /// The rows are those that the changelog gives up to here.
     pub offset: Offset,
-    _permit: Permit,
 }
 
 impl Replicas {
@@ -28,13 +26,11 @@ impl Replicas {
         if self.is_historical(&Address::from(id)) {
             bail!(InvalidPartition, "an expired partition cannot be scanned as of one moment; read it from the lake");
         }
-        let (_permit, host) = (self.host.budget.reads.try_acquire(PAGE_BYTES / 4)?, self.host.clone());
-        let RowsView { reader, term, .. } = self.read(id, Read::Rows).await?;
+        let (RowsView { reader, term, .. }, host) = (self.read(id, Read::Rows).await?, self.host.clone());
         self.offload(id, term, false, move || {
-            let scratch = host.scratch()?;
+            let scratch = Arc::new(host.scratch()?);
             let offset = reader.checkpoint(&host.engine, &scratch.path().join("kv"))?.offset;
-            let copy = Some((Tablet::open_read_only(&host.engine, &scratch.path().join("kv"))?, scratch));
-            Ok(Scanner { host, copy, after: Bytes::new(), offset, _permit })
+            Ok(Scanner { host, scratch, after: Bytes::new(), offset })
         })
         .await
     }
@@ -43,17 +39,20 @@ impl Replicas {
 impl Scanner {
     /// The next values, and whether there may be more.
     pub async fn next(&mut self, max_rows: usize, max_bytes: usize) -> Result<(Vec<Bytes>, bool)> {
-        let (reader, after) = (self.copy.as_ref().expect("it is open").0.reader().clone(), self.after.clone());
-        let page =
-            self.host.readers.run(move || reader.page(&[], &after, max_rows, max_bytes.min(4 * PAGE_BYTES))).await?;
+        let (host, scratch, after, max_bytes) =
+            (self.host.clone(), self.scratch.clone(), self.after.clone(), max_bytes.min(PAGE_BYTES));
+        let mut permit = host.budget.reads.charge(0);
+        permit.grow_patiently(max_bytes).await?;
+        let read = move || {
+            Tablet::open_read_only(&host.engine, &scratch.path().join("kv"))?.reader().page(
+                &[],
+                &after,
+                max_rows,
+                max_bytes,
+            )
+        };
+        let page = self.host.readers.run(read).await?;
         self.after = page.resume_after;
         Ok((page.values, !self.after.is_empty()))
-    }
-}
-
-impl Drop for Scanner {
-    fn drop(&mut self) {
-        let copy = self.copy.take();
-        tokio::task::spawn_blocking(move || drop(copy));
     }
 }

@@ -60,6 +60,12 @@ impl Server {
             transitions_at_once,
             downloads_at_once: 3,
             move_bytes_per_second: 1 << 20,
+            lake: super::LakeSettings {
+                requests_at_once: 50,
+                reads_at_once: 10,
+                cache_disk_bytes: 1 << 20,
+                snapshot_grace: Duration::ZERO,
+            },
             transition_grace: Duration::ZERO,
         };
         let dir = Arc::new(DataDir::open(&root.path().join("data"), Role::Server, 1).unwrap());

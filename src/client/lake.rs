@@ -1,16 +1,14 @@
 //! Waiting for the lake.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
+use super::transport::Backoff;
 use super::{TableClient, admin};
 use crate::model::{BucketId, ErrorCode, Result, error};
 use crate::proto;
-
-const POLL: Duration = Duration::from_millis(50);
 
 impl TableClient {
     pub(crate) async fn describe(&self) -> Result<proto::DescribeTableResponse> {
@@ -53,7 +51,7 @@ impl TableClient {
     }
 
     async fn await_lake(&self, is_done: impl Fn(&proto::DescribeTableResponse, &proto::Lake) -> bool) -> Result<u64> {
-        let deadline = Instant::now() + self.router.timeout;
+        let (deadline, mut backoff) = (Instant::now() + self.router.timeout, Backoff::default());
         loop {
             let mut described = self.describe().await?;
             let lake = described.lake.take().unwrap_or_default();
@@ -66,7 +64,7 @@ impl TableClient {
                     trouble => error!(Storage, "tiering fails: {trouble}"),
                 })));
             }
-            sleep(POLL).await;
+            backoff.pause().await;
         }
     }
 }

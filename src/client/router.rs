@@ -12,7 +12,7 @@ use tonic::{Response, Status};
 use super::transport::{Backoff, Credentials, within};
 use super::{Connection, admin};
 use crate::cluster::{Routes, TableRoutes};
-use crate::model::{BucketId, Error, ErrorCode, HISTORICAL, NodeId, Result, Table, TablePath, bail, error};
+use crate::model::{BucketId, Error, ErrorCode, NodeId, Result, Table, TablePath, bail, error};
 use crate::proto;
 
 const METADATA_PATIENCE: Duration = Duration::from_secs(1);
@@ -90,6 +90,14 @@ impl Router {
         let connection = Arc::new(Connection::new(address, &self.credentials)?);
         let greeted = self.ask(&connection, Vec::new()).await.map_err(|error| match error.code {
             ErrorCode::Unauthenticated => error,
+            // A port with TLS accepts the connection, and then makes no sense.
+            _ if self.credentials.tls.is_none()
+                && !["refused", "lookup", "no answer", "timed out", "unreachable"]
+                    .iter()
+                    .any(|cause| error.message.contains(cause)) =>
+            {
+                error.context(format_args!("cannot reach tabletd at {address} (if it uses TLS, pass --tls-ca)"))
+            }
             _ => error.context(format_args!("cannot reach tabletd at {address}")),
         });
         let link = match &greeted {
@@ -357,16 +365,11 @@ impl Router {
         let described =
             admin!(self, describe_table, proto::DescribeTableRequest { table: table.path.to_string(), table_id: 0 })
                 .await?;
-        if described.table.is_none_or(|current| current.id != table.id) {
+        if described.table.as_ref().is_none_or(|current| current.id != table.id) {
             bail!(TableNotExist, "table {} has been dropped and created anew", table.path);
         }
-        if described.buckets.iter().any(|state| BucketId::from(state.bucket) == bucket) {
-            return Ok(());
-        }
-        let expiry = described.expiry.unwrap_or_default();
-        let historical = described.partitions.iter().any(|p| p.name == HISTORICAL && !expiry.frozen.contains(&p.id));
-        match expiry.retired.iter().find(|(_, id)| **id == bucket.partition) {
-            Some(_) if historical => Ok(()),
+        match described.expiry.iter().flat_map(|expiry| &expiry.retired).find(|(_, id)| **id == bucket.partition) {
+            _ if described.serves(bucket) => Ok(()),
             Some((name, _)) => bail!(PartitionNotExist, "{}", table.expired(name)),
             None => bail!(PartitionNotExist, "a partition of table {} has been dropped", table.path),
         }

@@ -45,7 +45,9 @@ impl RowEncoder {
             );
         }
         let cell = |column: usize| {
-            (targets.is_empty() || targets.binary_search(&(column as u32)).is_ok()).then(|| &row[column])
+            let left_to_server = Some(column) == table.auto_increment && row[column].is_null();
+            (!left_to_server && (targets.is_empty() || targets.binary_search(&(column as u32)).is_ok()))
+                .then(|| &row[column])
         };
         encode_row(table.columns(), cell, &mut self.row, &mut self.cells)?;
         if let Some(column) = table.auto_increment.filter(|column| self.cells.get(&self.row, *column).is_some()) {

@@ -80,6 +80,9 @@ impl ClusterState {
 
     pub(super) fn drop_partition(&mut self, path: &TablePath, name: &str, if_exists: bool) -> Result<()> {
         let entry = self.table(path)?;
+        if name != HISTORICAL {
+            entry.table.check_partition_name(name)?;
+        }
         if if_exists && !entry.partitions.contains_key(name) && !entry.expiry.retired.contains_key(name) {
             return Ok(());
         }
@@ -221,5 +224,91 @@ impl ClusterState {
             expiry.retired.insert(name, partition);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{Command, LakeMark, Registration, TieringReport};
+    use super::*;
+    use crate::model::{Edits, ErrorCode, TableChange};
+
+    const DAY_MS: i64 = 86_400_000;
+    /// 2026-03-10, at noon.
+    const NOW_MS: i64 = 1_773_144_000_000;
+
+    fn cluster(options: &[(&str, &str)]) -> (ClusterState, TableId) {
+        let mut cluster = ClusterState::new("c".into());
+        cluster.apply(Command::Register(Registration { server: 1, format_version: 1, ..Default::default() })).unwrap();
+        let mut descriptor = Table::example("id INT, day STRING", &["id", "day"], &[]).unwrap().descriptor;
+        (descriptor.partition_key, descriptor.bucket_key) = (vec!["day".into()], vec!["id".into()]);
+        let usual = [("table.auto-partition.enabled", "true"), ("table.auto-partition.num-retention", "3")];
+        descriptor.options.extend(usual.iter().chain(options).map(|(key, value)| (key.to_string(), value.to_string())));
+        cluster.apply(Command::CreateTable { path: path(), descriptor, if_not_exists: false, now_ms: NOW_MS }).unwrap();
+        let table = cluster.table(&path()).unwrap().table.id;
+        (cluster, table)
+    }
+
+    fn path() -> TablePath {
+        "t".parse().unwrap()
+    }
+
+    fn create(cluster: &mut ClusterState, name: &str) -> Result<()> {
+        cluster.apply(Command::CreatePartition { path: path(), name: name.into(), if_not_exists: true }).map(drop)
+    }
+
+    fn names(cluster: &ClusterState) -> Vec<&str> {
+        cluster.table(&path()).unwrap().partitions.keys().map(String::as_str).collect()
+    }
+
+    fn alter(cluster: &mut ClusterState, key: &str, value: &str) {
+        let options = Edits { set: [(key.into(), value.into())].into(), reset: Vec::new() };
+        let change = TableChange { options, ..Default::default() };
+        cluster.apply(Command::AlterTable { path: path(), change, now_ms: NOW_MS + DAY_MS }).unwrap();
+    }
+
+    #[test]
+    fn without_a_lake_an_expired_day_is_dropped() {
+        let (mut cluster, table) = cluster(&[]);
+        create(&mut cluster, "20260307").unwrap();
+        assert!(create(&mut cluster, "20260306").unwrap_err().message.contains(TableOptions::HISTORICAL));
+        assert_eq!(
+            (names(&cluster), cluster.tables_to_advance(NOW_MS)),
+            (vec!["20260307", "20260310", "20260311"], vec![])
+        );
+        cluster.apply(Command::AdvancePartitions { table, now_ms: NOW_MS + DAY_MS }).unwrap();
+        assert_eq!(names(&cluster), ["20260310", "20260311", "20260312"]);
+    }
+
+    #[test]
+    fn with_a_lake_it_goes_only_once_tiered_and_sealed_and_never_comes_back() {
+        let (mut cluster, table) = cluster(&[(TableOptions::LAKE, "true"), (TableOptions::HISTORICAL, "true")]);
+        create(&mut cluster, "20260307").unwrap();
+        cluster.apply(Command::AdvancePartitions { table, now_ms: NOW_MS + DAY_MS }).unwrap();
+        let partition = cluster.tables[&table].partitions["20260307"];
+        let finish = |cluster: &mut ClusterState| {
+            cluster.apply(Command::FinishRetirement { table, partition, final_offsets: vec![9] }).is_ok()
+        };
+        let report = |cluster: &mut ClusterState, epoch, offset| {
+            let marks = vec![LakeMark { bucket: BucketId { table, partition, bucket: 0 }, offset, retier: 0 }];
+            let report =
+                TieringReport { table, epoch, snapshot: offset, marks, cleared: Vec::new(), trouble: String::new() };
+            cluster.apply(Command::ReportTiering(report)).map(drop).map_err(|error| error.code)
+        };
+        let epoch = cluster.lakes[&table].epoch;
+        cluster.apply(Command::SealPartition { table, partition }).unwrap();
+        assert_eq!((report(&mut cluster, epoch, 8), finish(&mut cluster)), (Ok(()), false));
+        assert_eq!(
+            (report(&mut cluster, epoch - 1, 9), finish(&mut cluster)),
+            (Err(ErrorCode::FencedLeaderEpoch), false)
+        );
+        assert_eq!((report(&mut cluster, epoch, 9), finish(&mut cluster)), (Ok(()), true));
+        assert_eq!(cluster.tables[&table].expiry.lake_snapshot, 9);
+        alter(&mut cluster, "table.auto-partition.num-retention", "30");
+        assert!(create(&mut cluster, "20260307").is_err() && create(&mut cluster, "20260301").is_err());
+
+        alter(&mut cluster, TableOptions::LAKE, "false");
+        let entry = &cluster.tables[&table];
+        assert!(entry.expiry.frozen.contains(&entry.partitions[HISTORICAL]) && cluster.lakes[&table].tierer.is_some());
     }
 }

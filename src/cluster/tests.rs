@@ -48,7 +48,7 @@ impl Scene {
         let options = [(TableOptions::REPLICATION_FACTOR, &*replicas.to_string())];
         let mut descriptor = Table::example("id INT", &["id"], &options).unwrap().descriptor;
         descriptor.bucket_count = buckets;
-        self.run(Command::CreateTable { path: "t".parse().unwrap(), descriptor, if_not_exists: false });
+        self.run(Command::CreateTable { path: "t".parse().unwrap(), descriptor, if_not_exists: false, now_ms: 0 });
         self.id = *self.cluster.buckets.keys().next().unwrap();
     }
 
@@ -57,7 +57,9 @@ impl Scene {
     }
 
     fn alter(&mut self, key: &str, value: &str) {
-        self.run(Command::AlterTable { path: "t".parse().unwrap(), options: [(key.into(), value.into())].into() });
+        let options = crate::model::Edits { set: [(key.into(), value.into())].into(), reset: Vec::new() };
+        let change = crate::model::TableChange { options, ..Default::default() };
+        self.run(Command::AlterTable { path: "t".parse().unwrap(), change, now_ms: 0 });
     }
 
     fn register(&mut self, server: NodeId, edit: impl FnOnce(&mut Registration)) {
@@ -136,7 +138,7 @@ impl Scene {
             let plan = Situation {
                 cluster,
                 reports,
-                stepped_down: &|_, _| true,
+                stepped_down: &|_| true,
                 may_retry: &|_, _| false,
                 leaders_return: true,
                 moves_at_once: 2,

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::ClusterState;
 use crate::model::text::quote;
 use crate::model::{
-    BucketId, BucketState, Error, ErrorCode, Expiry, Field, History, Lifecycle, NodeId, PartitionId, ReplicaReport,
-    ReplicaStatus, Result, Schema, SnapshotRef, Stage, Table, TableDescriptor, TableId, bail,
+    BucketId, BucketState, Error, ErrorCode, Expiry, Field, HISTORICAL, History, Lifecycle, NodeId, PartitionId,
+    ReplicaReport, ReplicaStatus, Result, Schema, SnapshotRef, Stage, Table, TableDescriptor, TableId, bail,
 };
 use crate::proto::{self, replica_report::Status};
 
@@ -250,6 +250,17 @@ impl From<proto::ReplicaReport> for ReplicaReport {
             reason: report.reason,
             broken_snapshot: report.broken_snapshot,
         }
+    }
+}
+
+impl proto::DescribeTableResponse {
+    /// Whether the bucket exists, or has retired to a historical partition that does.
+    pub fn serves(&self, bucket: BucketId) -> bool {
+        let retired = self.expiry.iter().any(|expiry| expiry.retired.values().any(|id| *id == bucket.partition));
+        let heir = self.partitions.iter().find(|partition| retired && partition.name == HISTORICAL);
+        let heir = heir.filter(|heir| self.expiry.iter().all(|expiry| !expiry.frozen.contains(&heir.id)));
+        let wanted = BucketId { partition: heir.map_or(bucket.partition, |heir| heir.id), ..bucket };
+        self.buckets.iter().any(|state| BucketId::from(state.bucket) == wanted)
     }
 }
 

@@ -19,9 +19,8 @@ pub fn fold(
     out: &mut Vec<u8>,
 ) -> Result<()> {
     let chosen = match (function, old, new) {
-        (Aggregate::FirstValue, ..) => old,
         (Aggregate::LastValue, ..) => new,
-        (Aggregate::FirstValueIgnoreNulls, ..) | (_, None, _) | (_, _, None) => old.or(new),
+        (Aggregate::FirstValue, ..) | (_, None, _) | (_, _, None) => old.or(new),
         (Aggregate::LastValueIgnoreNulls, ..) => new,
         (Aggregate::Min, ..) => {
             if compare(data_type, new, old)?.is_lt() {
@@ -118,9 +117,8 @@ mod tests {
             (Min, "INT", "1", "null", "1"),
             (Max, "INT", "-1", "0", "0"),
             (Max, "DATE", "2026-01-02", "1969-01-01", "2026-01-02"),
-            (FirstValue, "INT", "null", "1", "null"),
-            (FirstValueIgnoreNulls, "INT", "null", "1", "1"),
-            (FirstValueIgnoreNulls, "INT", "2", "1", "2"),
+            (FirstValue, "INT", "null", "1", "1"),
+            (FirstValue, "INT", "2", "1", "2"),
             (LastValue, "INT", "1", "null", "null"),
             (LastValueIgnoreNulls, "INT", "1", "null", "1"),
             (ListAgg { delimiter: "; ".into() }, "STRING", "a", "b", "a; b"),

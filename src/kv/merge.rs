@@ -232,13 +232,13 @@ impl<'t> RowMerger<'t> {
             return Ok(if newer { Outcome::Put(new) } else { Outcome::Keep });
         }
         join_cells(columns.len(), &mut self.merged, |column, out| {
-            let function = match engine {
-                _ if !is_target(targets, column) => &Aggregate::FirstValue,
-                MergeEngine::Aggregation(functions) if old.is_some() => &functions[column],
-                _ => &Aggregate::LastValue,
+            let (old_cell, new_cell) = cells(column);
+            let (function, new_cell) = match engine {
+                _ if !is_target(targets, column) => (&Aggregate::LastValue, old_cell),
+                MergeEngine::Aggregation(functions) if old.is_some() => (&functions[column], new_cell),
+                _ => (&Aggregate::LastValue, new_cell),
             };
-            let (old, new) = cells(column);
-            let folded = aggregate::fold(function, &columns[column].data_type, old, new, out);
+            let folded = aggregate::fold(function, &columns[column].data_type, old_cell, new_cell, out);
             folded.map_err(|e| e.context(format_args!("column {}", quote(&columns[column].name))))
         })?;
         Ok(Outcome::Put(&self.merged))

@@ -93,8 +93,10 @@ impl CheckedWrite {
         let targets = targets.into_iter().map(|columns| table.check_targets(columns)).collect::<Result<_>>()?;
         let write = Self { batch, targets, mode, original: None };
         let mut check = |index, KvRecord { key, row }: KvRecord| {
-            if key.is_empty() || key.len() > limits::KEY_BYTES {
-                bail!(InvalidRecord, "the key takes {} bytes; 1 byte to 64 KiB is allowed", key.len());
+            match key.len() {
+                0 => bail!(InvalidRecord, "the key is empty"),
+                1..=limits::KEY_BYTES => {}
+                size_bytes => bail!(TooLarge, "the key takes {size_bytes} bytes; the limit is 64 KiB"),
             }
             let Some(row) = row else { return if mode == WriteMode::Merge { table.check_delete() } else { Ok(()) } };
             if checker.check(row)? != key {

@@ -84,6 +84,12 @@ impl Lake {
         Self { site, reader, retention: Retention::DEFAULT }
     }
 
+    /// How long a replaced snapshot stays, for outside readers who have begun on it.
+    pub fn with_grace(mut self, grace: std::time::Duration) -> Self {
+        self.retention.grace = grace;
+        self
+    }
+
     /// Creates the Paimon table or adds the columns that it lacks, and reads the last position.
     pub async fn committer(&self, table: Arc<Table>, epoch: Epoch) -> Result<Committer> {
         Committer::open(self.site.store(table), epoch, self.retention).await.map_err(outward)

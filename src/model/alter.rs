@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::options::check_known;
 use super::text::quote;
-use super::{Field, History, Result, Table, TableOptions, bail};
+use super::{ErrorCode, Field, History, Result, Table, TableOptions, bail};
 
 /// Changes to a map of options or properties.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -34,7 +34,11 @@ pub struct TableChange {
 impl Table {
     pub fn altered(&self, change: TableChange, now_ms: i64) -> Result<Self> {
         let TableChange { options, custom_properties, add_columns } = change;
-        options.set.iter().try_for_each(|(key, value)| check_known(key, value))?;
+        options
+            .set
+            .iter()
+            .try_for_each(|(key, value)| check_known(key, value))
+            .map_err(|e| e.with_code(ErrorCode::InvalidAlter))?;
         let is_new_aggregate = |key: &str| add_columns.iter().any(|c| key.starts_with(&format!("fields.{}.", c.name)));
         let is_fixed = |key: &&String| !TableOptions::ALTERABLE.contains(&key.as_str()) && !is_new_aggregate(key);
         if let Some(key) = options.set.keys().chain(&options.reset).find(is_fixed) {

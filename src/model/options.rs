@@ -50,11 +50,13 @@ pub enum Aggregate {
     Product,
     Min,
     Max,
+    /// The first that is not null, under both of its names, as in Fluss.
     FirstValue,
-    FirstValueIgnoreNulls,
     LastValue,
     LastValueIgnoreNulls,
-    ListAgg { delimiter: String },
+    ListAgg {
+        delimiter: String,
+    },
     BoolAnd,
     BoolOr,
 }
@@ -182,7 +184,9 @@ impl TableOptions {
             delete_behavior,
             full_image,
             log_ttl: log_ttl.filter(|ttl| !ttl.is_zero()),
-            replication_factor: number(options, Self::REPLICATION_FACTOR, 1..=64)?.map(|count| count as u32),
+            replication_factor: number(options, Self::REPLICATION_FACTOR, 1..=64)
+                .map_err(|e| e.with_code(super::ErrorCode::InvalidReplicationFactor))?
+                .map(|count| count as u32),
             standby: flag(options, Self::STANDBY)?,
             compression: choice(options, COMPRESSION, &codecs)?.unwrap_or(ArrowCompression::None),
             id_cache: number(options, ID_CACHE, 1..=1_000_000_000)?.unwrap_or(100_000) as u32,
@@ -252,7 +256,7 @@ fn aggregates(options: &Options, schema: &Schema) -> Result<Vec<Aggregate>> {
             ("min", Aggregate::Min),
             ("max", Aggregate::Max),
             ("first_value", Aggregate::FirstValue),
-            ("first_value_ignore_nulls", Aggregate::FirstValueIgnoreNulls),
+            ("first_value_ignore_nulls", Aggregate::FirstValue),
             ("last_value", Aggregate::LastValue),
             ("last_value_ignore_nulls", Aggregate::LastValueIgnoreNulls),
             ("listagg", list.clone()),

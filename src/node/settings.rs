@@ -54,6 +54,7 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("historical.request-limit", "50"),
     ("historical.read-limit", "10"),
     ("lake.cache-size", "2GiB"),
+    ("lake.snapshot-grace", "10m"),
     ("session.timeout", "3s"),
     ("default.replication.factor", "3"),
     ("leader.auto-return", "true"),
@@ -281,6 +282,7 @@ impl Settings {
                 requests_at_once: self.count::<u16>("historical.request-limit")?.into(),
                 reads_at_once: self.count::<u16>("historical.read-limit")?.into(),
                 cache_disk_bytes: self.size("lake.cache-size", 1 << 20)?,
+                snapshot_grace: self.duration("lake.snapshot-grace")?,
             },
         })
     }

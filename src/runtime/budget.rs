@@ -1,9 +1,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
 use crate::model::{Result, error};
+
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Divides `memory.budget`. The remaining 23% is for what cannot be metered: open RocksDB
 /// instances, compactions, network buffers and the allocator's slack.
@@ -109,6 +112,17 @@ pub struct Permit {
 impl Permit {
     pub fn size_bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// For a caller who cannot push back: it waits a while for room.
+    pub async fn grow_patiently(&mut self, bytes: usize) -> Result<()> {
+        let since = Instant::now();
+        loop {
+            match self.try_grow(bytes) {
+                Err(_) if since.elapsed() < PATIENCE => tokio::time::sleep(Duration::from_millis(2)).await,
+                outcome => return outcome,
+            }
+        }
     }
 
     pub fn try_grow(&mut self, bytes: usize) -> Result<()> {

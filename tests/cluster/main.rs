@@ -2,12 +2,18 @@
 
 mod commands;
 mod grpc;
+mod historical;
+mod inspection;
+mod lake;
+mod memory;
 mod model;
 mod moves;
 mod outside_coordinator;
 mod quorum;
 mod replication;
 mod restore;
+mod schemas;
+mod security;
 mod snapshots;
 mod storage;
 mod support;

@@ -18,7 +18,7 @@ fn table() -> proto::Table {
         primary_key: vec!["id".into()],
         ..Default::default()
     };
-    proto::Table { id: 7, name: "t".into(), schema_id: 1, definition: Some(definition) }
+    proto::Table { id: 7, name: "t".into(), schema_id: 1, definition: Some(definition), ..Default::default() }
 }
 
 async fn notify(
@@ -55,7 +55,7 @@ async fn a_lone_server_leads_serves_and_is_fenced() {
     assert_eq!(notify(&url, 3, 5, 8, 1).await.unwrap(), None);
     let servers = vec![proto::Server { id: 1, address: cluster.address(1), ..Default::default() }];
     let leaders = vec![proto::BucketLeader { bucket: BUCKET, leader: Some(1) }];
-    let metadata = Some(proto::ClusterMetadata { servers, tables: vec![table()], partitions: Vec::new(), leaders });
+    let metadata = Some(proto::ClusterMetadata { servers, tables: vec![table()], leaders, ..Default::default() });
     let mut control = ControlClient::connect(url.clone()).await.unwrap();
     control
         .update_metadata(proto::UpdateMetadataRequest { coordinator_epoch: 3, metadata, ..Default::default() })
@@ -88,6 +88,7 @@ async fn a_lone_server_leads_serves_and_is_fenced() {
         let buckets = vec![proto::put_kv_request::Bucket {
             bucket: BUCKET,
             records: records.to_vec().into(),
+            original_partition_name: String::new(),
             target_columns: Vec::new(),
         }];
         tablet

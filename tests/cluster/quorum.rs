@@ -197,7 +197,7 @@ async fn what_was_meant_for_a_dropped_table_never_reaches_its_namesake() {
     let described = proto::admin_client::AdminClient::connect(url.clone())
         .await
         .unwrap()
-        .describe_table(proto::DescribeTableRequest { table: "sums".into() })
+        .describe_table(proto::DescribeTableRequest { table: "sums".into(), table_id: 0 })
         .await;
     let bucket = described.unwrap().into_inner().buckets[0].bucket;
     cluster.network.set(3, 1, Link::Held);

@@ -21,13 +21,7 @@ async fn add_unreplicated(cluster: &Cluster, server: u32, copies: usize) -> Opti
 
 /// Adds `copies` to key 99 on that very server. With a sequence, it is writer 7's and waits for all replicas.
 async fn send_batch(cluster: &Cluster, server: u32, copies: usize, sequence: Option<i32>) -> Option<proto::ErrorCode> {
-    let writer = sequence.map_or(vec![0xff; 12], |n| [&7i64.to_le_bytes()[..], &n.to_le_bytes()].concat());
-    let key = [&[0; 8][..], &99u64.to_le_bytes()].concat();
-    let record = [&[20, 0, 0, 0, 16][..], &key, &[0, 99, 1]].concat();
-    let checked = [&[1, 0, 0][..], &writer, &(copies as u32).to_le_bytes(), &record.repeat(copies)].concat();
-    let records =
-        [&(checked.len() as u32 + 5).to_le_bytes()[..], &[0], &crc_fast::crc32_iscsi(&checked).to_le_bytes(), &checked]
-            .concat();
+    let records = kv_batch(&vec![(99, &[0, 99, 1][..]); copies], sequence);
     let url = format!("http://{}", cluster.address(server));
     let metadata = proto::admin_client::AdminClient::connect(url.clone())
         .await
@@ -35,7 +29,7 @@ async fn send_batch(cluster: &Cluster, server: u32, copies: usize, sequence: Opt
         .get_metadata(proto::GetMetadataRequest { tables: vec!["sums".into()] })
         .await;
     let bucket = metadata.unwrap().into_inner().metadata.unwrap().leaders[0].bucket;
-    let buckets = vec![proto::put_kv_request::Bucket { bucket, records: records.into(), target_columns: Vec::new() }];
+    let buckets = vec![proto::put_kv_request::Bucket { bucket, records, ..Default::default() }];
     let reply = proto::tablet_client::TabletClient::connect(url)
         .await
         .unwrap()

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
 
 use serde_json::Value as Json;
 
@@ -39,50 +38,9 @@ fn snapshots(cluster: &Cluster) -> Vec<Vec<PathBuf>> {
         .collect()
 }
 
-struct Minio(Child);
-
-impl Drop for Minio {
-    fn drop(&mut self) {
-        self.0.kill().and_then(|()| self.0.wait()).unwrap();
-    }
-}
-
-/// Three servers on a real S3 server, which they reach through the proxy of node 50.
-fn on_s3() -> (Cluster, Minio) {
-    let mut cluster = Cluster::empty(true, &OFTEN);
-    let (public, private) = (cluster.address(50), cluster.address(51));
-    fs::create_dir_all(cluster.path("s3/bucket")).unwrap();
-    let mut minio = tool("minio");
-    minio
-        .args(["server", "--quiet", "--address", &private, "--console-address", &cluster.address(52)])
-        .arg(cluster.path("s3"));
-    minio.envs([
-        ("MINIO_ROOT_USER", "tester"),
-        ("MINIO_ROOT_PASSWORD", "right-secret"),
-        ("MINIO_UPDATE", "off"),
-        ("MINIO_BROWSER", "off"),
-        ("MINIO_CALLHOME_ENABLE", "off"),
-        ("CI", "true"),
-    ]);
-    let minio = Minio(
-        minio.env("HOME", cluster.root.path()).stdout(Stdio::null()).spawn().expect("`make test` installs minio"),
-    );
-    wait_until("MinIO to be ready", || {
-        http_get(&private, "/minio/health/cluster").is_some_and(|reply| reply.contains(" 200 "))
-    });
-    cluster.network.proxy(50, &public, private);
-    cluster.remote = "s3://bucket/cluster".into();
-    cluster.settings.extend([
-        format!("s3.endpoint=http://{public}"),
-        "s3.access-key=tester".into(),
-        "s3.secret-key=right-secret".into(),
-    ]);
-    (cluster.with_nodes(1, 3), minio)
-}
-
 #[tokio::test(flavor = "multi_thread")]
 async fn the_standby_takes_over_while_s3_is_unreachable() {
-    let (mut cluster, _minio) = on_s3();
+    let (mut cluster, _minio) = Cluster::empty(true, &OFTEN).on_s3(3);
     let refused = cluster.define(4).set("s3.secret-key=wrong-secret").spawn();
     assert_eq!(refused.wait_exit(), 2);
     assert!(

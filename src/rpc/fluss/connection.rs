@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, mpsc};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::frame::{self, Reply, Request};
 use super::refusal::Answer;
@@ -24,7 +24,7 @@ use crate::runtime::{Login, Permit, Privilege};
 const IDLE_LIMIT: Duration = Duration::from_secs(600);
 /// For a frame to arrive or leave, and for a client to log in.
 const TRANSFER_LIMIT: Duration = Duration::from_secs(60);
-const MEMORY_PATIENCE: Duration = Duration::from_secs(5);
+
 const ANSWER_LIMIT: Duration = Duration::from_secs(320);
 const IN_FLIGHT_MAX: usize = 1024;
 const FRAME_BYTES_BEFORE_LOGIN: usize = 64 << 10;
@@ -141,7 +141,8 @@ impl Connection {
             while frame.len() < size_bytes {
                 if frame.len() == frame.capacity() {
                     let step = frame.len().max(READ_STEP_BYTES).min(size_bytes - frame.len());
-                    grow(&mut permit, step).await?;
+                    // Not reading is the push-back. Connections that wait on each other's memory give up in the end.
+                    permit.grow_patiently(step).await?;
                     frame.reserve_exact(step);
                 }
                 let wanted = size_bytes.min(frame.capacity()) - frame.len();
@@ -150,7 +151,7 @@ impl Connection {
                 }
             }
             let request = frame::parse_request(frame.into())?;
-            grow(&mut permit, request.fields * DECODED_FIELD_BYTES).await?;
+            permit.grow_patiently(request.fields * DECODED_FIELD_BYTES).await?;
             Ok::<_, Error>(request)
         };
         let request = timeout(TRANSFER_LIMIT, read)
@@ -202,17 +203,6 @@ impl Connection {
                 Ok(fluss::LoginReply { challenge: Some(Bytes::new()) })
             }
             _ => Err(error!(Unauthenticated, "only SASL/PLAIN, with a user and a password, is supported").into()),
-        }
-    }
-}
-
-/// Not reading is the push-back. Connections that wait on each other's memory give up in the end.
-async fn grow(permit: &mut Permit, bytes: usize) -> Result<()> {
-    let since = Instant::now();
-    loop {
-        match permit.try_grow(bytes) {
-            Err(_) if since.elapsed() < MEMORY_PATIENCE => sleep(Duration::from_millis(2)).await,
-            outcome => return outcome,
         }
     }
 }

@@ -30,7 +30,8 @@ pub async fn lookup(call: Call, mut request: fluss::Lookup) -> Answer<fluss::Loo
                 bucket: bucket_id(request.table_id, partition_id, bucket),
                 original_name: original_partition.clone(),
             };
-            let (values, permit) = match look_up(call, request, address, keys).await {
+            let (values, permit) = match call.settle(address.bucket, look_up(call, request, address, keys).await).await
+            {
                 Ok((values, permit)) => (Ok(values), Some(permit)),
                 Err(failure) => {
                     call.metrics.error("fluss", "Lookup", failure.code);
@@ -98,7 +99,12 @@ pub async fn prefix_lookup(call: Call, request: fluss::PrefixLookup) -> Answer<f
             }
             Ok(lists)
         };
-        buckets.push(reply(partition_id, bucket, None, look_up.await));
+        buckets.push(reply(
+            partition_id,
+            bucket,
+            None,
+            call.settle(bucket_id(request.table_id, partition_id, bucket), look_up.await).await,
+        ));
     }
     Ok(fluss::LookupReply { buckets })
 }

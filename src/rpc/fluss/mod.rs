@@ -16,6 +16,7 @@ mod snapshots;
 mod writes;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
@@ -24,12 +25,12 @@ use prost::Message;
 
 pub use connection::serve;
 use frame::{Reply, Request};
-use refusal::{Answer, UNSUPPORTED_VERSION, refusal};
+use refusal::{Answer, UNKNOWN_BUCKET, UNSUPPORTED_VERSION, refusal};
 
 use super::{Doors, Node};
 use crate::actors::Replicas;
 use crate::client::TableClient;
-use crate::model::{BucketId, Result, Table, error};
+use crate::model::{BucketId, ErrorCode, Result, Table, error};
 use crate::proto::fluss;
 use crate::runtime::Privilege;
 
@@ -69,6 +70,20 @@ impl Call {
         let routes =
             self.router.routes.table(id as u64).ok_or_else(|| error!(UnknownTableOrBucket, "there is no table {id}"));
         Ok(routes?.table.clone())
+    }
+
+    /// Clients retry an unknown bucket for ever, so they are told if the coordinator says that it is gone.
+    async fn settle<T>(&self, bucket: BucketId, answer: Answer<T>) -> Answer<T> {
+        if !answer.as_ref().is_err_and(|failure| failure.code == UNKNOWN_BUCKET) {
+            return answer;
+        }
+        match tokio::time::timeout(Duration::from_secs(1), self.describe(bucket.table)).await {
+            Ok(Err(error)) if error.code == ErrorCode::TableNotExist => Err(error.into()),
+            Ok(Ok(described)) if !described.serves(bucket) => {
+                Err(error!(PartitionNotExist, "bucket {bucket} is gone, or never was").into())
+            }
+            _ => answer,
+        }
     }
 
     /// Reaches the bucket's leader wherever it is, and waits out an election. For the calls that

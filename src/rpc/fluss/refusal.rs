@@ -8,6 +8,7 @@ pub const UNSUPPORTED_VERSION: i32 = 2;
 pub const NOT_LEADER: i32 = 12;
 pub const INVALID_DATABASE: i32 = 16;
 pub const INVALID_TABLE: i32 = 15;
+pub const UNKNOWN_BUCKET: i32 = 21;
 pub const INVALID_PROJECTION: i32 = 34;
 pub const TABLE_NOT_PARTITIONED: i32 = 37;
 pub const INVALID_TIMESTAMP: i32 = 38;
@@ -43,7 +44,7 @@ impl From<Error> for Failure {
             Storage | Damaged | DiskFull | Overloaded | HistoricalPartitionThrottled => KV_STORAGE,
             // These two refresh the client's metadata.
             NotLeaderOrFollower | FencedLeaderEpoch | Unavailable | NotCoordinator => NOT_LEADER,
-            UnknownTableOrBucket => 21,
+            UnknownTableOrBucket => UNKNOWN_BUCKET,
             TooLarge => 13,
             InvalidTable => INVALID_TABLE,
             InvalidReplicationFactor => 17,

@@ -14,10 +14,10 @@ use super::lookups::charge;
 use super::refusal::{Answer, INVALID_SCAN, TOO_MANY_SCANNERS, UNKNOWN_SCANNER, refusal, split};
 use super::{Call, bucket_id};
 use crate::actors::Scanner;
-use crate::model::{BucketId, Result};
+use crate::model::{BucketId, ErrorCode, Result};
 use crate::proto::fluss;
 
-const SCANNERS_MAX: usize = 64;
+const SCANNERS_MAX: usize = 8192;
 const SCANNER_IDLE_LIMIT: Duration = Duration::from_secs(600);
 
 /// A length, a magic byte and a count; then each value after its length.
@@ -126,7 +126,15 @@ async fn scan(call: &Call, request: fluss::ScanKv) -> Answer<fluss::ScanKvReply>
         (None, Some(start)) => {
             let full = |_| refusal(TOO_MANY_SCANNERS, format_args!("a server keeps at most {SCANNERS_MAX} scans open"));
             let _slot = scanners.slots.clone().try_acquire_owned().map_err(full)?;
-            let scanner = call.replicas()?.scanner(bucket_id(start.table_id, start.partition_id, start.bucket)).await?;
+            let bucket = bucket_id(start.table_id, start.partition_id, start.bucket);
+            let scanner = match call.replicas()?.scanner(bucket).await {
+                // Clients do not retry, so wait for a promotion that may be under way.
+                Err(error) if error.code == ErrorCode::NotLeaderOrFollower => {
+                    call.client(bucket)?.log_span(bucket).await?;
+                    call.replicas()?.scanner(bucket).await?
+                }
+                scanner => scanner?,
+            };
             let (rows_left, offset) =
                 (start.limit.filter(|limit| *limit > 0).map_or(usize::MAX, |limit| limit as usize), scanner.offset);
             let id = Bytes::copy_from_slice(uuid::Uuid::new_v4().as_bytes());

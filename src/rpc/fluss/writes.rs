@@ -72,9 +72,11 @@ fn submit<F: Fn(Bytes) -> Records>(
         };
         let written = submit()
             .map_or_else(|refused| future::err(refused).right_future(), |put| put.map_err(failure).left_future());
-        let door = call.door.clone();
-        let count = move |failure: &fluss::Failure| door.doors.metrics.error("fluss", api, failure.code);
-        written.inspect_err(count).map(|outcome| (entry, outcome))
+        let call = call.clone();
+        async move {
+            let outcome = call.settle(bucket_id(table_id, entry.partition_id, entry.bucket), written.await).await;
+            (entry, outcome.inspect_err(|failure| call.metrics.error("fluss", api, failure.code)))
+        }
     };
     join_all(Vec::from_iter(buckets.into_iter().map(start)))
 }

@@ -1,5 +1,6 @@
 //! `Tablet`: encoded batches, by bucket.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -39,10 +40,16 @@ impl TabletDoor {
     async fn submit(&self, request: PutKvRequest, log_batches: bool) -> BoxFuture<'static, PutKvResponse> {
         let PutKvRequest { request_id, buckets, acks, timeout_ms, sparse_sequences, forward } = request;
         let timeout = Duration::from_millis(if timeout_ms == 0 { 30_000 } else { timeout_ms.min(300_000).into() });
-        let mut results = Vec::new();
+        let (mut results, mut seen) = (Vec::new(), HashSet::new());
+        let mut historical = buckets.iter().filter(|entry| !entry.original_partition_name.is_empty());
+        let repeats =
+            !historical.all(|entry| seen.insert((BucketId::from(entry.bucket), entry.original_partition_name.clone())));
         for entry in buckets {
             let bucket = entry.bucket;
             let submit = async {
+                if repeats {
+                    return Err(error!(InvalidPartition, "the request names one bucket of one partition twice"));
+                }
                 let required = Acks::from_number(acks.unwrap_or(-1))?;
                 if let Some(leader) = self.elsewhere(forward, bucket.into()).await? {
                     let request =

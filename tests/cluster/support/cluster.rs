@@ -26,6 +26,8 @@ pub struct Cluster {
     subnet: String,
     pub remote: String,
     pub settings: Vec<String>,
+    /// For the command line.
+    pub client_env: HashMap<&'static str, String>,
     pub root: tempfile::TempDir,
 }
 
@@ -40,6 +42,7 @@ impl Cluster {
             faulty,
             subnet: format!("127.{}.{}", rand::random_range(1..255), rand::random_range(0..255)),
             remote: root.path().join("remote").display().to_string(),
+            client_env: HashMap::new(),
             settings: usual.iter().chain(settings).map(|setting| setting.to_string()).collect(),
             root,
         }
@@ -96,7 +99,7 @@ impl Cluster {
         if self.faulty && !self.nodes.contains_key(&id) {
             self.network.proxy(id, &address, listen.clone());
         }
-        let data = home.join("data").display().to_string();
+        let (data, fluss) = (home.join("data").display().to_string(), format!("{ip}:9123"));
         let flags = [
             "--dir",
             &data,
@@ -106,6 +109,8 @@ impl Cluster {
             &listen,
             "--advertise",
             &address,
+            "--fluss-listen",
+            &fluss,
             "--http-listen",
             &http,
         ];
@@ -143,7 +148,7 @@ impl Cluster {
 
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = Command::new(BINARY);
-        command.args(args).arg("--json").env("TABLETD_ENDPOINT", self.endpoints().join(","));
+        command.args(args).arg("--json").env("TABLETD_ENDPOINT", self.endpoints().join(",")).envs(&self.client_env);
         command
     }
 
@@ -157,7 +162,9 @@ impl Cluster {
     }
 
     pub async fn client(&self, timeout: Duration) -> Client {
-        Client::connect_with_timeout(self.endpoints(), timeout).await.unwrap()
+        let mut options = tabletd::ClientOptions::default();
+        options.timeout = timeout;
+        Client::connect_with(self.endpoints(), &options).await.unwrap()
     }
 
     pub async fn table(&self, name: &str) -> TableClient {

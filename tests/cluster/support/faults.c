@@ -3,6 +3,7 @@
  *   FAULTS_SOURCE  connections come from this address, so that a proxy can tell who is calling
  *   FAULTS_DIR     while DIR/hang exists, disk writes block; DIR/synced lists each file's synced size
  *                  writes to paths that contain the text in DIR/full fail for want of space
+ *                  the next sync of a path with the text in DIR/crash kills the process; in DIR/pause, stops it
  *   FAULTS_CRASH   "N:text" kills the process at its Nth rename, unlink or sync of a path with that text
  *   FAULTS_SKEW    seconds to add to the wall clock
  */
@@ -55,12 +56,24 @@ static int is_full(int fd) {
     return length > 0 && strstr(path, text);
 }
 
+static void maybe_signal(const char *name, int signal, const char *synced) {
+    char path[4096], text[64] = {0};
+    snprintf(path, sizeof path, "%s/%s", getenv("FAULTS_DIR"), name);
+    int plan = open(path, O_RDONLY);
+    if (plan < 0) return;
+    ssize_t length = read(plan, text, sizeof text - 1);
+    close(plan);
+    if (length > 0 && strstr(synced, text) && unlink(path) == 0) raise(signal);
+}
+
 static int tracked_sync(int fd, int (*sync)(int)) {
     char path[4096], journal[4096];
     struct stat before;
     maybe_hang();
     path_of(fd, path);
     maybe_crash(path);
+    maybe_signal("crash", SIGKILL, path);
+    maybe_signal("pause", SIGSTOP, path);
     fstat(fd, &before);
     int result = sync(fd);
     if (result == 0 && S_ISREG(before.st_mode)) {

@@ -3,6 +3,7 @@
 mod cluster;
 mod network;
 mod node;
+mod s3;
 mod workload;
 
 use std::io::{Read, Write};
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 pub use cluster::{C1, C2, C3, Cluster};
 pub use network::{CLIENT, Link};
 pub use node::{BINARY, Node, Outcome};
+pub use s3::S3;
 pub use workload::{KEYS, Workload, add, check_table, total};
 
 pub mod proto {
@@ -74,3 +76,33 @@ pub fn flip_bit(path: &Path, position: usize) {
     bytes[position] ^= 1;
     std::fs::write(path, bytes).unwrap();
 }
+
+/// A KV batch of schema 1 for a table whose key is one small INT. With a sequence, it is writer 7's.
+pub fn kv_batch(records: &[(u8, &[u8])], sequence: Option<i32>) -> bytes::Bytes {
+    let writer = sequence.map_or(vec![0xff; 12], |n| [&7i64.to_le_bytes()[..], &n.to_le_bytes()].concat());
+    let record =
+        |(id, row): &(u8, &[u8])| [&(17 + row.len() as u32).to_le_bytes()[..], &[16], &stored_key(*id), row].concat();
+    let checked = [
+        &[1, 0, 0][..],
+        &writer,
+        &(records.len() as u32).to_le_bytes(),
+        &Vec::from_iter(records.iter().flat_map(record)),
+    ]
+    .concat();
+    [&(checked.len() as u32 + 5).to_le_bytes()[..], &[0], &crc_fast::crc32_iscsi(&checked).to_le_bytes(), &checked]
+        .concat()
+        .into()
+}
+
+pub fn stored_key(id: u8) -> Vec<u8> {
+    [[0; 8], u64::from(id).to_le_bytes()].concat()
+}
+
+/// The name of the partition of some days ago.
+pub fn days_ago(days: i64) -> String {
+    (chrono::Utc::now() - chrono::Duration::days(days)).format("%Y%m%d").to_string()
+}
+
+/// The flags of a table, keyed by `id` and `day`, whose old days are in the lake.
+pub const HISTORICAL: &str = "--key id,day --partition-by day --option table.auto-partition.enabled=true \
+    --option table.datalake.enabled=true --option table.datalake.historical-partition.enabled=true";

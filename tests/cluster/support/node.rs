@@ -79,7 +79,10 @@ impl Node {
     pub fn wait_ready(&mut self) {
         wait_until(&format!("{} to be ready", self.name), || {
             assert!(self.exit_status().is_none(), "{} has exited", self.name);
-            self.get("/readyz").is_some_and(|reply| reply.contains(" 200 "))
+            match self.args.iter().any(|arg| arg.starts_with("tls.cert")) {
+                true => Command::new(BINARY).args(["probe", "--ready", &self.http]).status().unwrap().success(),
+                false => self.get("/readyz").is_some_and(|reply| reply.contains(" 200 ")),
+            }
         });
     }
 
