@@ -78,10 +78,11 @@ def test_adding_a_server_restarts_no_pod():
 
 
 def test_a_roles_settings_win_and_large_numbers_stay_whole(tmp_path):
-    values = {"settings": {"move.limit": 2, "leader.auto-return": True}}
+    values = {"settings": {"move.limit": 2, "leader.auto-return": True}, "image": {"tag": 20260101}}
     values["coordinator"] = {"settings": {"move.limit": 3000000, "leader.auto-return": False}}
     (tmp_path / "values.yaml").write_text(yaml.safe_dump(values))
     text = run("helm", "template", "tabletd", CHART, *set_flags(*OPEN), "--values", tmp_path / "values.yaml")
+    assert '"tabletd:20260101"' in text
     for setting in ("move.limit=2", "move.limit=3000000", "leader.auto-return=true", "leader.auto-return=false"):
         assert text.count(f'"--set={setting}"') == 1
 

@@ -3,11 +3,16 @@
 {{- ternary .Release.Name (printf "%s-tabletd" .Release.Name) (contains "tabletd" .Release.Name) | trunc 40 | trimSuffix "-" -}}
 {{- end }}
 
-{{- define "tabletd.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{/* Helm reads numbers as floats, and would print a large one with an exponent. */}}
+{{- define "tabletd.text" -}}
+{{ ternary . (toJson .) (kindIs "string" .) }}
 {{- end }}
 
-{{/* The helpers below take a list of the root context and a role. */}}
+{{- define "tabletd.image" -}}
+{{ .Values.image.repository }}:{{ include "tabletd.text" (.Values.image.tag | default .Chart.AppVersion) }}
+{{- end }}
+
+{{/* The next five take a list of the root context and a role. */}}
 
 {{- define "tabletd.selector" -}}
 app.kubernetes.io/name: tabletd

@@ -112,7 +112,7 @@ spec:
             - --set=tls.ca=/etc/tabletd/tls/ca.crt
             {{- end }}
             {{- range $key, $value := mergeOverwrite (deepCopy $.Values.settings) $own.settings }}
-            - {{ printf "--set=%s=%s" $key (ternary $value (toJson $value) (kindIs "string" $value)) | quote }}
+            - {{ printf "--set=%s=%s" $key (include "tabletd.text" $value) | quote }}
             {{- end }}
           env:
             - name: POD_NAME
