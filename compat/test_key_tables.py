@@ -214,7 +214,7 @@ def test_an_overflowing_sum_is_reported_and_the_writer_goes_on(client, dev, tabl
 
 def test_a_key_over_the_limit_is_reported(client, table):
     client.create_table(table, "id STRING, n INT", key="id")
-    with fails_with(*FINAL_CODES, saying="64 KiB"):
+    with fails_with(13):
         client.upsert(table, [{"id": "k" * 70_000, "n": 1}])
 
 

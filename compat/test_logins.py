@@ -15,7 +15,9 @@ def shared_guarded(tmp_path_factory):
     for role, password in PASSWORDS.items():
         added = tabletd("user", "add", role, "--users", root / "users", "--role", role, stdin=password + "\n")
         assert added.returncode == 0, added.stderr
-    with Cluster(root, flags=["--users", str(root / "users")], login=("admin", PASSWORDS["admin"])) as cluster:
+    flags = ["--users", str(root / "users"), "--set", "node-secret=shared-by-the-test-nodes"]
+    with Cluster(root, servers=3, flags=flags, login=("admin", PASSWORDS["admin"])) as cluster:
+        cluster.wait_green()
         yield cluster
 
 

@@ -6,7 +6,6 @@ import math
 from decimal import Decimal
 from typing import Any
 
-import pandas as pd
 import pyarrow as pa
 
 PLAIN_TYPES = {
@@ -71,7 +70,7 @@ def to_value(spelled: Any, kind: pa.DataType) -> Any:
     if pa.types.is_time(kind):
         return dt.time.fromisoformat(spelled)
     if pa.types.is_timestamp(kind):
-        return pd.Timestamp(spelled) if kind.unit == "ns" else dt.datetime.fromisoformat(spelled)
+        return dt.datetime.fromisoformat(spelled)
     if pa.types.is_map(kind):
         return {to_value(key, kind.key_type): to_value(item, kind.item_type) for key, item in spelled.items()}
     if pa.types.is_list(kind):
@@ -101,8 +100,7 @@ def from_value(value: Any, kind: pa.DataType) -> Any:
             return base64.b64encode(value).decode()
         case dt.datetime():
             utc = value.astimezone(dt.UTC) if value.tzinfo else value
-            nanos = value.microsecond * 1000 + getattr(value, "nanosecond", 0)
-            return utc.isoformat()[:19] + fraction(nanos) + ("Z" if kind.tz else "")
+            return utc.isoformat()[:19] + fraction(value.microsecond * 1000) + ("Z" if kind.tz else "")
         case dt.date():
             return value.isoformat()
         case dt.time():
