@@ -120,7 +120,7 @@ async fn failover(megabytes: usize) {
     for standby in [true, false] {
         cluster.cli(&format!("table alter sums --option table.kv.standby-replica.enabled={standby}")).ok();
         let (mut pauses, mut restarts) = ([Vec::new(), Vec::new()], Vec::new());
-        for kill in [false, true].repeat(3) {
+        for kill in [false, true].repeat(5) {
             cluster.wait_green();
             let id = leader(&cluster);
             pauses[usize::from(kill)].push(

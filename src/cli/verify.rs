@@ -9,8 +9,11 @@ use serde_json::json;
 
 use super::{Output, Verdict};
 use crate::client::{Client, TableClient};
-use crate::model::{BucketId, NodeId, Offset, Result};
+use crate::model::{BucketId, ErrorCode, NodeId, Offset, Result};
 use crate::proto::{self, DigestReplicaResponse as Digest};
+
+/// A log may be trimmed while it is being read.
+const ATTEMPTS: u32 = 10;
 
 pub async fn run(client: &Client, name: &str, output: &mut Output) -> Verdict {
     let table = client.table(name).await?;
@@ -24,10 +27,11 @@ pub async fn run(client: &Client, name: &str, output: &mut Output) -> Verdict {
     );
     while let Some((id, checked)) = checks.next().await {
         let id = BucketId::from(id);
-        let (offset, compared, problems) = checked.map_or_else(
-            |error| (None, Vec::new(), vec![error.message]),
-            |(offset, digests)| (Some(offset), comparisons(&digests), problems(&digests)),
-        );
+        let (offset, compared, problems) = match checked {
+            Ok((offset, digests)) => (Some(offset), comparisons(&digests), problems(&digests)),
+            Err(error) if error.code == ErrorCode::Damaged => (None, Vec::new(), vec![error.message]),
+            Err(error) => return Err(error.context(format_args!("bucket {} cannot be compared", id.bucket))),
+        };
         sound &= problems.is_empty();
         output.records([json!({"partition": names.get(&id.partition), "bucket": id.bucket, "offset": offset, "ok": problems.is_empty(), "compared": compared, "problems": problems})]);
     }
@@ -49,9 +53,15 @@ async fn check(
             digest.await.map(|digest| (server, digest)).map_err(|e| e.context(format_args!("server {server}")))
         }))
     };
-    let start = digests(0..0).await?.iter().map(|(_, digest)| digest.log_start).max().unwrap_or(0);
-    let end = table.log_span(state.bucket.into()).await?.end;
-    Ok((end, digests(start..end).await?))
+    let mut attempts_left = ATTEMPTS;
+    loop {
+        let start = digests(0..0).await?.iter().map(|(_, digest)| digest.log_start).max().unwrap_or(0);
+        let end = table.log_span(state.bucket.into()).await?.end;
+        match digests(start..end).await {
+            Err(error) if error.code == ErrorCode::OffsetOutOfRange && attempts_left > 1 => attempts_left -= 1,
+            digests => return Ok((end, digests?)),
+        }
+    }
 }
 
 fn comparisons(digests: &[(NodeId, Digest)]) -> Vec<&'static str> {

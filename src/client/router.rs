@@ -51,6 +51,12 @@ pub struct Route {
     pub forward: bool,
 }
 
+/// As opposed to absent. tonic tells a connection that timed out from one that failed only in words.
+fn is_slow(error: &Error) -> bool {
+    matches!(error.code, ErrorCode::RequestTimedOut | ErrorCode::Overloaded)
+        || ["deadline", "timed out"].iter().any(|words| error.message.contains(words))
+}
+
 impl Router {
     fn new(
         endpoints: Vec<String>,
@@ -72,13 +78,16 @@ impl Router {
             bail!(InvalidConfig, "no endpoint was given");
         }
         let router = Self::new(endpoints, timeout, Arc::default(), None, credentials);
-        let (deadline, mut backoff) = (Instant::now() + timeout.min(FIRST_CONTACT), Backoff::default());
+        let (started, mut backoff) = (Instant::now(), Backoff::default());
+        let patience = |error: &Error| if is_slow(error) { timeout } else { timeout.min(FIRST_CONTACT) };
         loop {
             match futures::future::select_ok(router.endpoints.iter().map(|address| Box::pin(router.dial(address))))
                 .await
             {
                 Ok(_) => break,
-                Err(error) if error.code.is_retriable() && Instant::now() < deadline => backoff.pause().await,
+                Err(error) if error.code.is_retriable() && started.elapsed() < patience(&error) => {
+                    backoff.pause().await
+                }
                 Err(error) => return Err(error),
             }
         }
@@ -92,9 +101,8 @@ impl Router {
             ErrorCode::Unauthenticated => error,
             // A port with TLS accepts the connection, and then makes no sense.
             _ if self.credentials.tls.is_none()
-                && !["refused", "lookup", "no answer", "timed out", "unreachable"]
-                    .iter()
-                    .any(|cause| error.message.contains(cause)) =>
+                && !is_slow(&error)
+                && !["refused", "lookup", "unreachable"].iter().any(|cause| error.message.contains(cause)) =>
             {
                 error.context(format_args!("cannot reach tabletd at {address} (if it uses TLS, pass --tls-ca)"))
             }
@@ -277,20 +285,25 @@ impl Router {
         .await
     }
 
-    /// For a call that is about one server's own replica.
+    /// For a call that is about one server's own replica. It may take as long as the server stays up.
     pub async fn on_server<T, F>(self: &Arc<Self>, server: NodeId, call: impl Fn(Arc<Connection>) -> F) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        self.retrying(|| async {
-            let address =
-                self.routes.address(server, false).ok_or_else(|| error!(InvalidRequest, "server {server} is down"))?;
+        let attempt = async || {
+            let address = self.routes.address(server, false).ok_or_else(|| error!(InvalidRequest, "it is down"))?;
             let reaches =
                 |link: &Link| matches!(link, Link::Up(connection) if *connection.server.lock() == Some(server));
             let open = self.links.lock().iter().find(|(_, link)| reaches(link)).map(|(address, _)| address.clone());
-            Ok(call(self.connection(&open.unwrap_or(address)).await?).await?.into_inner())
-        })
-        .await
+            Ok::<_, Error>(call(self.connection(&open.unwrap_or(address)).await?).await?.into_inner())
+        };
+        let (deadline, mut backoff) = (Instant::now() + self.timeout, Backoff::default());
+        loop {
+            match attempt().await {
+                Err(error) if error.code.is_retriable() && Instant::now() < deadline => backoff.pause().await,
+                outcome => return outcome,
+            }
+        }
     }
 
     pub async fn route(self: &Arc<Self>, bucket: BucketId) -> Result<Route> {

@@ -231,6 +231,14 @@ impl TabletReader {
         Ok(names)
     }
 
+    /// Reads the ends of each file, which brings its index and its filter into the cache. Applying
+    /// never reads, so otherwise a standby's first writes as leader would wait for all of those.
+    pub fn warm(&self, keep_going: impl Fn() -> bool) -> Result<()> {
+        let files = self.0.db.live_files()?.into_iter().filter(|file| file.column_family_name == ROWS);
+        let keys = files.flat_map(|file| [file.start_key, file.end_key]).flatten();
+        keys.take_while(|_| keep_going()).try_for_each(|key| self.get([&key[..]]).map(drop))
+    }
+
     /// Gives back the space of removed entries. It blocks.
     pub fn compact(&self) {
         self.0.db.compact_range::<&[u8], &[u8]>(None, None);

@@ -75,7 +75,11 @@ async fn verify_finds_rows_that_the_changelog_does_not_give() {
     wait_until("the busy table's log to be trimmed", || {
         files(&cluster.nodes[&1].data(), "/00000000000000000000.segment").len() == 2
     });
-    wait_until("a check against a snapshot", || cluster.cli("verify busy").ok().stdout.contains("changelog"));
+    wait_until("a check against a snapshot", || {
+        let verdict = cluster.cli("verify busy");
+        assert_ne!(verdict.status, 1, "{verdict:?}");
+        verdict.stdout.contains("changelog")
+    });
     workload.stop().await;
 
     // Server 2 stands by for one table and leads the other, at the same offset, so the swap passes for sound.

@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tempfile::TempDir;
 use tokio_util::sync::CancellationToken;
@@ -34,7 +34,13 @@ pub(super) struct Loaded {
 impl Restore {
     pub async fn run(self) -> Loaded {
         let mut broken_snapshot = None;
-        Loaded { tablet: self.load(&mut broken_snapshot).await, broken_snapshot }
+        let tablet = self.load(&mut broken_snapshot).await;
+        if let Ok(reader) = tablet.as_ref().map(|tablet| tablet.reader().clone()) {
+            let (urgent, token) = (self.urgent.clone(), self.token.clone());
+            // Whatever fails here is met again, and dealt with, by a read that matters.
+            let _ = self.host.loaders.run(move || reader.warm(|| !urgent.load(Relaxed) && !token.is_cancelled())).await;
+        }
+        Loaded { tablet, broken_snapshot }
     }
 
     fn dir(&self) -> PathBuf {
