@@ -436,7 +436,6 @@ BAD_REQUESTS = {
     "missing-snapshot": ({}, "snapshot_metadata", {"bucket": 0, "snapshot": 5}),
     "lease-on-a-log": ({"key": ""}, "acquire_lease", {"lease": "l", "snapshots": [{"bucket": 0, "snapshot": 0}]}),
     "no-lake-snapshot": ({}, "lake_snapshot", {}),
-    "bad-producer-id": ({}, "register_producer", {"producer": "a/b", "offsets": [{"bucket": 0, "offset": 0}]}),
     "reserved-partition": (PARTITIONED, "create_partition", {"spec": {"region": "__eu"}}),
     "long-partition": (PARTITIONED, "create_partition", {"spec": {"region": "x" * 201}}),
     "unknown-option": ({}, "alter_options", {"options": {"table.colour": "red"}}),
@@ -518,6 +517,9 @@ DIFFERENCES = {
         [{"id": 2, "region": "eu"}],
     ),
     "count-with-wal": Difference({"options": WAL}, [upsert(id=1), ("row_count", {})], Failed(15), 1),
+    "any-producer-id": Difference(
+        {}, [("register_producer", {"producer": "a/b", "offsets": [{"bucket": 0, "offset": 0}]})], Failed(63), "CREATED"
+    ),
     "alter-log-ttl": Difference({}, [("alter_options", {"options": {"table.log.ttl": "1 d"}})], Failed(56), None),
     "project-an-added-column": Difference(
         {},
