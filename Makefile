@@ -9,7 +9,7 @@ CARGO := env cargo
 BUILD_DEBUG := $(if $(TABLETD_BIN),,$(CARGO) build --locked)
 COMPAT_PYTHON = scripts/compat.sh -m 'not java and not rust' $(PYTEST_ARGS)
 
-.PHONY: build run test compat compat-python lint bench setup image image-test
+.PHONY: build run test compat compat-python lint bench setup deploy-test image image-test
 
 build:
 	@scripts/setup.sh build
@@ -22,6 +22,7 @@ test:
 	@scripts/setup.sh test
 	$(CARGO) test --locked
 	$(COMPAT_PYTHON)
+	scripts/deploy-test.sh
 
 compat:
 	@scripts/setup.sh build python java
@@ -47,8 +48,13 @@ bench:
 setup:
 	@scripts/setup.sh test lint
 
+deploy-test:
+	@scripts/setup.sh build python
+	$(BUILD_DEBUG)
+	scripts/deploy-test.sh $(PYTEST_ARGS)
+
 image:
 	scripts/image.sh
 
 image-test: build image
-	scripts/image-test.sh
+	scripts/image-test.sh $(PYTEST_ARGS)

@@ -131,6 +131,11 @@ impl Replicas {
                 }
             }
         };
+        if let Some(Original { name, .. }) =
+            original.as_ref().filter(|own| routes.expiry.dropped.values().any(|name| *name == own.name))
+        {
+            bail!(NotLeaderOrFollower, "partition {name} has been dropped, and is still being removed from the lake");
+        }
         Ok(original.map(|original| {
             self.host.lake.raise_floor(bucket.table, routes.expiry.lake_snapshot);
             (

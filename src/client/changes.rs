@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, stream};
 use tokio::time::Instant;
 
 use super::TableClient;
@@ -52,6 +52,8 @@ struct Position {
     partition: String,
     next: Offset,
     end: Offset,
+    /// As last heard.
+    high_watermark: Offset,
 }
 
 /// What a poll brings for a bucket: its reply, or `None` to be asked again by itself.
@@ -102,7 +104,10 @@ impl TableClient {
                 bucket.bucket
             );
         }
-        Ok((bucket, Position { partition, next, end: if from.follow { Offset::MAX } else { high_watermark } }))
+        Ok((
+            bucket,
+            Position { partition, next, high_watermark, end: if from.follow { Offset::MAX } else { high_watermark } },
+        ))
     }
 }
 
@@ -116,7 +121,11 @@ impl Changes {
         for (name, bucket) in buckets.into_iter().filter(|(_, bucket)| !self.positions.contains_key(bucket)) {
             starts.push(self.table.position(name, bucket, &self.from));
         }
-        for (bucket, position) in stream::iter(starts).buffered(32).try_collect::<Vec<_>>().await? {
+        for started in stream::iter(starts).buffered(32).collect::<Vec<_>>().await {
+            let (bucket, position) = match started {
+                Err(error) if error.code == ErrorCode::PartitionNotExist && self.from.follow => continue,
+                started => started?,
+            };
             self.idle.push(bucket);
             self.positions.insert(bucket, position);
         }
@@ -194,10 +203,23 @@ impl Changes {
     fn take(&mut self, bucket: BucketId, reply: Option<Result<fetch_log_response::Bucket>>) -> Result<()> {
         match reply {
             None => self.poll_alone(bucket),
-            Some(Err(error)) if error.code == ErrorCode::PartitionNotExist && self.from.follow => {}
+            Some(Err(error)) if error.code == ErrorCode::PartitionNotExist && self.from.follow => {
+                let (Position { partition, next, high_watermark, .. }, routes) =
+                    (&self.positions[&bucket], &self.table.router.routes);
+                let retired =
+                    routes.table(bucket.table).is_some_and(|routes| routes.expiry.retired.contains_key(partition));
+                if retired && next < high_watermark {
+                    bail!(
+                        OffsetOutOfRange,
+                        "partition {partition} has retired to the lake before its changes from offset {next} were read"
+                    );
+                }
+            }
             Some(reply) => {
                 let position = self.positions.get_mut(&bucket).expect("it was polled");
-                let batches = ChangeBatch::split(reply?.batches)?;
+                let reply = reply?;
+                let batches = ChangeBatch::split(reply.batches)?;
+                position.high_watermark = reply.high_watermark;
                 // Buckets that got nothing go first next time, in case the reply was full.
                 self.idle.insert(if batches.is_empty() { 0 } else { self.idle.len() }, bucket);
                 for batch in batches {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::TableClient;
 use super::router::Route;
 use crate::cluster::wire;
-use crate::model::{BucketId, Offset, Result};
+use crate::model::{BucketId, Offset, Result, error};
 use crate::proto::{self, bucket_lookup_request, fetch_log_request};
 use crate::record::ChangeBatch;
 
@@ -62,14 +62,17 @@ impl TableClient {
         self.offsets(bucket, None).await.map(|offsets| offsets.log_start..offsets.high_watermark)
     }
 
-    /// Some batches, from the one that holds `offset`.
+    /// At least one batch, from the one that holds `offset`, which must have been committed.
     pub(crate) async fn encoded_changes(&self, bucket: BucketId, offset: Offset) -> Result<Vec<ChangeBatch>> {
         let call = |Route { connection, forward, .. }| async move {
             let buckets = vec![fetch_log_request::Bucket { bucket: bucket.into(), offset }];
             let reply =
                 connection.tablet().fetch_log(proto::FetchLogRequest { buckets, max_wait_ms: 0, forward }).await?;
             let reply = reply.into_inner().buckets.pop().unwrap_or_default();
-            wire::outcome(reply.error).map(|()| reply.batches)
+            wire::outcome(reply.error)?;
+            Some(reply.batches)
+                .filter(|batches| !batches.is_empty())
+                .ok_or_else(|| error!(Unavailable, "the log ends at offset {offset}"))
         };
         ChangeBatch::split(self.router.on_leader(&self.table, bucket, call).await?)
     }

@@ -36,7 +36,9 @@ impl TableClient {
             lifecycle.retier == 0 && ends.get(&state.bucket.into()).is_none_or(|end| *end <= lifecycle.tiered_offset)
         };
         self.await_lake(|described, lake| {
-            lake.snapshot > 0 && lake.dropped_partitions.is_empty() && described.buckets.iter().all(is_tiered)
+            lake.snapshot > 0
+                && described.expiry.iter().all(|expiry| expiry.dropped.is_empty())
+                && described.buckets.iter().all(is_tiered)
         })
         .await
     }

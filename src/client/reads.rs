@@ -29,6 +29,14 @@ struct Wanted {
 impl TableClient {
     /// One answer for each key, in order.
     pub async fn lookup<K: AsRef<[Value]>>(&self, keys: &[K]) -> Result<Vec<Option<Vec<Value>>>> {
+        match self.lookup_by_known_routes(keys).await {
+            // The routes are fresh now, and the name may belong to a new partition.
+            Err(error) if error.code == ErrorCode::PartitionNotExist => self.lookup_by_known_routes(keys).await,
+            rows => rows,
+        }
+    }
+
+    async fn lookup_by_known_routes<K: AsRef<[Value]>>(&self, keys: &[K]) -> Result<Vec<Option<Vec<Value>>>> {
         let mut rows = vec![None; keys.len()];
         for (keys, rows) in keys.chunks(KEYS_PER_REQUEST).zip(rows.chunks_mut(KEYS_PER_REQUEST)) {
             let mut wanted = self.group_keys(keys).await?;
@@ -100,9 +108,7 @@ impl TableClient {
             let keys = &keys[values.len()..keys.len().min(values.len() + at_once)];
             match self.encoded_lookup(bucket, None, keys).await {
                 Err(error) if error.code == ErrorCode::TooLarge && at_once > 1 => at_once /= 2,
-                Err(error) if error.code == ErrorCode::PartitionNotExist => {
-                    values.extend(keys.iter().map(|_| Bytes::new()))
-                }
+
                 answered => values.extend(answered?),
             }
         }

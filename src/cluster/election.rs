@@ -286,7 +286,8 @@ impl Bucket {
                 if self.state.leader.is_some() || !roster.is_staying(leader) {
                     bail!(IneligibleReplica, "the bucket has a leader, or server {leader} has gone");
                 }
-                if accept_loss {
+                // Outside a restore, logs are compared only after crashes that may have cost them their tails.
+                if accept_loss || self.phase != Phase::Restored {
                     self.forget_tiering();
                 }
                 let (snapshots, lifecycle) = (std::mem::take(&mut self.state.snapshots), self.state.lifecycle);

@@ -1,7 +1,5 @@
 //! Who writes each table to the lake, and how far that has got.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
 use super::ClusterState;
@@ -19,8 +17,6 @@ pub struct Lake {
     pub nudges: u64,
     pub snapshot: u64,
     pub trouble: String,
-    /// Partitions that a user has dropped, and whose rows the lake may still hold.
-    pub dropped: BTreeMap<PartitionId, String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -85,9 +81,11 @@ impl ClusterState {
             return Ok(());
         }
         lake.snapshot = snapshot;
-        lake.dropped.retain(|partition, _| !cleared.contains(partition));
+
         if !cleared.is_empty() {
-            self.entry_mut(table).expiry.lake_snapshot = snapshot;
+            let expiry = &mut self.entry_mut(table).expiry;
+            expiry.dropped.retain(|partition, _| !cleared.contains(partition));
+            expiry.lake_snapshot = snapshot;
         }
         for LakeMark { bucket, offset, retier } in marks.into_iter().filter(|mark| mark.bucket.table == table) {
             // The partition may have been dropped meanwhile.

@@ -87,12 +87,17 @@ impl ClusterState {
             return Ok(());
         }
         let (table, partition) = (entry.table.id, entry.partition_id(name)?);
+        self.discard_partition(table, partition, name.into());
+        Ok(())
+    }
+
+    /// From the lake too, where its rows would otherwise pass for those of an expired partition.
+    fn discard_partition(&mut self, table: TableId, partition: PartitionId, name: String) {
         self.remove_partition(table, partition);
         if let Some(lake) = self.lakes.get_mut(&table) {
-            lake.dropped.insert(partition, name.into());
             lake.nudges += 1;
+            self.entry_mut(table).expiry.dropped.insert(partition, name);
         }
-        Ok(())
     }
 
     fn remove_partition(&mut self, table: TableId, partition: PartitionId) {
@@ -145,7 +150,7 @@ impl ClusterState {
         for name in end {
             match entry.partitions[&name] {
                 partition if entry.table.options.lake || name == HISTORICAL => self.freeze_partition(id, partition),
-                partition => self.remove_partition(id, partition),
+                partition => self.discard_partition(id, partition, name),
             }
         }
         create.into_iter().try_for_each(|name| self.add_partition(&entry.table, name))
@@ -222,6 +227,9 @@ impl ClusterState {
         expiry.lake_snapshot = snapshot;
         if name != HISTORICAL {
             expiry.retired.insert(name, partition);
+        } else if let Some(table) = Some(self.tables[&table].table.clone()).filter(|table| table.options.historical) {
+            // It was switched on again meanwhile. If this fails, the clock tries again.
+            let _ = self.add_partition(&table, name);
         }
         Ok(())
     }
@@ -310,5 +318,8 @@ mod tests {
         alter(&mut cluster, TableOptions::LAKE, "false");
         let entry = &cluster.tables[&table];
         assert!(entry.expiry.frozen.contains(&entry.partitions[HISTORICAL]) && cluster.lakes[&table].tierer.is_some());
+        // The lake's copy of a day that expires while the lake is off may be stale, so it has to go.
+        cluster.apply(Command::AdvancePartitions { table, now_ms: NOW_MS + 31 * DAY_MS }).unwrap();
+        assert_eq!(Vec::from_iter(cluster.tables[&table].expiry.dropped.values()), ["20260310"]);
     }
 }

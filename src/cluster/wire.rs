@@ -128,13 +128,13 @@ impl TryFrom<proto::Table> for Table {
 }
 
 pub fn expiry(table_id: TableId, expiry: &Expiry) -> proto::Expiry {
-    let Expiry { horizon, frozen, retired, lake_snapshot } = expiry.clone();
-    proto::Expiry { table_id, horizon, frozen: frozen.into_iter().collect(), retired, lake_snapshot }
+    let Expiry { horizon, frozen, retired, lake_snapshot, dropped } = expiry.clone();
+    proto::Expiry { table_id, horizon, frozen: frozen.into_iter().collect(), retired, lake_snapshot, dropped }
 }
 
 impl From<proto::Expiry> for Expiry {
-    fn from(proto::Expiry { horizon, frozen, retired, lake_snapshot, .. }: proto::Expiry) -> Self {
-        Self { horizon, frozen: frozen.into_iter().collect(), retired, lake_snapshot }
+    fn from(proto::Expiry { horizon, frozen, retired, lake_snapshot, dropped, .. }: proto::Expiry) -> Self {
+        Self { horizon, frozen: frozen.into_iter().collect(), retired, lake_snapshot, dropped }
     }
 }
 

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::civil::DateTime;
-use jiff::tz::TimeZone;
+use jiff::tz::{TimeZone, TimeZoneDatabase};
 use jiff::{Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +36,8 @@ pub struct Expiry {
     pub retired: BTreeMap<String, PartitionId>,
     /// A lake snapshot that holds all of those.
     pub lake_snapshot: u64,
+    /// Dropped, while the lake may still hold their rows. It is not asked for these names until that is put right.
+    pub dropped: BTreeMap<PartitionId, String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -82,7 +84,10 @@ impl AutoPartition {
         ];
         let unit = choice(options, TIME_UNIT, &units)?.unwrap_or(Unit::Day);
         let zone = options.get(TIME_ZONE).map_or("UTC", |zone| zone.trim());
-        let zone = TimeZone::get(zone).map_err(|_| invalid(TIME_ZONE, zone, "a zone like UTC or Europe/Paris"))?;
+        // Not the machine's own zones: every coordinator must come to the same result.
+        let zone = TimeZoneDatabase::bundled()
+            .get(zone)
+            .map_err(|_| invalid(TIME_ZONE, zone, "a zone like UTC or Europe/Paris"))?;
         let precreate = number(options, Self::PRECREATE, 0..=1000)?;
         let retention = Some(number(options, Self::RETENTION, i32::MIN.into()..=i32::MAX.into())?.unwrap_or(7));
         if !flag(options, Self::ENABLED)? {

@@ -106,6 +106,17 @@ async fn while_the_lake_is_unreachable_nothing_untiered_is_dropped_and_no_row_is
     put(&cluster, "sums", 1, 1, &day);
     assert_eq!([OLD, "20130102", &day].map(|day| get(&cluster, "sums", 1, day)), [Some(1), Some(1), Some(6)]);
     assert!(!cluster.cli("buckets sums").ok().stdout.contains(&day));
+
+    // A day that is dropped as it expires is not served from the lake in the meantime.
+    let day = days_ago(1);
+    put(&cluster, "sums", 1, 5, &day);
+    drain_to_lake(&cluster, "sums");
+    cluster.network.set(1, S3, Link::Held);
+    cluster.cli(&format!("partition drop sums {day}")).ok();
+    cluster.cli("table alter sums --option table.auto-partition.num-retention=0").ok();
+    cluster.cli(&format!("get sums id=1 day={day} --timeout 1s")).fails_with("still being removed");
+    cluster.network.heal();
+    assert_eq!(get(&cluster, "sums", 1, &day), None);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -287,4 +298,20 @@ async fn the_lake_mirrors_a_table_whose_log_was_trimmed_while_it_was_off() {
     put(&cluster, "sums", 5, 1, "b");
     assert_eq!(mirror("true"), 3);
     cluster.run(&["table", "alter", "sums", "--add-column", "at TIMESTAMP(9)"]).fails_with("\"at\"");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn writes_that_reuse_offsets_after_a_power_cut_reach_the_lake() {
+    let mut cluster = Cluster::start(1, &["log.sync=interval", "default.replication.factor=1"]);
+    create(&cluster, "");
+    put(&cluster, "sums", 1, 1, OLD);
+    drain_to_lake(&cluster, "sums");
+    // As if none of the log had been synced, although the lake has it.
+    cluster.node(1).kill();
+    std::fs::write(cluster.nodes[&1].home.join("synced"), "").unwrap();
+    cluster.node(1).lose_unsynced_bytes().start();
+    put(&cluster, "sums", 2, 2, OLD);
+    assert_eq!(changes(&cluster, "sums", OLD), ["+I 2=2"]);
+    drain_to_lake(&cluster, "sums");
+    assert_eq!([1, 2].map(|id| get(&cluster, "sums", id, OLD)), [Some(1), Some(2)]);
 }

@@ -46,6 +46,43 @@ async fn a_log_table_keeps_each_append_once_and_in_order_through_a_failover() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn produce_log_takes_the_batches_that_pyfluss_sends() {
+    let (cluster, vectors) = (
+        Cluster::dev(&[]),
+        serde_json::from_str::<serde_json::Value>(include_str!("../data/fluss-vectors.json")).unwrap(),
+    );
+    cluster.create("sums", "id INT, name STRING", "");
+    cluster.wait_green();
+    let url = format!("http://{}", cluster.address(1));
+    let request = proto::DescribeTableRequest { table: "sums".into(), table_id: 0 };
+    let bucket = proto::admin_client::AdminClient::connect(url.clone())
+        .await
+        .unwrap()
+        .describe_table(request)
+        .await
+        .unwrap()
+        .into_inner()
+        .buckets[0]
+        .bucket;
+    let vector = &vectors["log_appends"][0];
+    let buckets = vec![proto::put_kv_request::Bucket {
+        bucket,
+        records: hex::decode(vector["batch"].as_str().unwrap()).unwrap().into(),
+        ..Default::default()
+    }];
+    let mut tablet = proto::tablet_client::TabletClient::connect(url).await.unwrap();
+    for _ in 0..2 {
+        let reply = tablet
+            .produce_log(proto::PutKvRequest { buckets: buckets.clone(), ..Default::default() })
+            .await
+            .unwrap()
+            .into_inner();
+        assert_eq!((&reply.buckets[0].error, reply.buckets[0].base_offset), (&None, 0));
+    }
+    assert_eq!(json!(cluster.cli("scan sums").ok().lines()), vector["input"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn old_rows_old_writers_and_old_readers_survive_added_columns() {
     let mut cluster = Cluster::start(3, &[]);
     let old = cluster.create_sums("").await;

@@ -17,7 +17,7 @@ use super::{Coordinator, Event};
 use crate::client::transport::{self, Backoff, REPLY_BYTES_MAX, within};
 use crate::cluster::logs::LogReport;
 use crate::cluster::{ClusterState, wire};
-use crate::model::{BucketId, Epoch, ErrorCode, NodeId, Result, SessionId, error};
+use crate::model::{BucketId, Epoch, ErrorCode, NodeId, Result, SessionId};
 use crate::proto::assign_tiering_request::Assignment;
 use crate::proto::stop_replica_request::{Reason, Replica};
 use crate::proto::{self, Addressee, BucketResult, control_client::ControlClient};
@@ -44,14 +44,6 @@ impl Control {
         let addressee =
             Addressee { cluster_id: cluster.cluster_id.clone(), server_id: server.id, session_id: server.session_id };
         Ok(Self { client, coordinator_epoch, addressee: Some(addressee) })
-    }
-
-    pub fn of_leader(cluster: &ClusterState, bucket: BucketId) -> Result<Self> {
-        let leader = cluster.buckets.get(&bucket).and_then(|bucket| bucket.state.leader);
-        let server = cluster.live_servers().into_iter().find(|server| Some(server.id) == leader);
-        let server =
-            server.ok_or_else(|| error!(NotLeaderOrFollower, "{} has no leader", cluster.bucket_name(bucket)))?;
-        Self::new(cluster, &server, cluster.coordinator_epoch)
     }
 
     pub async fn freeze(self, bucket: BucketId) -> Result<proto::FreezeBucketResponse> {

@@ -14,7 +14,7 @@ use futures::{StreamExt, stream};
 use crate::actors::Host;
 use crate::client::{Router, TableClient, admin};
 use crate::lake::{Committer, Slice};
-use crate::model::{BucketId, Epoch, Error, Lifecycle, Offset, PartitionId, Result, Table, TableId, bail};
+use crate::model::{BucketId, Epoch, Error, Expiry, Lifecycle, Offset, PartitionId, Result, Table, TableId, bail};
 use crate::proto::report_tiering_request::Mark;
 use crate::proto::{self, ReportTieringRequest, coordinator_client::CoordinatorClient};
 use crate::record::{Cursor, Op, widen_row};
@@ -52,6 +52,7 @@ impl Round {
         let described = admin!(self.router, describe_table, request).await?;
         let (table, lake) =
             (Arc::new(Table::try_from(described.table.unwrap_or_default())?), described.lake.unwrap_or_default());
+        let Expiry { frozen, dropped, .. } = described.expiry.unwrap_or_default().into();
         let names: BTreeMap<PartitionId, String> = described.partitions.into_iter().map(|p| (p.id, p.name)).collect();
         let buckets: Vec<(BucketId, Lifecycle)> = described
             .buckets
@@ -65,9 +66,9 @@ impl Round {
             bail!(Storage, "the lake table {} has lost snapshot {}; put its files back", lake.path, lake.snapshot);
         }
         let mut copier = Copier { host: &self.host, source: source.clone(), committer, rows: Vec::new() };
-        for dropped in lake.dropped_partitions.iter().filter(|dropped| before.partitions.contains_key(&dropped.id)) {
+        for (_, name) in dropped.iter().filter(|(id, _)| before.partitions.contains_key(id)) {
             for bucket in 0..table.descriptor.bucket_count {
-                copier.clear(&dropped.name, bucket).await?;
+                copier.clear(name, bucket).await?;
             }
         }
         let spans = Vec::from_iter(buckets.iter().map(|(id, _)| source.log_span(*id)));
@@ -87,8 +88,10 @@ impl Round {
         }
 
         let mut committer = copier.committer;
-        let changed =
-            (&offsets, &names) != (&before.offsets, &before.partitions) || buckets.iter().any(|(_, l)| l.retier != 0);
+        // A commit also keeps a replaced committer from landing the rows of a partition that was dropped since.
+        let changed = !dropped.is_empty()
+            || (&offsets, &names) != (&before.offsets, &before.partitions)
+            || buckets.iter().any(|(_, l)| l.retier != 0);
         if changed {
             committer.commit(offsets.clone(), names).await?;
         }
@@ -100,7 +103,7 @@ impl Round {
         let report = ReportTieringRequest {
             lake_snapshot: committer.position().snapshot,
             marks: buckets.iter().filter_map(mark).collect(),
-            cleared_partitions: lake.dropped_partitions.iter().map(|partition| partition.id).collect(),
+            cleared_partitions: dropped.into_keys().collect(),
             ..Default::default()
         };
         let is_news = report != ReportTieringRequest { lake_snapshot: lake.snapshot, ..Default::default() };
@@ -110,8 +113,7 @@ impl Round {
         if changed {
             committer.tidy().await?;
         }
-        let frozen = described.expiry.is_some_and(|expiry| !expiry.frozen.is_empty());
-        let period = if frozen { PERIOD_WHILE_FROZEN } else { table.options.freshness.max(PERIOD_MIN) };
+        let period = if frozen.is_empty() { table.options.freshness.max(PERIOD_MIN) } else { PERIOD_WHILE_FROZEN };
         unreached.map_or(Ok(period), Err)
     }
 }

@@ -31,6 +31,8 @@ const FRAME_BYTES_BEFORE_LOGIN: usize = 64 << 10;
 /// Memory follows the bytes that have come, not those that were announced.
 const READ_STEP_BYTES: usize = 256 << 10;
 const DECODED_FIELD_BYTES: usize = 96;
+/// The work in progress for one bucket of a request.
+const ENTRY_BYTES: usize = 4 << 10;
 
 pub async fn serve(listener: TcpListener, doors: Doors) {
     let door = Arc::new(FlussDoor { doors, scanners: Default::default() });
@@ -93,9 +95,10 @@ impl Connection {
                 Err(error) => break error,
             };
             let (id, started, door, replies) = (request.id, Instant::now(), self.door.clone(), replies.clone());
+            let entries = request.entries;
             let (name, answer) = self.start(request).await;
-            // A request that has got this far is charged where its work is done.
-            let _ = permit.try_resize(0);
+            // Rows and keys are charged where their work is done.
+            let _ = permit.try_resize(entries * ENTRY_BYTES);
             let logged_out = answer.is_err() && self.privilege().is_none();
             let finish = async move {
                 let doors = &door.doors;
@@ -105,7 +108,7 @@ impl Connection {
                 outcome.as_ref().err().inspect(|failure| doors.metrics.error("fluss", name, failure.code));
                 let frame = outcome.unwrap_or_else(|failure| encode(Reply::Failure(id), &failure));
                 let _ = replies.send(doors.budget.reads.charge_for(frame)).await;
-                drop(turn);
+                drop((turn, permit));
             };
             if logged_out {
                 return finish.await;
@@ -151,7 +154,7 @@ impl Connection {
                 }
             }
             let request = frame::parse_request(frame.into())?;
-            permit.grow_patiently(request.fields * DECODED_FIELD_BYTES).await?;
+            permit.grow_patiently(request.fields * DECODED_FIELD_BYTES + request.entries * ENTRY_BYTES).await?;
             Ok::<_, Error>(request)
         };
         let request = timeout(TRANSFER_LIMIT, read)
@@ -179,6 +182,7 @@ impl Connection {
                     version: request.version,
                     privilege,
                     follows_leaders: self.follows_leaders,
+                    described: Arc::default(),
                 };
                 (api.name, privilege.check(api.needs).map_err(Into::into).and_then(|()| (api.start)(call, request)))
             }

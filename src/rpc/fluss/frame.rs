@@ -2,11 +2,12 @@
 
 use bytes::{Buf, Bytes};
 
-use crate::model::{Result, bail};
+use crate::model::{Result, bail, limits};
 
 const HEADER_BYTES: usize = 8;
 /// An empty field takes two bytes on the wire and up to a hundred decoded.
 const FIELDS_MAX: usize = 1 << 20;
+const ENTRIES_MAX: usize = limits::BUCKETS_PER_TABLE + 16;
 /// Of the deepest message that we decode.
 const DEPTH: usize = 4;
 
@@ -17,6 +18,8 @@ pub struct Request {
     pub body: Bytes,
     /// At least the number of fields in the body, at all depths.
     pub fields: usize,
+    /// Those at the top, each of which may name a bucket or a partition.
+    pub entries: usize,
 }
 
 pub fn announced_bytes(prefix: [u8; 4], limit: usize) -> Result<usize> {
@@ -38,7 +41,12 @@ pub fn parse_request(mut frame: Bytes) -> Result<Request> {
     if fields > FIELDS_MAX {
         bail!(TooLarge, "a request has more than {FIELDS_MAX} fields");
     }
-    Ok(Request { key, version, id, body: frame, fields })
+    let mut entries = 0;
+    count_fields(&frame, 1, &mut entries);
+    if entries > ENTRIES_MAX {
+        bail!(TooLarge, "a request names more than {} buckets or partitions", limits::BUCKETS_PER_TABLE);
+    }
+    Ok(Request { key, version, id, body: frame, fields, entries })
 }
 
 /// Knows no schema, so it looks into whatever could be a message. It stops only where a decoder would.

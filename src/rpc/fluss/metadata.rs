@@ -12,6 +12,7 @@ use crate::model::text::quote;
 use crate::model::{BucketId, Error, ErrorCode, HISTORICAL, PartitionId, Result, Table, TablePath, error};
 use crate::proto::{self, HealthStatus, fluss};
 
+const BUCKETS_MAX: usize = 1 << 20;
 /// The Rust client asks again without a pause until a missing partition exists.
 const MISSING_PARTITION_PAUSE: Duration = Duration::from_millis(10);
 
@@ -104,6 +105,20 @@ pub async fn metadata(call: Call, request: fluss::Metadata) -> Answer<fluss::Met
         partitions.insert((routes.table.id, id), name);
         tables.insert(routes.table.id, routes);
     }
+    let buckets = partitions
+        .keys()
+        .map(|(table, _)| table)
+        .chain(tables.keys())
+        .map(|table| tables[table].table.descriptor.bucket_count as usize);
+    let (buckets, mut permit) = (buckets.sum::<usize>(), call.budget.routed.charge(0));
+    if buckets > BUCKETS_MAX {
+        return Err(error!(
+            TooLarge,
+            "the tables and partitions have more than {BUCKETS_MAX} buckets; ask for fewer at once"
+        )
+        .into());
+    }
+    permit.grow_patiently(buckets * 64).await?;
     let servers: Vec<_> = call.router.routes.servers().iter().filter_map(|s| server(s.id, &s.fluss_address)).collect();
     let table = |routes: &Arc<TableRoutes>| {
         let table = &routes.table;

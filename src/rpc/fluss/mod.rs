@@ -22,6 +22,7 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
 use prost::Message;
+use tokio::sync::OnceCell;
 
 pub use connection::serve;
 use frame::{Reply, Request};
@@ -31,7 +32,7 @@ use super::{Doors, Node};
 use crate::actors::Replicas;
 use crate::client::TableClient;
 use crate::model::{BucketId, ErrorCode, Result, Table, error};
-use crate::proto::fluss;
+use crate::proto::{DescribeTableResponse, fluss};
 use crate::runtime::Privilege;
 
 /// What the door's connections share.
@@ -48,6 +49,8 @@ struct Call {
     privilege: Privilege,
     /// Whether the client looks for the new leader when a lookup is refused.
     follows_leaders: bool,
+    /// The coordinator's word on the request's table, asked for at most once.
+    described: Arc<OnceCell<Result<DescribeTableResponse>>>,
 }
 
 impl std::ops::Deref for Call {
@@ -77,9 +80,16 @@ impl Call {
         if !answer.as_ref().is_err_and(|failure| failure.code == UNKNOWN_BUCKET) {
             return answer;
         }
-        match tokio::time::timeout(Duration::from_secs(1), self.describe(bucket.table)).await {
-            Ok(Err(error)) if error.code == ErrorCode::TableNotExist => Err(error.into()),
-            Ok(Ok(described)) if !described.serves(bucket) => {
+        let describe = || {
+            let late = |_| Err(error!(RequestTimedOut, "the coordinator does not answer"));
+            Box::pin(
+                tokio::time::timeout(Duration::from_secs(1), self.describe(bucket.table))
+                    .map(move |described| described.unwrap_or_else(late)),
+            )
+        };
+        match self.described.get_or_init(describe).await {
+            Err(error) if error.code == ErrorCode::TableNotExist => Err(error.clone().into()),
+            Ok(described) if !described.serves(bucket) => {
                 Err(error!(PartitionNotExist, "bucket {bucket} is gone, or never was").into())
             }
             _ => answer,

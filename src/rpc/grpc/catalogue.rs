@@ -51,10 +51,6 @@ pub async fn alter_database(coordinator: Coordinator, request: AlterDatabaseRequ
     .await
 }
 
-fn check_lake(table: &model::Table) -> Result<()> {
-    if table.options.lake { lake::check_table(table) } else { Ok(()) }
-}
-
 pub async fn drop_database(coordinator: Coordinator, request: DropDatabaseRequest) -> Result<Done> {
     TablePath::check_name("database", &request.database)?;
     change(
@@ -74,7 +70,9 @@ pub async fn create_table(coordinator: Coordinator, request: CreateTableRequest)
     let descriptor = descriptor.with_defaults(coordinator.settings.default_replicas);
     // Checked before it enters the log too, where every node must be able to read it back.
     let planned = model::Table::new(0, path.clone(), 1, descriptor.clone())?;
-    check_lake(&planned)?;
+    if planned.options.lake {
+        lake::check_table(&planned)?;
+    }
     coordinator.await_servers(planned.options.replication_factor.unwrap_or(1) as usize).await;
     let command =
         Command::CreateTable { path: path.clone(), descriptor, if_not_exists: request.if_not_exists, now_ms: now_ms() };
@@ -88,9 +86,17 @@ pub async fn alter_table(coordinator: Coordinator, request: AlterTableRequest) -
         custom_properties: Edits { set: request.set_custom_properties, reset: request.reset_custom_properties },
         add_columns: request.add_columns.into_iter().map(Field::try_from).collect::<Result<_>>()?,
     };
-    check_lake(&coordinator.current().await?.table(&path)?.table.altered(change.clone(), 0)?)?;
+    let (before, adds_columns) = (coordinator.current().await?.table(&path)?.clone(), !change.add_columns.is_empty());
+    let planned = before.table.altered(change.clone(), 0)?;
+    if planned.options.lake || before.table.options.historical || !before.expiry.frozen.is_empty() {
+        lake::check_table(&planned)?;
+    }
     let cluster =
         coordinator.change_catalogue(Command::AlterTable { path: path.clone(), change, now_ms: now_ms() }).await?;
+    if adds_columns {
+        // Rows are about to be written that a restore from any earlier backup could not read.
+        let _ = tokio::time::timeout(std::time::Duration::from_secs(2), coordinator.backup()).await;
+    }
     Ok((&*cluster.table(&path)?.table).into())
 }
 
@@ -126,11 +132,6 @@ pub async fn describe_table(coordinator: Coordinator, request: DescribeTableRequ
         snapshot: state.snapshot,
         server_id: state.tierer.map(|(server, _)| server),
         trouble: state.trouble.clone(),
-        dropped_partitions: state
-            .dropped
-            .iter()
-            .map(|(id, name)| Partition { table_id, id: *id, name: name.clone() })
-            .collect(),
     });
     Ok(DescribeTableResponse {
         lake,

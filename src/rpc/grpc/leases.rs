@@ -6,10 +6,14 @@ use crate::model::{Result, bail, limits};
 use crate::proto::*;
 use crate::runtime::now_ms;
 
-const PRODUCER_TTL_MS: u64 = 24 * 3600 * 1000;
+const DAY_MS: u64 = 24 * 3600 * 1000;
 
-fn expiry(duration_ms: u64) -> i64 {
-    now_ms().saturating_add_unsigned(duration_ms)
+/// A lease keeps logs from being trimmed, and any reader may take one.
+fn expiry(duration_ms: u64) -> Result<i64> {
+    if duration_ms > 30 * DAY_MS {
+        bail!(InvalidRequest, "a lease or a producer's record lasts at most 30 days; renew it instead");
+    }
+    Ok(now_ms() + duration_ms as i64)
 }
 
 fn check_size(buckets: usize) -> Result<()> {
@@ -26,7 +30,7 @@ pub async fn lease_snapshots(
     check_size(request.snapshots.len())?;
     let snapshots = request.snapshots.iter().map(|wanted| (wanted.bucket.into(), wanted.snapshot_id)).collect();
     let command =
-        Command::LeaseSnapshots { lease: request.lease_id, expires_ms: expiry(request.duration_ms), snapshots };
+        Command::LeaseSnapshots { lease: request.lease_id, expires_ms: expiry(request.duration_ms)?, snapshots };
     let Outcome::Each(results) = coordinator.execute(command).await? else {
         bail!(Internal, "the lease got no results")
     };
@@ -46,7 +50,7 @@ pub async fn register_producer(
 ) -> Result<RegisterProducerResponse> {
     check_size(request.offsets.len())?;
     let offsets = request.offsets.iter().map(|at| (at.bucket.into(), at.offset)).collect();
-    let expires_ms = expiry(if request.ttl_ms == 0 { PRODUCER_TTL_MS } else { request.ttl_ms });
+    let expires_ms = expiry(if request.ttl_ms == 0 { DAY_MS } else { request.ttl_ms })?;
     let outcome =
         coordinator.execute(Command::RegisterProducer { producer: request.producer_id, expires_ms, offsets }).await?;
     Ok(RegisterProducerResponse { existed: matches!(outcome, Outcome::Existed) })
