@@ -65,7 +65,7 @@ pub async fn historical() {
     let (mut cluster, _minio) = Cluster::empty(false, &["memory.budget=2GiB", "default.replication.factor=1"]).on_s3(1);
     cluster.create("sums", COLUMNS, HISTORICAL);
     let (table, today) = (cluster.table("sums").await, days_ago(0));
-    let [large, small] = [100..103, 200..215].map(|days| Vec::from_iter(days.map(days_ago)));
+    let [large, small] = [100..103, 200..223].map(|days| Vec::from_iter(days.map(days_ago)));
     for day in large.iter().chain([&today]) {
         fill(&table, day, 0..KEYS).await;
     }

@@ -223,7 +223,10 @@ impl Router {
 
     /// One attempt to learn the table's present routes.
     async fn refresh(self: &Arc<Self>, path: &TablePath) -> Result<()> {
-        let wanted_at = Instant::now();
+        self.refresh_as_of(path, Instant::now()).await
+    }
+
+    async fn refresh_as_of(self: &Arc<Self>, path: &TablePath, wanted_at: Instant) -> Result<()> {
         let mut refreshed = self.refreshed.lock().await;
         if refreshed.get(path).is_some_and(|began| *began >= wanted_at) {
             return Ok(());
@@ -349,11 +352,13 @@ impl Router {
     ) -> Result<T> {
         let moved = async {
             while self.routes.leader(bucket) == Some(route.leader) {
+                // A refresh made meanwhile will do, so many slow requests cost no more than one.
+                let since = Instant::now();
                 sleep(LEADER_CHECK).await;
                 self.turn.fetch_add(1, Relaxed);
                 // Detached, so that a reply does not cancel it just before it finds a node dead.
                 let (router, path) = (self.clone(), table.path.clone());
-                let _ = tokio::spawn(async move { router.refresh(&path).await }).await;
+                let _ = tokio::spawn(async move { router.refresh_as_of(&path, since).await }).await;
             }
         };
         tokio::select! {
