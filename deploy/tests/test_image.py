@@ -127,7 +127,7 @@ def test_a_cluster_is_rolled_grown_and_shrunk_under_load(network, tmp_path):
     } == wanted.last_distance
     assert {row["carrier"]: row["distance"] for row in client("scan", "carriers")} == wanted.distance_by_carrier
     for table in ("flights", "carriers", "batched", "stepped"):
-        client("verify", table, "--timeout", "10m")
+        client("verify", table)
     print(f"{wanted.rows} flights, {len(wanted.last_distance)} keys, {load.batches} batches, {load.steps} steps")
 
 
