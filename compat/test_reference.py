@@ -79,6 +79,7 @@ class Pair:
             self.wait_for_leaders(table, arguments.get("buckets", 1))
 
     def wait_for_leaders(self, table, buckets, partition=None):
+        self.servers[0].wait_for_replicas(table, buckets, partition)
         fields = {"table": table, "buckets": list(range(buckets)), "partition": partition, "at": "latest"}
 
         def are_elected():

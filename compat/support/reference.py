@@ -65,6 +65,11 @@ class Reference:
     def output(self) -> str:
         return "\n".join(f"--- Fluss's {name}\n{tail(self.root / name / 'output')}" for name in self.processes)
 
+    def wait_for_replicas(self, table: str, buckets: int, partition: str | None = None) -> None:
+        """Watches the disk, because a server that is asked about a new table too early may never learn its leaders."""
+        pattern = table.replace(".", "/") + (f"-*/{partition}-p*/log-*" if partition else "-*/log-*")
+        wait_for(f"Fluss's replicas of {table}", lambda: len([*(self.root / "server/data").glob(pattern)]) == buckets)
+
     def _spawn(self, name: str, heap: str, *args: str) -> None:
         home = self.root / name
         properties = (
