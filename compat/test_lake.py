@@ -1,6 +1,7 @@
 """Days past their retention live in a Paimon table, which `pypaimon` reads, and stay writable."""
 
 import datetime as dt
+import json
 
 from support import flights
 from support.flights import HISTORICAL, KEY, TABLE, Client, CommandLine, Wire, in_order, key_of, read_lake, sync
@@ -24,7 +25,13 @@ def test_a_loaded_file_moves_to_the_lake(start_cluster, tmp_path):
     cluster, live_day = start_cluster(), recent_day()
     rows = in_order(flights.generate([*OLD_DAYS, live_day], per_day=200))
     flights.load(cluster, rows, tmp_path / "flights.csv.gz")
-    assert cluster.cli("lake", "status", TABLE)[0]["local_historical_rows"] == 200 * len(OLD_DAYS)
+
+    # The table's first round of tiering may take any of the load, so a row is written until one stays.
+    def has_local_rows():
+        cluster.cli("put", TABLE, json.dumps(rows[0]))
+        return cluster.cli("lake", "status", TABLE)[0]["local_historical_rows"] > 0
+
+    wait_for("a local historical row", has_local_rows)
 
     sync(cluster)
     assert read_lake(cluster) == rows

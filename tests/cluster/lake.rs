@@ -90,9 +90,11 @@ async fn while_the_lake_is_unreachable_nothing_untiered_is_dropped_and_no_row_is
     put(&cluster, "sums", 1, 1, OLD);
     drain_to_lake(&cluster, "sums");
     cluster.node(1).terminate().start();
+    // The server learns that this day is empty, and has none of the other's rows.
+    assert_eq!(get(&cluster, "sums", 1, "20130102"), None);
+    cluster.network.set(1, S3, Link::Held);
     put(&cluster, "sums", 1, 1, "20130102");
     put(&cluster, "sums", 1, 5, &day);
-    cluster.network.set(1, S3, Link::Held);
 
     cluster.cli("table alter sums --option table.auto-partition.num-retention=1").ok();
     cluster.cli(&format!("get sums id=1 day={OLD} --timeout 3s")).fails_with("gave up");
@@ -248,7 +250,10 @@ async fn a_table_made_anew_never_meets_the_old_ones_lake() {
     put(&cluster, "sums", 2, 2, OLD);
     let pause = cluster.nodes[&held].home.join("pause");
     std::fs::write(&pause, "-snapshot-").unwrap();
+    let mut new_days = (2..).map(|ahead| days_ago(-ahead));
     wait_until("the commit to be held", || {
+        // A new partition calls for a commit even if a round has already taken the row.
+        cluster.cli(&format!("partition create sums {} --timeout 2s", new_days.next().unwrap()));
         cluster.cli("lake sync sums --timeout 300ms");
         !pause.exists()
     });
