@@ -241,6 +241,35 @@ fn every_fluss_api_needs_its_role() {
 }
 
 #[test]
+fn a_fluss_client_is_shown_snapshots_on_s3_but_never_the_servers_keys() {
+    let (mut cluster, _minio) =
+        Cluster::empty(false, &["snapshot.interval=300ms", "default.replication.factor=1"]).on_s3(1);
+    let address = cluster.address(1).replace(":9120", ":9123");
+    let call = |key, body: Vec<u8>| ask(&mut TcpStream::connect(&address).unwrap(), key, &body).unwrap();
+    cluster.create("t", "id INT", "--key id");
+    cluster.cli(r#"put t {"id":1}"#).ok();
+    let name = fluss::OfTable { name: fluss::Name { database: "fluss".into(), table: "t".into() } };
+    let table_id = fluss::TableInfo::decode(&call(1007, name.encode_to_vec())[..]).unwrap().table_id;
+    let list = fluss::ListSnapshots { table_id, partition_id: None };
+    let snapshot = wait_for("a snapshot", || {
+        fluss::SnapshotListing::decode(&call(1064, list.encode_to_vec())[..]).unwrap().snapshots.pop()
+    });
+    let describe =
+        fluss::DescribeSnapshot { table_id, snapshot_id: snapshot.snapshot_id.unwrap(), ..Default::default() };
+    let fluss::SnapshotFiles { offset, files } = Message::decode(&call(1024, describe.encode_to_vec())[..]).unwrap();
+    assert_eq!((offset, snapshot.offset), (1, Some(1)));
+    assert!(files.iter().any(|file| file.name == "CURRENT" && file.url.starts_with("s3://bucket/cluster/tables/")));
+
+    let token = || fluss::StorageToken::decode(&call(1025, Vec::new())[..]).unwrap();
+    assert!(token().token.is_empty() && !format!("{:?}", token()).contains("right-secret"));
+    let server = cluster.node(1).terminate().set("s3.client.access-key=guest").set("s3.client.secret-key=right-secret");
+    assert!(server.spawn().wait_exit() == 2 && server.output().contains("must not be the server's own"));
+    server.set("s3.client.secret-key=guest-secret").start();
+    let keys: serde_json::Value = serde_json::from_slice(&token().token).unwrap();
+    assert!(keys["access_key_id"] == "guest" && keys["access_key_secret"] == "guest-secret");
+}
+
+#[test]
 fn every_http_route_but_the_probes_needs_a_login() {
     let covered = [("/healthz", true), ("/readyz", true), ("/metrics", false), ("/", false), ("/status.json", false)];
     let source = include_str!("../../src/rpc/http/mod.rs");
