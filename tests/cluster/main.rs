@@ -10,6 +10,7 @@ mod model;
 mod moves;
 mod outside_coordinator;
 mod quorum;
+mod releases;
 mod replication;
 mod restore;
 mod schemas;
