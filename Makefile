@@ -9,7 +9,7 @@ CARGO := env cargo
 BUILD_DEBUG := $(if $(TABLETD_BIN),,$(CARGO) build --locked)
 COMPAT_PYTHON = scripts/compat.sh -m 'not java and not rust' $(PYTEST_ARGS)
 
-.PHONY: build run test compat compat-python lint bench setup deploy-test image image-test
+.PHONY: build run test compat compat-python lint faults bench bench-cluster setup deploy-test image image-test
 
 build:
 	@scripts/setup.sh build
@@ -20,7 +20,7 @@ run: build
 
 test:
 	@scripts/setup.sh test
-	$(CARGO) test --locked
+	$(CARGO) test --locked --features sabotage
 	$(COMPAT_PYTHON)
 	scripts/deploy-test.sh
 
@@ -38,12 +38,21 @@ lint:
 	@scripts/setup.sh lint
 	$(CARGO) fmt --check
 	$(CARGO) fmt --check --manifest-path compat/rust/Cargo.toml
-	$(CARGO) clippy --locked --all-targets -- -D warnings
+	$(CARGO) clippy --locked --all-targets --all-features -- -D warnings
 	scripts/lint-python.sh
 
+faults:
+	@scripts/setup.sh test
+	FAULTS_SEED=$(or $(SEED),$$(date +%s)) FAULTS_DURATION=$(or $(DURATION),5m) \
+		$(CARGO) test --release --locked --test cluster promises_hold_under_random_faults -- --nocapture
+
 bench:
-	@scripts/setup.sh build
-	$(CARGO) bench --locked --bench cluster
+	@scripts/setup.sh bench
+	$(CARGO) bench --locked --bench peers -- $(BENCH_ARGS)
+
+bench-cluster:
+	@scripts/setup.sh test
+	$(CARGO) bench --locked --bench cluster -- $(BENCH_ARGS)
 
 setup:
 	@scripts/setup.sh test lint

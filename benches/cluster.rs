@@ -7,6 +7,7 @@ mod support;
 
 #[path = "cluster/lake.rs"]
 mod lake;
+mod usage;
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 use support::*;
 use tabletd::{TableClient, Value};
+use usage::{Spread, cpu_seconds, mebibytes, wait_until_quiet};
 
 const ROW_BYTES: usize = 1000;
 
@@ -93,9 +95,8 @@ impl Load {
     }
 }
 
-fn median(mut seconds: Vec<f64>) -> String {
-    seconds.sort_by(f64::total_cmp);
-    format!("{:.3} s ({:.3} to {:.3})", seconds[seconds.len() / 2], seconds[0], seconds[seconds.len() - 1])
+fn median(seconds: Vec<f64>) -> String {
+    format!("{:.3} s", Spread::from_iter(seconds))
 }
 
 async fn failover(megabytes: usize) {
@@ -115,7 +116,7 @@ async fn failover(megabytes: usize) {
         cluster.node(standby).terminate().start();
     }
     cluster.wait_green();
-    wait_for_compactions(&cluster);
+    wait_until_quiet(&Vec::from_iter(cluster.nodes.values().map(Node::pid)));
     let load = Load::start(&table, keys);
     for standby in [true, false] {
         cluster.cli(&format!("table alter sums --option table.kv.standby-replica.enabled={standby}")).ok();
@@ -141,31 +142,6 @@ async fn failover(megabytes: usize) {
     load.stop().await;
 }
 
-/// Three servers share this machine, and the bulk load leaves all of them compacting for a while.
-fn wait_for_compactions(cluster: &Cluster) {
-    let ticks = || cluster.nodes.values().map(cpu_ticks).sum::<f64>();
-    wait_until("the servers to go quiet", || {
-        let before = ticks();
-        std::thread::sleep(Duration::from_secs(2));
-        ticks() - before < 10.0
-    });
-}
-
-fn proc_field(node: &Node, file: &str, pick: impl Fn(&str) -> f64) -> f64 {
-    pick(&std::fs::read_to_string(format!("/proc/{}/{file}", node.pid())).unwrap())
-}
-
-fn peak_mebibytes(node: &Node) -> f64 {
-    proc_field(node, "status", |status| {
-        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
-    }) / 1024.0
-}
-
-/// In clock ticks, of which there are 100 in a second.
-fn cpu_ticks(node: &Node) -> f64 {
-    proc_field(node, "stat", |stat| stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum())
-}
-
 async fn many_replicas() {
     let mut cluster = Cluster::empty(false, &["memory.budget=2GiB"]).with_nodes(1, 3);
     cluster.create("sums", "id BIGINT, payload BYTES", "--key id --buckets 2000");
@@ -181,13 +157,15 @@ async fn many_replicas() {
     cluster.wait_green();
     assert!(cluster.nodes[&1].logs().values().filter(|log| !log.is_empty()).count() == 2000);
     tokio::time::sleep(Duration::from_secs(3)).await;
-    let before = [1, 2, 3].map(|id| cpu_ticks(&cluster.nodes[&id]));
+    let before = [1, 2, 3].map(|id| cpu_seconds(cluster.nodes[&id].pid()));
     tokio::time::sleep(Duration::from_secs(10)).await;
-    let idle =
-        (1..=3).zip(before).map(|(id, before)| (cpu_ticks(&cluster.nodes[&id]) - before) / 10.0).fold(0.0, f64::max);
+    let idle = (1..=3)
+        .zip(before)
+        .map(|(id, before)| (cpu_seconds(cluster.nodes[&id].pid()) - before) * 10.0)
+        .fold(0.0, f64::max);
     println!("2,000 replicas on each server, 600 MB written: idle at {idle:.1}% of a core");
 
-    let (peak, killed) = (peak_mebibytes(&cluster.nodes[&1]), Instant::now());
+    let (peak, killed) = (mebibytes(cluster.nodes[&1].pid(), "VmHWM"), Instant::now());
     cluster.node(1).kill();
     wait_until("every bucket to have a live, active leader", || {
         let status = cluster.cli("status").lines().remove(0);
@@ -199,7 +177,7 @@ async fn many_replicas() {
     cluster.cli("status --wait-green 5m").ok();
     println!(
         "peak resident memory: {:.0} MiB",
-        [2, 3].map(|id| peak_mebibytes(&cluster.nodes[&id])).into_iter().fold(peak, f64::max)
+        [2, 3].map(|id| mebibytes(cluster.nodes[&id].pid(), "VmHWM")).into_iter().fold(peak, f64::max)
     );
     let stopped = Instant::now();
     cluster.nodes[&2].signal(Signal::TERM);

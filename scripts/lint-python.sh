@@ -5,5 +5,5 @@ source "$(dirname "$0")/common.sh"
 scripts/setup.sh python
 "$VENV/bin/ruff" check .
 "$VENV/bin/ruff" format --check --extend-exclude '*.md' .
-"$VENV/bin/mypy" --strict examples/coordinator/*.py
+"$VENV/bin/mypy" --strict examples/coordinator/*.py scripts/*.py
 "$VENV/bin/mypy" --config-file compat/mypy.ini compat/python compat/support

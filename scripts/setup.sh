@@ -104,13 +104,18 @@ setup_java() {
     need_commands javac:default-jdk-headless mvn:maven
 }
 
+setup_bench() {
+    [[ -x $TOOLS/bin/kvrocks ]] || have kvrocks || conda_install "$TOOLS" kvrocks ||
+        die "the benchmark needs kvrocks: put it on PATH, or install micromamba (conda-forge has it)"
+}
+
 need_component() {
     cargo "$1" --version >/dev/null 2>&1 && return
     have rustup || die "cargo $1 is missing; install $2 for your Rust toolchain"
     rustup component add "$2"
 }
 
-(($#)) || die "usage: $0 build|test|lint|python|java|rocksdb..."
+(($#)) || die "usage: $0 build|test|bench|lint|python|java|rocksdb..."
 mkdir -p "$CACHE"
 for purpose; do
     case $purpose in
@@ -123,12 +128,17 @@ for purpose; do
         setup_python
         setup_test
         ;;
+    bench)
+        setup_build
+        setup_java
+        setup_bench
+        ;;
     lint)
         setup_build
         setup_python
         need_component fmt rustfmt
         need_component clippy clippy
         ;;
-    *) die "unknown purpose '$purpose'; expected build, test, lint, python, java or rocksdb" ;;
+    *) die "unknown purpose '$purpose'; expected build, test, bench, lint, python, java or rocksdb" ;;
     esac
 done

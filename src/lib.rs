@@ -35,6 +35,8 @@ mod remote;
 mod replica;
 mod rpc;
 mod runtime;
+#[cfg(test)]
+mod simulation;
 
 #[doc(hidden)]
 pub use cli::main;

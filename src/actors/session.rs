@@ -17,7 +17,7 @@ use crate::model::{Error, ErrorCode, Result, SessionId};
 use crate::proto::adjust_isr_request::{Member, Proposal};
 use crate::proto::{self, coordinator_client::CoordinatorClient};
 use crate::replica::Lease;
-use crate::runtime::{FORMAT_VERSION, files};
+use crate::runtime::{FORMAT_VERSION, files, now_ms};
 
 const HEARTBEAT_PATIENCE: Duration = Duration::from_millis(800);
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -52,6 +52,7 @@ pub struct Session {
     /// Rung when there is something to report.
     bell: Arc<Notify>,
     may_have_lost_writes: bool,
+    last_attempt: u64,
 }
 
 impl Session {
@@ -60,7 +61,7 @@ impl Session {
         if !host.settings.sync_always {
             files::replace(&unsynced_marker(&host), b"")?;
         }
-        let session = Self { host, profile, bell: Arc::default(), may_have_lost_writes };
+        let session = Self { host, profile, bell: Arc::default(), may_have_lost_writes, last_attempt: 0 };
         session.publish(false);
         Ok(session)
     }
@@ -113,6 +114,8 @@ impl Session {
         while host.disk.is_hung() {
             sleep(RETRY_PAUSE).await;
         }
+        // The clock carries the count across restarts. If it has gone back, the old session must lapse first.
+        self.last_attempt = (self.last_attempt + 1).max(now_ms() as u64);
         let request = proto::RegisterRequest {
             server_id: host.id,
             cluster_id: host.dir.cluster_id(),
@@ -124,6 +127,7 @@ impl Session {
             version: env!("CARGO_PKG_VERSION").into(),
             format_version: FORMAT_VERSION,
             may_have_lost_writes: self.may_have_lost_writes,
+            attempt: self.last_attempt,
         };
         let reply = call!(host, PATIENCE, register, request).await?;
         host.dir.join_cluster(&reply.cluster_id)?;

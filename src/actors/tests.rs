@@ -2,17 +2,22 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 
+use super::bucket::{Event, FeedLink, Read};
 use super::health::HealthEvent;
+use super::shipper::Outgoing;
 use super::{Replicas, ServerSettings, ask};
 use crate::client::Coordinators;
 use crate::model::ErrorCode::{self, *};
-use crate::model::{BucketId, BucketState, Epoch, ReplicaStatus, SnapshotRef, Table};
+use crate::model::{BucketId, BucketState, Epoch, Error, ReplicaStatus, SnapshotRef, Table};
+use crate::proto::follow_request::Position;
+use crate::proto::follow_response::{Update, update::Kind};
 use crate::remote::Remote;
+use crate::replica::Lease;
 use crate::runtime::{DataDir, DiskSettings, Role};
 
 struct Server {
@@ -166,6 +171,33 @@ async fn a_newer_epoch_cancels_a_restore() {
     assert_eq!(reply.await.unwrap(), [Some(FencedLeaderEpoch)]);
     blocked.closed().await;
     assert_eq!(server.with_status(ReplicaStatus::Following).await, [0]);
+}
+
+#[actix::test]
+async fn a_leader_that_has_reported_a_failure_no_longer_trusts_its_lease() {
+    let (server, order) = (Server::start(1), BucketState { isr: vec![1, 2], leader_session: 5, ..lead(0, 0) });
+    server
+        .replicas
+        .host
+        .lease
+        .send_replace(Lease { session: 5, until: Some(Instant::now() + Duration::from_secs(3600)) });
+    assert_eq!(server.notify(vec![(0, order.clone())]).await.unwrap(), [None]);
+    let term = server.replicas.read(id(0), Read::Rows).await.unwrap().term;
+    let error = Error::new(Damaged, "a block fails its checksum");
+    server.replicas.bucket(id(0)).unwrap().do_send(Event::Corrupt { term, in_log: false, error });
+    assert_eq!(server.notify(vec![(0, order)]).await.unwrap(), [None]);
+    let refusal = server.replicas.count(id(0)).await.unwrap_err();
+    assert!(refusal.message.contains("cannot confirm"), "{refusal}");
+}
+
+#[actix::test]
+async fn a_position_of_an_unknown_attempt_makes_the_follower_start_over() {
+    let (server, (outgoing, mut told)) = (Server::start(1), mpsc::unbounded_channel());
+    assert_eq!(server.notify(vec![(0, lead(0, 0))]).await.unwrap(), [None]);
+    let position = Position { attempt: 9, ..Default::default() };
+    let link = FeedLink { follower: 2, session: 1, outgoing };
+    server.replicas.bucket(id(0)).unwrap().do_send(Event::Position(link, position));
+    assert!(matches!(told.recv().await, Some(Outgoing::Update(Update { attempt: 9, kind: Some(Kind::Error(_)), .. }))));
 }
 
 #[actix::test]

@@ -197,6 +197,7 @@ pub struct Registration {
     pub version: String,
     pub format_version: u32,
     pub may_have_lost_writes: bool,
+    pub attempt: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -10,6 +10,13 @@ impl ClusterState {
         if registration.format_version < self.format_level {
             bail!(UnsupportedVersion, "the cluster uses format {}; upgrade server {id}", self.format_level);
         }
+        // A request that was held up would end a session whose lease the server still relies on.
+        if let Some(live) = self.servers.get(&id).filter(|known| known.session.is_some())
+            && live.registration.directory_id == registration.directory_id
+            && (1..=live.registration.attempt).contains(&registration.attempt)
+        {
+            bail!(DuplicateServer, "server {id} has a session from a later attempt to register");
+        }
         // The lock on a directory proves that its last process is gone. Another directory proves nothing.
         match self.servers.get(&id).filter(|known| known.registration.directory_id != registration.directory_id) {
             Some(known) if known.session.is_some() => {

@@ -268,6 +268,23 @@ fn a_late_proposal_cannot_add_a_replica_whose_disk_was_wiped() {
 }
 
 #[test]
+fn a_registration_that_was_held_up_ends_no_session() {
+    let mut scene = Scene::empty(0);
+    scene.register(1, |registration| registration.attempt = 7);
+    let session = scene.member(1);
+    for attempt in [6, 7] {
+        let late = Command::Register(Registration { server: 1, format_version: 1, attempt, ..Default::default() });
+        assert_eq!(scene.cluster.apply(late).unwrap_err().code, DuplicateServer);
+    }
+    assert_eq!(scene.member(1), session);
+    scene.register(1, |registration| registration.attempt = 8);
+    assert_ne!(scene.member(1), session);
+    // After a restart with the clock set back.
+    scene.kill("1");
+    scene.register(1, |registration| registration.attempt = 2);
+}
+
+#[test]
 fn after_lossy_crashes_the_best_log_of_the_last_members_leads() {
     let mut scene = Scene::new("1/-/1/2");
     scene.kill("12");

@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Epoch, Offset};
+use crate::model::{Epoch, Offset, Safeguard};
 
 /// Each epoch that logged a batch, with its first offset.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -49,7 +49,10 @@ impl EpochHistory {
 
     /// On the leader: `None` if a follower whose log ends so holds a prefix of ours.
     pub fn divergence(&self, log_end: Offset, follower: EpochEnd) -> Option<EpochEnd> {
-        let ours = self.floor(follower.epoch, log_end);
+        let ours = match Safeguard::EpochTruncation.is_off() {
+            true => EpochEnd { end: log_end, ..follower },
+            false => self.floor(follower.epoch, log_end),
+        };
         (ours.epoch != follower.epoch || ours.end < follower.end).then_some(ours)
     }
 

@@ -16,7 +16,7 @@ pub struct LogSummary {
 }
 
 impl LogSummary {
-    pub(super) fn check_next(&self, header: &BatchHeader) -> Result<()> {
+    pub(crate) fn check_next(&self, header: &BatchHeader) -> Result<()> {
         if header.base_offset != self.end || Some(header.leader_epoch) < self.epochs.last() {
             let BatchHeader { base_offset, leader_epoch, .. } = header;
             bail!(Damaged, "a batch at offset {base_offset}, epoch {leader_epoch}, cannot follow offset {}", self.end);
@@ -24,7 +24,7 @@ impl LogSummary {
         Ok(())
     }
 
-    pub(super) fn record(&mut self, header: &BatchHeader) {
+    pub(crate) fn record(&mut self, header: &BatchHeader) {
         self.epochs.record(header.leader_epoch, header.base_offset);
         self.writers.record(header);
         self.end = header.end_offset();

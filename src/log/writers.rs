@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Offset, Result, bail};
+use crate::model::{Offset, Result, Safeguard, bail};
 use crate::record::{BatchHeader, WriterSequence};
 
 const REMEMBERED_BATCHES: usize = 5;
@@ -24,6 +24,9 @@ impl Writers {
     /// `None` for a new batch, or the offsets of the one that it repeats. Only a leader judges:
     /// what is in the log is never judged again.
     pub fn judge(&self, batch: WriterSequence, sparse: bool) -> Result<Option<Range<Offset>>> {
+        if Safeguard::DuplicateDetection.is_off() {
+            return Ok(None);
+        }
         let known = self.0.get(&batch.id).map(|writer| &writer.batches);
         if let Some((_, base, end)) = known.into_iter().flatten().find(|(sequence, ..)| *sequence == batch.sequence) {
             return Ok(Some(*base..*end));

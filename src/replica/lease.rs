@@ -1,6 +1,6 @@
 use std::time::Instant;
 
-use crate::model::SessionId;
+use crate::model::{Safeguard, SessionId};
 
 /// A server's session, and how long the coordinator has promised not to replace its leaders.
 #[derive(Clone, Copy, Debug, Default)]
@@ -13,6 +13,7 @@ pub struct Lease {
 impl Lease {
     /// A new session gives no lease on a bucket that was led under an earlier one.
     pub fn covers(&self, leader_session: SessionId, now: Instant) -> bool {
-        self.session == leader_session && self.until.is_some_and(|until| now < until)
+        (self.session == leader_session && self.until.is_some_and(|until| now < until))
+            || Safeguard::ReadConfirmation.is_off()
     }
 }

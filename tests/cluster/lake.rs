@@ -312,9 +312,12 @@ async fn writes_that_reuse_offsets_after_a_power_cut_reach_the_lake() {
     put(&cluster, "sums", 1, 1, OLD);
     drain_to_lake(&cluster, "sums");
     // As if none of the log had been synced, although the lake has it.
-    cluster.node(1).kill();
-    std::fs::write(cluster.nodes[&1].home.join("synced"), "").unwrap();
-    cluster.node(1).lose_unsynced_bytes().start();
+    let data = cluster.node(1).kill().data();
+    [".segment", "ledger"]
+        .iter()
+        .flat_map(|suffix| files(&data, suffix))
+        .for_each(|path| std::fs::write(path, "").unwrap());
+    cluster.node(1).start();
     put(&cluster, "sums", 2, 2, OLD);
     assert_eq!(changes(&cluster, "sums", OLD), ["+I 2=2"]);
     drain_to_lake(&cluster, "sums");

@@ -1,6 +1,7 @@
 //! Tests of real processes, in one binary so that it is linked once.
 
 mod commands;
+mod faults;
 mod grpc;
 mod historical;
 mod inspection;

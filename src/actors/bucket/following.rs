@@ -43,10 +43,11 @@ impl Bucket {
     pub(super) fn step_following(&mut self) {
         let Some(order) = self.standing_order().filter(|_| self.storage.settled_log().is_some()) else { return };
         if let (Role::Idle, Some(leader)) = (&self.role, order.leader.filter(|leader| *leader != self.host.id)) {
+            let leader_epoch = order.leader_epoch;
             self.role = Role::Following(Following {
                 id: self.id,
                 fetcher: self.host.fetcher(leader),
-                leader_epoch: order.leader_epoch,
+                leader_epoch,
                 attempt: None,
                 pausing: false,
                 failures: 0,
@@ -54,7 +55,7 @@ impl Bucket {
                 reported_end: 0,
                 trouble: None,
             });
-            self.early_followers.clear();
+            self.early_followers.retain(|(_, position)| position.leader_epoch > leader_epoch);
         }
         if matches!(&self.role, Role::Following(following) if following.attempt.is_none() && !following.pausing) {
             self.fetch_from_log_end();
@@ -79,6 +80,13 @@ impl Bucket {
 
     pub(super) fn report_progress(&mut self) {
         if matches!(&self.role, Role::Following(following) if following.reported_end < self.stored_end()) {
+            self.send_position(false);
+        }
+    }
+
+    /// A leader forgets a follower that leaves the ISR or is offline, and an idle one has no progress to report.
+    pub(super) fn remind_leader(&mut self) {
+        if self.standing_order().is_some_and(|order| !order.isr.contains(&self.host.id)) {
             self.send_position(false);
         }
     }

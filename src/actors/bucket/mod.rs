@@ -130,6 +130,9 @@ pub struct Bucket {
     cleanup: cleanup::Cleanup,
     /// Why the replica could not become or stay leader in this term.
     failure: Option<Error>,
+    /// The coordinator replaces a failed leader without waiting for its lease, so one that recovers in
+    /// this leader epoch has none.
+    failed_in: Option<Epoch>,
     /// Followers that asked before this replica had become their leader.
     early_followers: Vec<(FeedLink, follow_request::Position)>,
     ending: Option<orders::Ending>,
@@ -206,6 +209,7 @@ impl Bucket {
             rows: rows::Rows::default(),
             cleanup: cleanup::Cleanup::default(),
             failure: None,
+            failed_in: None,
             early_followers: Vec::new(),
             ending: None,
             published: None,

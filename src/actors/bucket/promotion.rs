@@ -68,7 +68,7 @@ impl Bucket {
     /// Gives up the role. A leader reports why, so that the coordinator elects another.
     pub(super) fn fail(&mut self, error: Error, ctx: &mut Context<Self>) {
         if matches!(self.role, Role::Promoting(_) | Role::Leading(_)) {
-            self.failure = Some(error.clone());
+            (self.failure, self.failed_in) = (Some(error.clone()), self.order.as_ref().map(|order| order.leader_epoch));
         }
         self.abandon_role(error, ctx);
     }

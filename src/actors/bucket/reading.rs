@@ -108,7 +108,9 @@ impl Bucket {
         if self.high_watermark < leader.rules.epoch_start() {
             return if order.below_min_in_sync() { read.refuse(&too_few()) } else { leader.gate.deferred.push(read) };
         }
-        if self.host.lease.borrow().covers(order.leader_session, Instant::now()) {
+        if self.failed_in != Some(order.leader_epoch)
+            && self.host.lease.borrow().covers(order.leader_session, Instant::now())
+        {
             return self.serve(read, ctx);
         }
         match leader.rules.rivals() {

@@ -98,7 +98,11 @@ impl Bucket {
         }
         let is_current =
             |feed: &Feed| feed.start.attempt == position.attempt && feed.link.outgoing.same_channel(&link.outgoing);
-        if leader.feeds.get(&follower).is_some_and(|feed| is_current(feed) && position.stored_end <= feed.sent_end) {
+        let Some(feed) = leader.feeds.get(&follower).filter(|feed| is_current(feed)) else {
+            // Its start was dropped, or displaced by a late one from an older stream.
+            return link.refuse(&position, error!(NotLeaderOrFollower, "the leader does not know this attempt"));
+        };
+        if position.stored_end <= feed.sent_end {
             leader.rules.on_progress(
                 Progress { follower, session: link.session, stored_end: position.stored_end },
                 Instant::now(),

@@ -45,6 +45,7 @@ impl Bucket {
         {
             self.flush();
         }
+        self.remind_leader();
         self.sync(ctx);
         self.record_watermark();
         if let Err(error) = self.maybe_trim(now_ms, ctx) {

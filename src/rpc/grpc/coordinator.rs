@@ -37,6 +37,7 @@ impl Coordinator for CoordinatorDoor {
             format_version,
             may_have_lost_writes,
             fluss_address,
+            attempt,
         } = request.into_inner();
         let registration = Registration {
             server: server_id,
@@ -48,6 +49,7 @@ impl Coordinator for CoordinatorDoor {
             version,
             format_version,
             may_have_lost_writes,
+            attempt,
         };
         let session_id = or_redirect(&self.0, self.0.register(&cluster_id, registration).await)?;
         let heartbeat_interval_ms = (self.0.settings.session_timeout / 6).as_millis() as u32;

@@ -26,6 +26,7 @@ pub struct Cluster {
     subnet: String,
     pub remote: String,
     pub settings: Vec<String>,
+    pub node_env: HashMap<&'static str, String>,
     /// For the command line.
     pub client_env: HashMap<&'static str, String>,
     pub root: tempfile::TempDir,
@@ -42,6 +43,7 @@ impl Cluster {
             faulty,
             subnet: format!("127.{}.{}", rand::random_range(1..255), rand::random_range(0..255)),
             remote: root.path().join("remote").display().to_string(),
+            node_env: HashMap::new(),
             client_env: HashMap::new(),
             settings: usual.iter().chain(settings).map(|setting| setting.to_string()).collect(),
             root,
@@ -73,6 +75,10 @@ impl Cluster {
         format!("{}.{id}:9120", self.subnet)
     }
 
+    pub fn fluss_address(&self, id: u32) -> String {
+        format!("{}.{id}:9123", self.subnet)
+    }
+
     pub fn define(&mut self, id: u32) -> &mut Node {
         let coordinators = [C1, C2, C3].map(|id| self.address(id)).join(",");
         match id {
@@ -99,7 +105,7 @@ impl Cluster {
         if self.faulty && !self.nodes.contains_key(&id) {
             self.network.proxy(id, &address, listen.clone());
         }
-        let (data, fluss) = (home.join("data").display().to_string(), format!("{ip}:9123"));
+        let (data, fluss) = (home.join("data").display().to_string(), self.fluss_address(id));
         let flags = [
             "--dir",
             &data,
@@ -116,7 +122,8 @@ impl Cluster {
         ];
         let settings = self.settings.iter().flat_map(|setting| ["--set", setting]);
         let args = command.iter().copied().chain(flags).chain(settings).map(String::from).collect();
-        let (name, env) = (format!("{} {id}", command[0]), HashMap::from([("FAULTS_SOURCE", ip)]));
+        let (name, mut env) = (format!("{} {id}", command[0]), self.node_env.clone());
+        env.insert("FAULTS_SOURCE", ip);
         self.nodes.insert(
             id,
             Node { name, home, address, http, args, env, wrapper: Vec::new(), inject_faults: self.faulty, child: None },
@@ -219,17 +226,25 @@ impl Cluster {
     pub async fn check(&self) -> Vec<Vec<tabletd::Value>> {
         self.wait_green();
         let rows = check_table(&self.table("sums").await).await;
+        self.wait_for_equal_logs();
+        rows
+    }
+
+    pub fn wait_for_equal_logs(&self) {
         wait_until("the replicas' logs to be the same", || {
             let logs: Vec<_> = self.nodes.values().flat_map(Node::logs).collect();
             logs.iter()
                 .all(|(a, one)| logs.iter().all(|(b, other)| a != b || one.ends_with(other) || other.ends_with(one)))
         });
-        rows
     }
 }
 
 impl Drop for Cluster {
     fn drop(&mut self) {
+        if std::thread::panicking() && std::env::var_os("KEEP_FAILED").is_some() {
+            self.root.disable_cleanup(true);
+            eprintln!("the nodes' files and output are in {}", self.root.path().display());
+        }
         self.nodes.clear();
         self.network.close();
     }

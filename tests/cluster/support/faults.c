@@ -1,7 +1,7 @@
 /* Preloaded into nodes under test, to inject faults without a hook in the product.
  *
  *   FAULTS_SOURCE  connections come from this address, so that a proxy can tell who is calling
- *   FAULTS_DIR     while DIR/hang exists, disk writes block; DIR/synced lists each file's synced size
+ *   FAULTS_DIR     while DIR/hang exists, disk writes block; DIR/synced lists each sync and truncation
  *                  writes to paths that contain the text in DIR/full fail for want of space
  *                  the next sync of a path with the text in DIR/crash kills the process; in DIR/pause, stops it
  *   FAULTS_CRASH   "N:text" kills the process at its Nth rename, unlink or sync of a path with that text
@@ -66,22 +66,39 @@ static void maybe_signal(const char *name, int signal, const char *synced) {
     if (length > 0 && strstr(synced, text) && unlink(path) == 0) raise(signal);
 }
 
+static struct statx look_at(int fd) {
+    struct statx file = {0};
+    statx(fd, "", AT_EMPTY_PATH, STATX_BASIC_STATS | STATX_BTIME, &file);
+    return file;
+}
+
+/* A file goes by its inode and birth time, which outlast a rename and are never reused. */
+static void note(const char *event, struct statx file) {
+    char journal[4096];
+    if (!S_ISREG(file.stx_mode)) return;
+    snprintf(journal, sizeof journal, "%s/synced", getenv("FAULTS_DIR"));
+    int out = open(journal, O_WRONLY | O_CREAT | O_APPEND, 0644);
+    dprintf(out, "%s %llu %llu-%lld.%u\n", event, file.stx_size, file.stx_ino, file.stx_btime.tv_sec, file.stx_btime.tv_nsec);
+    close(out);
+}
+
+int ftruncate64(int fd, off64_t length) {
+    REAL(ftruncate64);
+    int result = real(fd, length);
+    if (result == 0) note("cut", look_at(fd));
+    return result;
+}
+
 static int tracked_sync(int fd, int (*sync)(int)) {
-    char path[4096], journal[4096];
-    struct stat before;
+    char path[4096];
     maybe_hang();
     path_of(fd, path);
     maybe_crash(path);
     maybe_signal("crash", SIGKILL, path);
     maybe_signal("pause", SIGSTOP, path);
-    fstat(fd, &before);
+    struct statx before = look_at(fd);
     int result = sync(fd);
-    if (result == 0 && S_ISREG(before.st_mode)) {
-        snprintf(journal, sizeof journal, "%s/synced", getenv("FAULTS_DIR"));
-        int out = open(journal, O_WRONLY | O_CREAT | O_APPEND, 0644);
-        dprintf(out, "%lld %s\n", (long long)before.st_size, path);
-        close(out);
-    }
+    if (result == 0) note("sync", before);
     return result;
 }
 

@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 pub use cluster::{C1, C2, C3, Cluster};
 pub use network::{CLIENT, Link};
 pub use node::{BINARY, Node, Outcome};
-pub use s3::S3;
-pub use workload::{KEYS, Workload, add, check_table, total};
+pub use s3::{Minio, S3};
+pub use workload::{KEYS, Workload, add, check_table, number, total};
 
 pub mod proto {
     #![allow(clippy::all, dead_code)]

@@ -17,6 +17,8 @@ pub enum Link {
     /// Nothing passes, until the link is opened again.
     Held,
     RepliesHeld,
+    /// For good, so the connections are of no use afterwards.
+    RepliesLost,
     BytesPerSecond(u32),
 }
 
@@ -72,6 +74,9 @@ impl Network {
             }
             if let Link::BytesPerSecond(rate) = link() {
                 std::thread::sleep(Duration::from_secs_f64(length as f64 / f64::from(rate)));
+            }
+            if is_reply && link() == Link::RepliesLost {
+                continue;
             }
             if sink.write_all(&buffer[..length]).is_err() {
                 break;

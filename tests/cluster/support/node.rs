@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
+use std::time::UNIX_EPOCH;
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value as Json;
@@ -129,14 +131,20 @@ impl Node {
         self
     }
 
-    /// Does what a power cut may do, and `kill -9` does not: cuts every log back to its last sync.
+    /// Does what a power cut may do, and `kill -9` does not: cuts every file back to its last sync.
     pub fn lose_unsynced_bytes(&mut self) -> &mut Self {
-        let journal = fs::read_to_string(self.kill().home.join("synced")).unwrap();
-        let synced: HashMap<_, _> =
-            journal.lines().filter_map(|line| line.split_once(' ')).map(|(size, path)| (path, size)).collect();
-        for path in [".segment", "ledger", ".log"].iter().flat_map(|suffix| files(&self.data(), suffix)) {
-            let (file, size) = (File::options().write(true).open(&path).unwrap(), synced.get(path.to_str().unwrap()));
-            file.set_len(size.map_or(0, |size| size.parse().unwrap()).min(file.metadata().unwrap().len())).unwrap();
+        let (journal, mut synced) = (fs::read_to_string(self.kill().home.join("synced")).unwrap(), HashMap::new());
+        for line in journal.lines() {
+            let [event, size, file] = Vec::from_iter(line.split(' '))[..] else { panic!("{line:?} is malformed") };
+            let (known, size): (&mut u64, u64) = (synced.entry(file).or_default(), size.parse().unwrap());
+            *known = if event == "cut" { size.min(*known) } else { size.max(*known) };
+        }
+        for path in files(&self.data(), "") {
+            let file = File::options().write(true).open(&path).unwrap();
+            let facts = file.metadata().unwrap();
+            let born = facts.created().map(|born| born.duration_since(UNIX_EPOCH).unwrap()).unwrap_or_default();
+            let size = synced.get(&*format!("{}-{}.{}", facts.ino(), born.as_secs(), born.subsec_nanos()));
+            file.set_len(size.map_or(0, |size| facts.len().min(*size))).unwrap();
         }
         self
     }

@@ -18,6 +18,11 @@ impl Drop for Minio {
 impl Cluster {
     /// Starts the nodes on a real S3 server, which they reach through the proxy of node [`S3`].
     pub fn on_s3(self, servers: u32) -> (Cluster, Minio) {
+        let (cluster, minio) = self.with_s3();
+        (cluster.with_nodes(1, servers), minio)
+    }
+
+    pub fn with_s3(self) -> (Cluster, Minio) {
         let mut cluster = self;
         let (public, private) = (cluster.address(S3), cluster.address(51));
         fs::create_dir_all(cluster.path("s3/bucket")).unwrap();
@@ -46,6 +51,6 @@ impl Cluster {
             "s3.access-key=tester".into(),
             "s3.secret-key=right-secret".into(),
         ]);
-        (cluster.with_nodes(1, servers), minio)
+        (cluster, minio)
     }
 }

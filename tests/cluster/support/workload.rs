@@ -35,7 +35,7 @@ pub async fn total(table: &TableClient, id: i32) -> tabletd::Result<i64> {
     Ok(table.lookup(&[[id.into()]]).await?.remove(0).map_or(0, |row| number(&row[1])))
 }
 
-fn number(value: &Value) -> i64 {
+pub fn number(value: &Value) -> i64 {
     if let Value::Int(number) = value { *number } else { panic!("{value:?} is not a number") }
 }
 

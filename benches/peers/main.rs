@@ -1,0 +1,97 @@
+//! tabletd and its peers, in turn. Run it on a quiet machine; `docs/performance.md` has the method.
+//!
+//! Arguments narrow it down. Scenarios: `one-replica three-replicas ten-million start stop`. Systems:
+//! `fluss interval always kvrocks rocksdb`. Shapes: `uniform skewed single paced`.
+
+#[allow(dead_code, unused_imports)]
+#[path = "../../tests/cluster/support/mod.rs"]
+mod support;
+#[path = "../usage.rs"]
+mod usage;
+
+// The server's own RocksDB options, and the little that they import.
+#[allow(dead_code)]
+#[path = "../../src/kv/engine.rs"]
+mod engine;
+mod runtime {
+    pub struct MemoryBudget {
+        pub cache_bytes: usize,
+        pub memtable_bytes: usize,
+    }
+
+    impl MemoryBudget {
+        pub fn new(total_bytes: usize) -> Self {
+            Self { cache_bytes: total_bytes / 100 * 40, memtable_bytes: total_bytes / 100 * 20 }
+        }
+    }
+}
+
+mod bare;
+mod fluss_client;
+mod fluss_cluster;
+mod kvrocks;
+mod load;
+mod process;
+mod report;
+mod rows;
+mod scenarios;
+mod system;
+
+use std::fmt::Debug;
+
+use load::Shape::*;
+use scenarios::Table;
+use system::Name::*;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const SCENARIOS: [&str; 5] = ["one-replica", "three-replicas", "ten-million", "start", "stop"];
+
+fn cores() -> usize {
+    std::thread::available_parallelism().unwrap().into()
+}
+
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(future)
+}
+
+/// Takes the arguments that name any of these, and gives those; or all, if there are none.
+fn choose<T: Debug + Copy>(arguments: &mut Vec<String>, all: &[T]) -> Vec<T> {
+    let is_named = |option: &T| {
+        let name = format!("{option:?}").trim_matches('"').to_lowercase();
+        arguments.extract_if(.., |argument| *argument == name).count() > 0
+    };
+    Some(Vec::from_iter(all.iter().copied().filter(is_named)))
+        .filter(|chosen| !chosen.is_empty())
+        .unwrap_or(all.to_vec())
+}
+
+fn main() {
+    let mut arguments = Vec::from_iter(std::env::args().skip(1).filter(|argument| argument != "--bench"));
+    let scenarios = choose(&mut arguments, &SCENARIOS);
+    let names = choose(&mut arguments, &[Fluss, Interval, Always, Kvrocks, RocksDB]);
+    let shapes = choose(&mut arguments, &[Uniform, Skewed, Single, Paced]);
+    assert!(arguments.is_empty(), "unknown arguments: {arguments:?}");
+    if names.contains(&Fluss) {
+        std::sync::LazyLock::force(&fluss_cluster::CLASS_PATH);
+    }
+
+    let mut report = report::Report::default();
+    println!("{}", report::HEADER);
+    for (scenario, name) in scenarios.iter().flat_map(|scenario| names.iter().map(move |name| (*scenario, *name))) {
+        let mut throughput = |million_keys, replicas, own: &[load::Shape]| {
+            let shapes = Vec::from_iter(shapes.iter().copied().filter(|shape| own.contains(shape)));
+            scenarios::throughput(&mut report, Table { million_keys, replicas }, name, &shapes);
+        };
+        match (scenario, name) {
+            ("one-replica", _) => throughput(1, 1, &[Uniform, Skewed, Single, Paced]),
+            ("ten-million", _) => throughput(10, 1, &[Uniform, Skewed]),
+            (_, Kvrocks | RocksDB) => {}
+            ("three-replicas", _) => throughput(1, 3, &[Uniform, Paced]),
+            ("start", _) => scenarios::start(&mut report, name),
+            _ => scenarios::stop(&mut report, name),
+        }
+    }
+    report.print_targets();
+}

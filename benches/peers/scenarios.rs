@@ -1,0 +1,127 @@
+//! What is measured.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use rand::prelude::*;
+
+use crate::load::{self, Sample, Shape, Verb};
+use crate::report::Report;
+use crate::rows::Rows;
+use crate::system::{Name, Session, System};
+use crate::usage::{mebibytes, wait_until_quiet};
+
+const REPEATS: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Table {
+    pub million_keys: u32,
+    pub replicas: usize,
+}
+
+/// Fluss must go first, since its peak sets the pace.
+pub fn throughput(report: &mut Report, table: Table, name: Name, shapes: &[Shape]) {
+    let buckets = crate::cores().next_multiple_of(table.replicas);
+    let (system, rows) =
+        (System::start(name, table.replicas, buckets, false), Rows::new(table.million_keys * 1_000_000, 100, buckets));
+    load::fill(&system.door(), &rows);
+    for verb in [Verb::Upsert, Verb::Lookup] {
+        for &shape in shapes {
+            let rate = report.peak_of_fluss(table, verb).filter(|_| shape == Shape::Paced).map(|peak| peak / 2.0);
+            let applies = match shape {
+                Shape::Paced => rate.is_some() && name != Name::RocksDB,
+                _ => shape != Shape::Single || name != Name::RocksDB,
+            };
+            if !applies {
+                continue;
+            }
+            wait_until_quiet(&system.pids());
+            // Long enough for flushes and compactions to take their share.
+            let seconds = if (verb, shape) == (Verb::Upsert, Shape::Uniform) { 6 } else { 3 };
+            let run = |seconds| load::measure(&system, &rows, verb, shape, rate, Duration::from_secs(seconds));
+            // For the JVM's compiler, and for the caches.
+            run(if name == Name::Fluss && matches!(shape, Shape::Uniform | Shape::Single) { 8 } else { seconds - 1 });
+            report.note_samples(
+                table,
+                name,
+                verb,
+                shape,
+                [seconds; REPEATS].map(run).into_iter().collect::<Vec<Sample>>(),
+            );
+        }
+    }
+    load::check(&system.door(), &rows);
+    if name != Name::RocksDB {
+        let peaks = system.pids().into_iter().take(table.replicas).map(|pid| mebibytes(pid, "VmHWM"));
+        report.note_peak_memory(table, name, peaks.fold(0.0, f64::max));
+    }
+}
+
+/// From the first process's start, with no files, to the first acknowledged write; and the memory once it is idle.
+pub fn start(report: &mut Report, name: Name) {
+    let rows = Rows::new(1, 100, 1);
+    let once = |_| {
+        let began = Instant::now();
+        let system = System::start(name, 1, 1, false);
+        crate::block_on(async { system.door().open(0).await.put(&rows, &[0]).await });
+        let seconds = began.elapsed().as_secs_f64();
+        wait_until_quiet(&system.pids());
+        (seconds, system.resident_mebibytes())
+    };
+    let (seconds, idle): (Vec<_>, Vec<_>) = (0..5).map(once).unzip();
+    report.note_figure(name, "Start to first write, s", seconds);
+    report.note_figure(name, "Idle memory, MiB", idle);
+}
+
+/// The longest wait of a caller who writes 16 rows every 5 ms to one bucket of 2 GB, while its leader gets SIGTERM.
+pub fn stop(report: &mut Report, name: Name) {
+    let (mut system, rows) = (System::start(name, 3, 1, true), Rows::new(2_000_000, 1000, 1));
+    let door = system.door();
+    load::fill(&door, &rows);
+    wait_until_quiet(&system.pids());
+    let (waits, leader, done) = (Mutex::new(Vec::new()), AtomicI32::new(0), AtomicBool::new(false));
+    let write = async || {
+        let mut session = door.open(0).await;
+        while !done.load(SeqCst) {
+            let (ids, began) =
+                (Vec::from_iter(rows.buckets[0].choose_multiple(&mut rand::rng(), 16).copied()), Instant::now());
+            session.put(&rows, &ids).await;
+            let Session::Fluss(session) = &session else { panic!("it has no replicas") };
+            leader.store(session.leader, SeqCst);
+            waits.lock().unwrap().push(began.elapsed().as_secs_f64());
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    let count = || waits.lock().unwrap().len();
+    let wait_for_writes = || {
+        let before = count();
+        crate::support::wait_until("writes to flow", || count() > before + 200);
+    };
+    let pauses = std::thread::scope(|scope| {
+        scope.spawn(|| crate::block_on(write()));
+        let _done = StopOnDrop(&done);
+        let once = |_| {
+            system.prepare_for_failover();
+            wait_for_writes();
+            let (first, mut longest) = (count(), 0.0);
+            system.bounce(leader.load(SeqCst), || {
+                wait_for_writes();
+                longest = waits.lock().unwrap()[first..].iter().copied().fold(0.0, f64::max);
+            });
+            longest
+        };
+        (0..REPEATS).map(once).collect()
+    });
+    load::check(&door, &rows);
+    report.note_figure(name, "Write pause at SIGTERM, s", pauses);
+}
+
+/// So that a failure does not leave the scope waiting for its writer.
+struct StopOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for StopOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
+}

@@ -1,0 +1,167 @@
+//! The writers, readers and changelog followers of one table. Each has a client of its own, and so
+//! its own idea of who leads.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rand::prelude::*;
+use tabletd::{Change, ChangesFrom, Error, TableClient, Value};
+use tokio::task::JoinSet;
+
+use super::history::{Action, History};
+use crate::support::*;
+
+/// So that the bits of a total do not run out, and each key's history stays short.
+const WRITES_PER_KEY: u32 = 48;
+const KEYS_AT_ONCE: usize = 6;
+const PAUSE: Duration = Duration::from_millis(40);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Sums,
+    /// Puts and deletes.
+    Registers,
+    /// Sums whose log is soon trimmed, so that a wiped replica needs a snapshot.
+    Trimmed,
+    /// Sums in an expired day, which move to the lake all the time.
+    Expired,
+}
+
+pub struct Subject {
+    pub kind: Kind,
+    pub name: String,
+    pub table: TableClient,
+    pub history: History,
+    /// What the follower has been given, in order within each bucket.
+    pub followed: Mutex<Vec<Change>>,
+    /// Errors that a retry would not cure. No fault may cause one.
+    pub refusals: Mutex<Vec<Error>>,
+    /// The keys being written, each with its number of writes so far.
+    keys: Mutex<[(i32, u32); KEYS_AT_ONCE]>,
+}
+
+impl Subject {
+    pub async fn create(cluster: &Cluster, kind: Kind, origin: Instant) -> Arc<Self> {
+        let (name, sums) = (format!("{kind:?}").to_lowercase(), "--option fields.value.agg=sum");
+        let (day, flags) = match kind {
+            Kind::Sums => ("", format!("--key id {sums}")),
+            Kind::Registers => ("", "--key id".into()),
+            Kind::Trimmed => ("", format!("--key id {sums} --option table.log.ttl=3s")),
+            Kind::Expired => (
+                ", day STRING",
+                format!(
+                    "{HISTORICAL} {sums} --option table.datalake.freshness=3s --option table.auto-partition.num-precreate=0"
+                ),
+            ),
+        };
+        cluster.create(&name, &format!("id INT, value BIGINT{day}"), &format!("{flags} --buckets 3"));
+        let (table, history) = (cluster.table(&name).await, History::since(origin));
+        let (followed, refusals) = Default::default();
+        let keys = Mutex::new(std::array::from_fn(|slot| (slot as i32, 0)));
+        Arc::new(Self { kind, name, table, history, followed, refusals, keys })
+    }
+
+    /// Half of the writers outlast any failover, so they retry; the others give up, leaving outcomes unknown.
+    pub async fn start_clients(self: &Arc<Self>, cluster: &Cluster, random: &mut StdRng, tasks: &mut JoinSet<()>) {
+        let connect = async |timeout| cluster.client(timeout).await.table(&self.name).await.unwrap();
+        for timeout in [Duration::from_secs(2), PATIENCE] {
+            tasks.spawn(self.clone().write(connect(timeout).await, StdRng::from_rng(random)));
+            tasks.spawn(self.clone().read(connect(timeout).await, StdRng::from_rng(random)));
+        }
+        if self.has_whole_changelog() {
+            tasks.spawn(self.clone().follow(connect(PATIENCE).await));
+        }
+    }
+
+    pub fn has_whole_changelog(&self) -> bool {
+        matches!(self.kind, Kind::Sums | Kind::Registers)
+    }
+
+    /// With the day, if the table has one.
+    fn values(&self, own: impl IntoIterator<Item = Value>) -> Vec<Value> {
+        own.into_iter().chain((self.kind == Kind::Expired).then(|| "20130101".into())).collect()
+    }
+
+    fn next_write(&self, random: &mut StdRng) -> (i32, Action) {
+        let (key, writes) = &mut self.keys.lock().unwrap()[random.random_range(0..KEYS_AT_ONCE)];
+        if *writes == WRITES_PER_KEY {
+            (*key, *writes) = (*key + KEYS_AT_ONCE as i32, 0);
+        }
+        *writes += 1;
+        match self.kind {
+            Kind::Registers if random.random_ratio(1, 8) => (*key, Action::Delete),
+            Kind::Registers => (*key, Action::Put(1 << *writes)),
+            _ => (*key, Action::Add(1 << *writes)),
+        }
+    }
+
+    fn note_error(&self, error: Error) {
+        if !error.code.is_retriable() {
+            self.refusals.lock().unwrap().push(error);
+        }
+    }
+
+    async fn write(self: Arc<Self>, table: TableClient, mut random: StdRng) {
+        let mut writer = table.writer();
+        loop {
+            let mut sent = Vec::new();
+            let round = async {
+                for _ in 0..random.random_range(1..=3) {
+                    let (key, action) = self.next_write(&mut random);
+                    sent.push(self.history.begin_write(key, action));
+                    match action {
+                        Action::Add(n) | Action::Put(n) => writer.upsert(&self.values([key.into(), n.into()])).await?,
+                        _ => writer.delete(&self.values([key.into()])).await?,
+                    }
+                    writer.send().await?;
+                }
+                writer.flush().await
+            };
+            match round.await {
+                Ok(()) => sent.into_iter().for_each(|write| self.history.acknowledge(write)),
+                Err(error) => {
+                    self.note_error(error);
+                    writer = table.writer();
+                }
+            }
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+
+    async fn read(self: Arc<Self>, table: TableClient, mut random: StdRng) {
+        loop {
+            let (recent, _) = *self.keys.lock().unwrap().choose(&mut random).unwrap();
+            let key = if random.random_ratio(1, 8) { random.random_range(0..=recent) } else { recent };
+            self.look_up(&table, &[key]).await.unwrap_or_else(|error| self.note_error(error));
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+
+    pub async fn look_up(&self, table: &TableClient, keys: &[i32]) -> tabletd::Result<()> {
+        let began = self.history.now();
+        let rows = table.lookup(&Vec::from_iter(keys.iter().map(|key| self.values([(*key).into()])))).await?;
+        for (key, row) in keys.iter().zip(rows) {
+            self.history.note_read(*key, began, row.map(|row| number(&row[1])));
+        }
+        Ok(())
+    }
+
+    async fn follow(self: Arc<Self>, table: TableClient) {
+        let mut offsets = BTreeMap::new();
+        loop {
+            let mut from = ChangesFrom::default();
+            (from.follow, from.offsets) = (true, offsets.clone());
+            let stream = async {
+                let mut changes = table.changes(from).await?;
+                while let Some(batch) = changes.next_batch().await? {
+                    offsets.extend(batch.iter().map(|change| ((String::new(), change.bucket), change.offset + 1)));
+                    self.followed.lock().unwrap().extend(batch);
+                }
+                Ok(())
+            };
+            stream.await.unwrap_or_else(|error| self.note_error(error));
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+}
