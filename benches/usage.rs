@@ -8,9 +8,9 @@ fn read(pid: u32, file: &str) -> String {
     std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap()
 }
 
-/// `VmRSS` is resident memory, and `VmHWM` its peak.
+/// `VmHWM` is the peak of resident memory. In `Pss`, processes split the pages that they share.
 pub fn mebibytes(pid: u32, field: &str) -> f64 {
-    let status = read(pid, "status");
+    let status = read(pid, "status") + &read(pid, "smaps_rollup");
     status.split(field).nth(1).unwrap().split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
 }
 
@@ -24,8 +24,8 @@ pub fn wait_until_quiet(pids: &[u32]) {
     rustix::fs::sync();
     wait_until("the servers to go quiet", || {
         let before = used();
-        std::thread::sleep(Duration::from_secs(1));
-        used() - before < 0.1
+        std::thread::sleep(Duration::from_millis(400));
+        used() - before < 0.06
     });
 }
 

@@ -7,6 +7,7 @@ use rand_distr::Zipf;
 
 use crate::rows::Rows;
 use crate::system::{Door, Session, System};
+use crate::usage::wait_until_quiet;
 
 pub const BATCH: usize = 256;
 const CALLERS: usize = 16;
@@ -109,11 +110,15 @@ pub fn measure(system: &System, rows: &Rows, verb: Verb, shape: Shape, rate: Opt
         }
         latencies
     });
-    let (elapsed, cpu_seconds, mut latencies) =
-        (began.elapsed(), system.cpu_seconds() - cpu_before, latencies.concat());
+    let elapsed = began.elapsed();
+    // The compactions that it has left behind are part of its cost, and must not slow the next system.
+    if verb == Verb::Upsert {
+        wait_until_quiet(&system.pids());
+    }
+    let (cpu_seconds, mut latencies) = (system.cpu_seconds() - cpu_before, latencies.concat());
     latencies.sort();
     let keys = (latencies.len() * batch) as f64;
-    let milliseconds = |percent| latencies[latencies.len() * percent / 100].as_secs_f64() * 1e3;
+    let milliseconds = |percent: usize| latencies[latencies.len() * percent / 100].as_secs_f64() * 1e3;
     Sample {
         keys_per_second: keys / elapsed.as_secs_f64(),
         cpu_microseconds_per_key: cpu_seconds * 1e6 / keys,

@@ -13,15 +13,19 @@ mod usage;
 #[allow(dead_code)]
 #[path = "../../src/kv/engine.rs"]
 mod engine;
+#[allow(dead_code, unused_imports)]
+#[path = "../../src/kv/row_cache.rs"]
+mod row_cache;
 mod runtime {
     pub struct MemoryBudget {
         pub cache_bytes: usize,
         pub memtable_bytes: usize,
+        pub row_cache_bytes: usize,
     }
 
     impl MemoryBudget {
         pub fn new(total_bytes: usize) -> Self {
-            Self { cache_bytes: total_bytes / 100 * 40, memtable_bytes: total_bytes / 100 * 20 }
+            Self { cache_bytes: total_bytes / 100 * 40, memtable_bytes: total_bytes / 100 * 16, row_cache_bytes: 0 }
         }
     }
 }
@@ -79,18 +83,18 @@ fn main() {
 
     let mut report = report::Report::default();
     println!("{}", report::HEADER);
-    for (scenario, name) in scenarios.iter().flat_map(|scenario| names.iter().map(move |name| (*scenario, *name))) {
-        let mut throughput = |million_keys, replicas, own: &[load::Shape]| {
+    let replicated = Vec::from_iter(names.iter().copied().filter(|name| !matches!(name, Kvrocks | RocksDB)));
+    for scenario in scenarios {
+        let mut throughput = |million_keys, replicas, names, own: &[load::Shape]| {
             let shapes = Vec::from_iter(shapes.iter().copied().filter(|shape| own.contains(shape)));
-            scenarios::throughput(&mut report, Table { million_keys, replicas }, name, &shapes);
+            scenarios::throughput(&mut report, Table { million_keys, replicas }, names, &shapes);
         };
-        match (scenario, name) {
-            ("one-replica", _) => throughput(1, 1, &[Uniform, Skewed, Single, Paced]),
-            ("ten-million", _) => throughput(10, 1, &[Uniform, Skewed]),
-            (_, Kvrocks | RocksDB) => {}
-            ("three-replicas", _) => throughput(1, 3, &[Uniform, Paced]),
-            ("start", _) => scenarios::start(&mut report, name),
-            _ => scenarios::stop(&mut report, name),
+        match scenario {
+            "one-replica" => throughput(1, 1, &names, &[Uniform, Skewed, Single, Paced]),
+            "three-replicas" => throughput(1, 3, &replicated, &[Uniform, Paced]),
+            "ten-million" => throughput(10, 1, &names, &[Uniform, Skewed]),
+            "start" => replicated.iter().for_each(|name| scenarios::start(&mut report, *name)),
+            _ => replicated.iter().for_each(|name| scenarios::stop(&mut report, *name)),
         }
     }
     report.print_targets();

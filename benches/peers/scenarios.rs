@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rand::prelude::*;
 
-use crate::load::{self, Sample, Shape, Verb};
+use crate::load::{self, Shape, Verb};
 use crate::report::Report;
 use crate::rows::Rows;
 use crate::system::{Name, Session, System};
@@ -20,41 +20,48 @@ pub struct Table {
     pub replicas: usize,
 }
 
-/// Fluss must go first, since its peak sets the pace.
-pub fn throughput(report: &mut Report, table: Table, name: Name, shapes: &[Shape]) {
-    let buckets = crate::cores().next_multiple_of(table.replicas);
-    let (system, rows) =
-        (System::start(name, table.replicas, buckets, false), Rows::new(table.million_keys * 1_000_000, 100, buckets));
-    load::fill(&system.door(), &rows);
-    for verb in [Verb::Upsert, Verb::Lookup] {
-        for &shape in shapes {
-            let rate = report.peak_of_fluss(table, verb).filter(|_| shape == Shape::Paced).map(|peak| peak / 2.0);
-            let applies = match shape {
-                Shape::Paced => rate.is_some() && name != Name::RocksDB,
-                _ => shape != Shape::Single || name != Name::RocksDB,
-            };
-            if !applies {
-                continue;
-            }
-            wait_until_quiet(&system.pids());
-            // Long enough for flushes and compactions to take their share.
-            let seconds = if (verb, shape) == (Verb::Upsert, Shape::Uniform) { 6 } else { 3 };
-            let run = |seconds| load::measure(&system, &rows, verb, shape, rate, Duration::from_secs(seconds));
-            // For the JVM's compiler, and for the caches.
-            run(if name == Name::Fluss && matches!(shape, Shape::Uniform | Shape::Single) { 8 } else { seconds - 1 });
-            report.note_samples(
-                table,
-                name,
-                verb,
-                shape,
-                [seconds; REPEATS].map(run).into_iter().collect::<Vec<Sample>>(),
-            );
+/// The systems all run, and take turns to be measured, so that a slow minute of the machine hits them alike.
+pub fn throughput(report: &mut Report, table: Table, names: &[Name], shapes: &[Shape]) {
+    let (buckets, fits_caches) = (crate::cores().next_multiple_of(table.replicas), table.million_keys == 1);
+    let prepare = |&name: &Name| {
+        let system = System::start(name, table.replicas, buckets, false);
+        let rows = Rows::new(table.million_keys * 1_000_000, 100, buckets);
+        load::fill(&system.door(), &rows);
+        if fits_caches {
+            load::check(&system.door(), &rows);
         }
+        wait_until_quiet(&system.pids());
+        (name, system, rows)
+    };
+    let systems = Vec::from_iter(names.iter().map(prepare));
+    for (verb, &shape) in [Verb::Upsert, Verb::Lookup].iter().flat_map(|verb| shapes.iter().map(|shape| (*verb, shape)))
+    {
+        let rate = report.peak_of_fluss(table, verb).filter(|_| shape == Shape::Paced).map(|peak| peak / 2.0);
+        let takes_part = |name: Name| match shape {
+            Shape::Uniform | Shape::Skewed => true,
+            Shape::Single => name != Name::RocksDB,
+            Shape::Paced => name != Name::RocksDB && rate.is_some(),
+        };
+        let mut entrants =
+            Vec::from_iter(systems.iter().filter(|(name, ..)| takes_part(*name)).map(|s| (s, Vec::new())));
+        // Long enough for flushes and compactions to take their share.
+        let seconds = if (verb, shape) == (Verb::Upsert, Shape::Uniform) { 5 } else { 2 };
+        // The first round is for the JVM's compiler and for the caches.
+        for round in 0..=if fits_caches { 5 } else { REPEATS } {
+            for ((name, system, rows), samples) in &mut entrants {
+                let compiles = (round, *name) == (0, Name::Fluss) && matches!(shape, Shape::Uniform | Shape::Single);
+                let time = Duration::from_secs(if compiles { 10 } else { seconds });
+                samples.extend(Some(load::measure(system, rows, verb, shape, rate, time)).filter(|_| round > 0));
+            }
+        }
+        entrants.into_iter().for_each(|((name, ..), samples)| report.note_samples(table, *name, verb, shape, samples));
     }
-    load::check(&system.door(), &rows);
-    if name != Name::RocksDB {
-        let peaks = system.pids().into_iter().take(table.replicas).map(|pid| mebibytes(pid, "VmHWM"));
-        report.note_peak_memory(table, name, peaks.fold(0.0, f64::max));
+    for (name, system, rows) in &systems {
+        load::check(&system.door(), rows);
+        if *name != Name::RocksDB {
+            let peaks = system.pids().into_iter().take(table.replicas).map(|pid| mebibytes(pid, "VmHWM"));
+            report.note_peak_memory(table, *name, peaks.fold(0.0, f64::max));
+        }
     }
 }
 
@@ -67,11 +74,14 @@ pub fn start(report: &mut Report, name: Name) {
         crate::block_on(async { system.door().open(0).await.put(&rows, &[0]).await });
         let seconds = began.elapsed().as_secs_f64();
         wait_until_quiet(&system.pids());
-        (seconds, system.resident_mebibytes())
+        [seconds, system.mebibytes("Pss"), system.mebibytes("RssAnon")]
     };
-    let (seconds, idle): (Vec<_>, Vec<_>) = (0..5).map(once).unzip();
-    report.note_figure(name, "Start to first write, s", seconds);
-    report.note_figure(name, "Idle memory, MiB", idle);
+    let runs = Vec::from_iter((0..5).map(once));
+    for (index, what) in
+        ["Start to first write, s", "Idle memory, MiB", "The same without code, MiB"].iter().enumerate()
+    {
+        report.note_figure(name, what, runs.iter().map(|run| run[index]).collect());
+    }
 }
 
 /// The longest wait of a caller who writes 16 rows every 5 ms to one bucket of 2 GB, while its leader gets SIGTERM.

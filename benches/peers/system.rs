@@ -110,8 +110,8 @@ impl System {
         self.pids().into_iter().map(cpu_seconds).sum()
     }
 
-    pub fn resident_mebibytes(&self) -> f64 {
-        self.pids().into_iter().map(|pid| mebibytes(pid, "VmRSS")).sum()
+    pub fn mebibytes(&self, field: &str) -> f64 {
+        self.pids().into_iter().map(|pid| mebibytes(pid, field)).sum()
     }
 
     /// Until every follower is in sync, and a failover would be as cheap as this system can make it.

@@ -1,4 +1,4 @@
-//! RocksDB's settings, and the cache, memtable budget and threads that all tablets share.
+//! RocksDB's settings, and the caches, memtable budget and threads that all tablets share.
 
 use std::sync::Arc;
 
@@ -7,6 +7,7 @@ use rocksdb::{
     WriteBufferManager,
 };
 
+use super::row_cache::RowCache;
 use crate::runtime::MemoryBudget;
 
 /// Also bounds the log that a restart replays.
@@ -14,6 +15,7 @@ const MEMTABLE_BYTES: usize = 32 << 20;
 
 pub struct Engine {
     cache: Cache,
+    pub(super) rows: RowCache,
     memtables: WriteBufferManager,
     memtable_limit: usize,
     /// Each tablet with a memtable bloom filter holds a clone. The filters are allocated up front,
@@ -32,11 +34,12 @@ impl Engine {
         let cache = Cache::new_hyper_clock_cache(budget.cache_bytes, 0);
         let memtables =
             WriteBufferManager::new_write_buffer_manager_with_cache(budget.memtable_bytes, false, cache.clone());
-        Self { cache, memtables, memtable_limit: budget.memtable_bytes, blooms: Arc::new(()) }
+        let rows = RowCache::new(budget.row_cache_bytes);
+        Self { cache, rows, memtables, memtable_limit: budget.memtable_bytes, blooms: Arc::new(()) }
     }
 
     pub fn cache_bytes(&self) -> usize {
-        self.cache.get_usage()
+        self.cache.get_usage() + self.rows.size_bytes()
     }
 
     pub fn memtable_bytes(&self) -> usize {

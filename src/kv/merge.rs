@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use foldhash::{HashMap, HashMapExt};
 
-use super::{CheckedWrite, Ids, Pending, TabletReader, WriteMode, aggregate, historical};
+use super::{CheckedWrite, Ids, Pending, Tablet, WriteMode, aggregate, historical};
 use crate::model::text::quote;
 use crate::model::{Aggregate, DeleteBehavior, MergeEngine, Result, Table, Value, bail};
 use crate::record::{Cells, ChangeBatchBuilder, KvRecord, Op, encode_cell, join_cells, widen_row};
@@ -49,7 +49,7 @@ pub fn merge(
     table: &Table,
     write: &CheckedWrite,
     pending: &mut Pending,
-    tablet: &TabletReader,
+    tablet: &Tablet,
     lake: &LakeAnswers,
     ids: &Ids,
 ) -> Result<Merged> {

@@ -7,6 +7,7 @@ pub mod historical;
 mod ids;
 mod merge;
 mod pending;
+mod row_cache;
 pub mod snapshot;
 mod tablet;
 mod write;

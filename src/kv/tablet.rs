@@ -14,6 +14,7 @@ use rocksdb::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::row_cache::{Entry, RowCache};
 use super::{Engine, historical};
 use crate::model::{Epoch, Error, ErrorCode, Offset, Result, bail};
 use crate::record::{ChangeBatch, Cursor, Op};
@@ -35,6 +36,7 @@ pub struct Applied {
 /// The only writer of its RocksDB instance.
 pub struct Tablet {
     reader: TabletReader,
+    cache: RowCache,
     applied: Applied,
     unflushed_bytes: usize,
 }
@@ -49,6 +51,23 @@ struct Instance {
     _bloom: Option<Arc<()>>,
 }
 
+/// A schema id and a row.
+pub enum Stored<'a> {
+    Cached(Entry),
+    Read(DBPinnableSlice<'a>),
+}
+
+impl std::ops::Deref for Stored<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Cached(entry) => entry.value(),
+            Self::Read(value) => value,
+        }
+    }
+}
+
 pub struct Page {
     pub values: Vec<Bytes>,
     /// Empty after the last page.
@@ -59,20 +78,20 @@ impl Tablet {
     pub fn open(engine: &Engine, dir: &Path) -> Result<Self> {
         let (rows, meta, _bloom) = engine.options();
         let families = [ColumnFamilyDescriptor::new(ROWS, rows), ColumnFamilyDescriptor::new(META, meta.clone())];
-        Self::over(DB::open_cf_descriptors(&meta, dir, families)?, _bloom)
+        Self::over(engine, DB::open_cf_descriptors(&meta, dir, families)?, _bloom)
     }
 
     /// For a checkpoint.
     pub fn open_read_only(engine: &Engine, dir: &Path) -> Result<Self> {
         let (_, options, _) = engine.options();
         let families = [ROWS, META].map(|name| ColumnFamilyDescriptor::new(name, options.clone()));
-        Self::over(DB::open_cf_descriptors_read_only(&options, dir, families, false)?, None)
+        Self::over(engine, DB::open_cf_descriptors_read_only(&options, dir, families, false)?, None)
     }
 
-    fn over(db: DB, _bloom: Option<Arc<()>>) -> Result<Self> {
+    fn over(engine: &Engine, db: DB, _bloom: Option<Arc<()>>) -> Result<Self> {
         let applied = read_applied(&db, &ReadOptions::default())?;
         let reader = TabletReader(Arc::new(Instance { db, closing: AtomicBool::new(false), _bloom }));
-        Ok(Self { reader, applied, unflushed_bytes: 0 })
+        Ok(Self { reader, cache: engine.rows.for_new_tablet(), applied, unflushed_bytes: 0 })
     }
 
     pub fn applied(&self) -> Applied {
@@ -83,38 +102,60 @@ impl Tablet {
         &self.reader
     }
 
+    pub fn get<'a>(&self, keys: impl Iterator<Item = &'a [u8]> + Clone) -> Result<Vec<Option<Stored<'_>>>> {
+        let mut values = Vec::from_iter(keys.clone().map(|key| self.cache.get(key).map(Stored::Cached)));
+        let (missed, places): (Vec<_>, Vec<_>) = keys.zip(0..).filter(|(_, place)| values[*place].is_none()).unzip();
+        if !missed.is_empty() {
+            for ((key, place), value) in missed.iter().zip(places).zip(self.reader.get(missed.iter().copied())?) {
+                values[place] = value.inspect(|value| self.cache.insert(key, value)).map(Stored::Read);
+            }
+        }
+        Ok(values)
+    }
+
     /// Applies consecutive batches, all or none. Unless it `may_wait`, it fails with `Overloaded`
     /// where RocksDB would stall.
     pub fn apply<'a>(&mut self, batches: impl IntoIterator<Item = &'a ChangeBatch>, may_wait: bool) -> Result<()> {
         let db = &self.reader.0.db;
-        let (mut write, mut applied, mut value) = (WriteBatch::default(), self.applied, Vec::new());
+        let (mut applied, mut values, mut changes) = (self.applied, Vec::new(), Vec::new());
         for batch in batches {
             assert_eq!(batch.header.base_offset, applied.offset, "batches must be applied in order");
+            values.reserve(batch.bytes.len());
             let tagged = batch.original_partition().is_some();
             for (offset, record) in (batch.header.base_offset..).zip(batch.records()) {
-                let record = record?;
-                value.clear();
+                let (record, start) = (record?, values.len());
                 match record.op {
                     Op::UpdateBefore | Op::Append => continue,
                     Op::Delete => applied.rows = applied.rows.saturating_sub(1),
                     Op::Insert | Op::UpdateAfter => {
-                        value.extend(batch.header.schema_id.to_le_bytes());
-                        value.extend_from_slice(record.row);
+                        values.extend(batch.header.schema_id.to_le_bytes());
+                        values.extend_from_slice(record.row);
                         applied.rows += u64::from(record.op == Op::Insert);
                     }
                 }
                 if tagged {
-                    value.extend(offset.to_le_bytes());
+                    values.extend(offset.to_le_bytes());
                 }
-                if value.is_empty() { write.delete(record.key) } else { write.put(record.key, &value) }
+                changes.push((record.key, start..values.len()));
             }
             (applied.offset, applied.epoch) = (batch.header.end_offset(), batch.header.leader_epoch);
+        }
+        let changes = changes.iter().map(|(key, place)| (*key, Some(&values[place.clone()]).filter(|v| !v.is_empty())));
+        let mut write = WriteBatch::with_capacity_bytes(values.capacity());
+        for (key, value) in changes.clone() {
+            match value {
+                Some(value) => write.put(key, value),
+                None => write.delete(key),
+            }
         }
         let position = [applied.offset, applied.epoch, applied.rows].map(u64::to_le_bytes);
         write.put_cf(family(db, META), APPLIED_KEY, position.as_flattened());
 
         let size_bytes = write.size_in_bytes();
-        db.write_opt(write, &write_options(may_wait))?;
+        // First, while merging has left the entries in the CPU's cache.
+        changes.clone().for_each(|(key, value)| self.cache.update(key, value));
+        let written = db.write_opt(write, &write_options(may_wait));
+        written.inspect_err(|_| changes.for_each(|(key, _)| self.cache.update(key, None)))?;
         self.applied = applied;
         self.unflushed_bytes += size_bytes;
         Ok(())
@@ -131,6 +172,7 @@ impl Tablet {
         for (key, tagged) in keys.iter().zip(self.reader.get(keys.iter().map(|key| &key[..]))?) {
             if tagged.is_some_and(|tagged| historical::offset(&tagged) < tiered) {
                 write.delete(key);
+                self.cache.update(key, None);
             }
         }
         self.unflushed_bytes += write.size_in_bytes();
@@ -172,8 +214,7 @@ impl Tablet {
 }
 
 impl TabletReader {
-    /// Each value is a schema id and a row.
-    pub fn get<'a>(&self, keys: impl IntoIterator<Item = &'a [u8]>) -> Result<Vec<Option<DBPinnableSlice<'_>>>> {
+    fn get<'a>(&self, keys: impl IntoIterator<Item = &'a [u8]>) -> Result<Vec<Option<DBPinnableSlice<'_>>>> {
         let db = &self.0.db;
         db.batched_multi_get_cf(family(db, ROWS), keys, false).into_iter().map(|value| Ok(value?)).collect()
     }
@@ -293,5 +334,56 @@ impl From<rocksdb::Error> for Error {
             _ => ErrorCode::Storage,
         };
         Self::new(code, format!("RocksDB: {error}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use rand::prelude::*;
+
+    use super::*;
+    use crate::record::ChangeBatchBuilder;
+    use crate::runtime::MemoryBudget;
+
+    #[test]
+    fn a_write_that_fails_leaves_nothing_in_the_row_cache() {
+        let (engine, root) = (Engine::new(&MemoryBudget::new(64 << 20)), tempfile::tempdir().unwrap());
+        let put = |tablet: &mut Tablet, row| {
+            let mut changes = ChangeBatchBuilder::with_capacity(0);
+            changes.push(Op::Insert, b"key", &[row]);
+            let applied = tablet.apply([&changes.finish(1, tablet.applied().offset, 0, 0, None)], true).is_ok();
+            (applied, tablet.get([&b"key"[..]].into_iter()).unwrap()[0].as_ref().unwrap()[2])
+        };
+        assert_eq!(put(&mut Tablet::open(&engine, root.path()).unwrap(), 1), (true, 1));
+        let mut read_only = Tablet::open_read_only(&engine, root.path()).unwrap();
+        assert_eq!([2, 3].map(|row| put(&mut read_only, row)), [(false, 1); 2]);
+    }
+
+    #[test]
+    fn tablets_that_share_a_small_row_cache_read_what_each_last_wrote() {
+        let budget = MemoryBudget { row_cache_bytes: 16 << 10, ..MemoryBudget::new(64 << 20) };
+        let (engine, root, mut random) = (Engine::new(&budget), tempfile::tempdir().unwrap(), StdRng::seed_from_u64(1));
+        let mut tablets =
+            ["a", "b"].map(|name| (Tablet::open(&engine, &root.path().join(name)).unwrap(), HashMap::new()));
+        let mut hits = 0;
+        for _ in 0..3000 {
+            let (tablet, written) = tablets.choose_mut(&mut random).unwrap();
+            let (keys, mut changes) =
+                (random.random::<[u8; 6]>().map(|key| [key % 80]), ChangeBatchBuilder::with_capacity(0));
+            for key in &keys[..3] {
+                // Some are too large to be cached.
+                let row = vec![random.random(); *[0, 1, 40, 90, 5000].choose(&mut random).unwrap()];
+                changes.push(if row.is_empty() { Op::Delete } else { Op::Insert }, key, &row);
+                written.insert(*key, (!row.is_empty()).then(|| [&[1, 0], &row[..]].concat()));
+            }
+            tablet.apply([&changes.finish(1, tablet.applied().offset, 0, 0, None)], true).unwrap();
+            for (key, found) in keys.iter().zip(tablet.get(keys.iter().map(|key| &key[..])).unwrap()) {
+                assert_eq!(found.as_deref(), written.get(key).and_then(Option::as_deref));
+                hits += usize::from(matches!(found, Some(Stored::Cached(_))));
+            }
+        }
+        assert!(hits > 1000 && engine.rows.size_bytes() <= 2 * budget.row_cache_bytes, "{hits} hits");
     }
 }

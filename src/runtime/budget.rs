@@ -16,6 +16,7 @@ pub struct MemoryBudget {
     /// The block cache, to which memtables are charged too.
     pub cache_bytes: usize,
     pub memtable_bytes: usize,
+    pub row_cache_bytes: usize,
     /// Rows on their way to or from the lake. Its cached rows count as block cache.
     pub lake_bytes: usize,
     /// Requests that are still being received.
@@ -33,8 +34,9 @@ impl MemoryBudget {
         let percent = |share| total_bytes / 100 * share;
         Self {
             total_bytes,
-            cache_bytes: percent(40),
-            memtable_bytes: percent(20),
+            cache_bytes: percent(27),
+            memtable_bytes: percent(16),
+            row_cache_bytes: percent(13),
             lake_bytes: percent(4),
             arriving: Pool::new("arriving requests", percent(5)),
             writes: Pool::new("writes", percent(12)),

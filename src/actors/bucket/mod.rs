@@ -15,6 +15,7 @@ mod retiring;
 mod rows;
 mod shipping;
 mod storage;
+mod turns;
 mod upkeep;
 mod writing;
 
@@ -28,6 +29,7 @@ pub use orders::Removal;
 pub use reading::{LogView, Read, RowsView};
 pub use retiring::Frozen;
 pub use shipping::FeedLink;
+use turns::Request;
 pub use writing::{Acks, Content, Write};
 
 use super::digest::Inspection;
@@ -128,6 +130,7 @@ pub struct Bucket {
     storage: storage::Storage,
     rows: rows::Rows,
     cleanup: cleanup::Cleanup,
+    backlog: turns::Backlog,
     /// Why the replica could not become or stay leader in this term.
     failure: Option<Error>,
     /// The coordinator replaces a failed leader without waiting for its lease, so one that recovers in
@@ -170,9 +173,9 @@ impl Handler<Event> for Bucket {
             }
             Event::Inspect(reply) => answer(reply, self.inspect()),
             Event::InspectLog(span, reply) => answer(reply, self.inspect_log(span)),
-            Event::Write(write, reply) => self.on_write(*write, reply, ctx),
+            Event::Write(write, reply) => self.on_request(Request::Write(write, reply), ctx),
             Event::Freeze(reply) => answer(reply, self.frozen()),
-            Event::Read(read) => self.on_read(read, ctx),
+            Event::Read(read) => self.on_request(Request::Read(read), ctx),
             Event::Corrupt { term, .. } if term != self.term => {}
             Event::Corrupt { in_log: true, error, .. } => self.on_log_damage(error, ctx),
             Event::Corrupt { error, .. } => self.on_rows_damage(error, ctx),
@@ -208,6 +211,7 @@ impl Bucket {
             storage: storage::Storage::new(has_data, high_watermark),
             rows: rows::Rows::default(),
             cleanup: cleanup::Cleanup::default(),
+            backlog: Default::default(),
             failure: None,
             failed_in: None,
             early_followers: Vec::new(),

@@ -195,7 +195,7 @@ impl Bucket {
         };
         match read {
             Read::Lookup { keys, mut permit, reply } => {
-                let values = tablet().and_then(|tablet| look_up(tablet.reader(), &keys, &mut permit));
+                let values = tablet().and_then(|tablet| look_up(tablet, &keys, &mut permit));
                 if let Some(damage) = values.as_ref().err().filter(|error| error.code == ErrorCode::Damaged) {
                     self.on_rows_damage(damage.clone(), ctx);
                 }
@@ -224,7 +224,7 @@ impl Bucket {
     }
 }
 
-fn look_up(tablet: &TabletReader, keys: &[Bytes], permit: &mut Permit) -> Result<Vec<Bytes>> {
+fn look_up(tablet: &Tablet, keys: &[Bytes], permit: &mut Permit) -> Result<Vec<Bytes>> {
     let (mut values, mut total_bytes) = (Vec::with_capacity(keys.len()), 0);
     for keys in keys.chunks(256) {
         let found = tablet.get(keys.iter().map(|key| &key[..]))?;

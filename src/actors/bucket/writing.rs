@@ -101,13 +101,14 @@ impl Bucket {
         self.advance_line(ctx);
     }
 
+    /// The caller syncs and commits.
     fn advance_line(&mut self, ctx: &mut Context<Self>) {
         while let Role::Leading(leader) = &mut self.role
             && leader.line.fetch.is_none()
             && let Some(Waiting { write, lake, reply }) = leader.line.waiting.pop_front()
         {
             let acks = write.acks;
-            match (self.log_write(write, &lake, ctx), &mut self.role) {
+            match (self.log_write(write, &lake), &mut self.role) {
                 (Ok(Progress::Logged(offsets)), Role::Leading(leader)) if acks == Acks::All => {
                     let place = leader.waiters.partition_point(|(waiting, _)| waiting.end <= offsets.end);
                     leader.waiters.insert(place, (offsets, reply));
@@ -133,7 +134,6 @@ impl Bucket {
                 }
             }
         }
-        self.commit(ctx);
     }
 
     /// Resigning cancels the fetch, so this is the leadership that began it.
@@ -156,9 +156,11 @@ impl Bucket {
             Err(error) => answer(first.reply, Err(error)),
         }
         self.advance_line(ctx);
+        self.maybe_sync(ctx);
+        self.commit(ctx);
     }
 
-    fn log_write(&mut self, mut write: Write, lake: &LakeAnswers, ctx: &mut Context<Self>) -> Result<Progress> {
+    fn log_write(&mut self, mut write: Write, lake: &LakeAnswers) -> Result<Progress> {
         let serving = self.is_serving();
         let (true, Role::Leading(leader), Some(order), Some(table), Some(log)) =
             (serving, &mut self.role, &self.order, &self.table, &self.storage.log)
@@ -203,7 +205,7 @@ impl Bucket {
             Content::Merge(ref mut checked) => {
                 checked.widen(table)?;
                 let tablet = self.rows.tablet.as_ref().expect("a leader with a primary key has its rows");
-                match kv::merge(table, checked, &mut leader.pending, tablet.reader(), lake, &leader.line.ids)? {
+                match kv::merge(table, checked, &mut leader.pending, tablet, lake, &leader.line.ids)? {
                     Merged::Changes(changes, ids) => (changes, table.schema_id, Some(ids)),
                     Merged::NeedsIds(count) => {
                         let count = count.max(table.options.id_cache);
@@ -222,7 +224,6 @@ impl Bucket {
         write.permit.try_resize(Pending::cost_bytes(&batch))?;
         self.host.disk.admit(batch.bytes.len(), false)?;
         self.append(&batch)?;
-        self.maybe_sync(ctx);
         self.host.metrics.changes.inc_by(batch.header.count.into());
         let offsets = batch.header.base_offset..batch.header.end_offset();
         if let Role::Leading(leader) = &mut self.role {

@@ -89,7 +89,7 @@ async fn of_server(replicas: &Replicas, registry: &mut Registry) {
     gauge(registry, "transitions_queued", "Leader transitions waiting for a slot", queued);
     gauge(registry, "standby_lag_offsets", "The most that a standby has yet to apply", standby_lag);
     gauge(registry, "memory_budget_bytes", "The memory budget", budget.total_bytes);
-    gauge(registry, "memory_cache_bytes", "The block cache, memtables included", host.engine.cache_bytes());
+    gauge(registry, "memory_cache_bytes", "The row and block caches, memtables included", host.engine.cache_bytes());
     gauge(registry, "memory_memtable_bytes", "Memtables", host.engine.memtable_bytes());
     gauge(registry, "memory_write_bytes", "Writes that have not been applied yet", budget.writes.used_bytes());
     let in_flight =
