@@ -1,5 +1,5 @@
 //! Failover and scale, with real processes and from a client's side. Run it on a quiet machine:
-//! `cargo bench --bench cluster [failover] [many-replicas] [coordinator] [historical] [lake-commits]`.
+//! `make bench-cluster`. `BENCH_ARGS` picks from `failover many-replicas coordinator historical lake-commits`.
 
 #[allow(dead_code, unused_imports)]
 #[path = "../tests/cluster/support/mod.rs"]
