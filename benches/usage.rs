@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::support::wait_until;
+use crate::support::wait_within;
 
 fn read(pid: u32, file: &str) -> String {
     std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap()
@@ -18,11 +18,17 @@ pub fn cpu_seconds(pid: u32) -> f64 {
     read(pid, "stat").split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / 100.0
 }
 
+/// For work on gigabytes, which can take minutes.
+#[track_caller]
+pub fn wait_long(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_within(Duration::from_secs(600), what, || holds().then_some(()));
+}
+
 /// A bulk load leaves compactions behind, and pages to write.
 pub fn wait_until_quiet(pids: &[u32]) {
     let used = || pids.iter().copied().map(cpu_seconds).sum::<f64>();
     rustix::fs::sync();
-    wait_until("the servers to go quiet", || {
+    wait_long("the servers to go quiet", || {
         let before = used();
         std::thread::sleep(Duration::from_millis(400));
         used() - before < 0.06

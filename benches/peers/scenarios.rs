@@ -10,7 +10,7 @@ use crate::load::{self, Shape, Verb};
 use crate::report::Report;
 use crate::rows::Rows;
 use crate::system::{Name, Session, System};
-use crate::usage::{mebibytes, wait_until_quiet};
+use crate::usage::{mebibytes, wait_long, wait_until_quiet};
 
 const REPEATS: usize = 3;
 
@@ -106,7 +106,7 @@ pub fn stop(report: &mut Report, name: Name) {
     let count = || waits.lock().unwrap().len();
     let wait_for_writes = || {
         let before = count();
-        crate::support::wait_until("writes to flow", || count() > before + 200);
+        wait_long("writes to flow", || count() > before + 200);
     };
     let pauses = std::thread::scope(|scope| {
         scope.spawn(|| crate::block_on(write()));

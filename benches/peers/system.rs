@@ -8,8 +8,8 @@ use tempfile::TempDir;
 use crate::fluss_cluster::Fluss;
 use crate::process::Process;
 use crate::rows::Rows;
-use crate::support::{C1, Cluster, wait_until};
-use crate::usage::{cpu_seconds, mebibytes};
+use crate::support::{C1, Cluster};
+use crate::usage::{cpu_seconds, mebibytes, wait_long};
 use crate::{bare, fluss_client, kvrocks};
 
 /// For each server. Of this, 40% is for RocksDB's cache and memtables.
@@ -118,7 +118,7 @@ impl System {
     pub fn prepare_for_failover(&self) {
         let now = SystemTime::now();
         match &self.running {
-            Running::Fluss(fluss) => wait_until("a snapshot", || fluss.newest_snapshot() > Some(now)),
+            Running::Fluss(fluss) => wait_long("a snapshot", || fluss.newest_snapshot() > Some(now)),
             Running::Tabletd(cluster) => cluster.wait_green(),
             _ => panic!("it has no replicas"),
         }
@@ -132,7 +132,7 @@ impl System {
                 meanwhile();
                 let before = fluss.full_isrs();
                 fluss.servers[server as usize].start_again();
-                wait_until("the server to be in sync", || fluss.full_isrs() > before);
+                wait_long("the server to be in sync", || fluss.full_isrs() > before);
             }
             Running::Tabletd(cluster) => {
                 cluster.node(server as u32).terminate();
