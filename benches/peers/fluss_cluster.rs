@@ -12,6 +12,8 @@ use crate::support::{Outcome, files, wait_until};
 const ZOOKEEPER: &str = "org.apache.fluss.shaded.zookeeper3.org.apache.zookeeper.server.ZooKeeperServerMain";
 const COORDINATOR: &str = "org.apache.fluss.server.coordinator.CoordinatorServer";
 const TABLET_SERVER: &str = "org.apache.fluss.server.tablet.TabletServer";
+/// With the default of 500 ms, replicated writes each take that long.
+const FETCH_WAIT: &str = "20ms";
 
 pub static CLASS_PATH: LazyLock<String> = LazyLock::new(|| {
     let listing = concat!(env!("CARGO_TARGET_TMPDIR"), "/fluss.classpath");
@@ -67,7 +69,8 @@ impl Fluss {
             let settings = format!(
                 "zookeeper.address: 127.0.0.1:{port}\nbind.listeners: FLUSS://{address}\nremote.data.dir: {remote}\n\
                  data.dir: {home}/data\nkv.rocksdb.log.dir: {home}\nkv.rocksdb.block.cache-size: {cache}mb\n\
-                 log.replica.min-in-sync-replicas-number: {in_sync}\n{own}\n{more}\n",
+                 log.replica.min-in-sync-replicas-number: {in_sync}\n\
+                 log.replica.fetch.wait-max-time: {FETCH_WAIT}\n{own}\n{more}\n",
                 remote = root.join("remote").display(),
                 home = home.display(),
                 // Each bucket has two memtables of 64 MiB. A server leads only its share of the buckets.

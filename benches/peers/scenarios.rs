@@ -51,12 +51,16 @@ pub fn throughput(report: &mut Report, table: Table, names: &[Name], shapes: &[S
             for ((name, system, rows), samples) in &mut entrants {
                 let compiles = (round, *name) == (0, Name::Fluss) && matches!(shape, Shape::Uniform | Shape::Single);
                 let time = Duration::from_secs(if compiles { 10 } else { seconds });
+                if !fits_caches {
+                    system.read_rows_into_page_cache();
+                }
                 samples.extend(Some(load::measure(system, rows, verb, shape, rate, time)).filter(|_| round > 0));
             }
         }
         entrants.into_iter().for_each(|((name, ..), samples)| report.note_samples(table, *name, verb, shape, samples));
     }
     for (name, system, rows) in &systems {
+        system.read_rows_into_page_cache();
         load::check(&system.door(), rows);
         if *name != Name::RocksDB {
             let peaks = system.pids().into_iter().take(table.replicas).map(|pid| mebibytes(pid, "VmHWM"));

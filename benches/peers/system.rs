@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use crate::fluss_cluster::Fluss;
 use crate::process::Process;
 use crate::rows::Rows;
-use crate::support::{C1, Cluster};
+use crate::support::{C1, Cluster, files};
 use crate::usage::{cpu_seconds, mebibytes, wait_long};
 use crate::{bare, fluss_client, kvrocks};
 
@@ -36,7 +36,7 @@ enum Running {
 
 pub struct System {
     running: Running,
-    _root: TempDir,
+    root: TempDir,
 }
 
 /// How callers reach a system.
@@ -80,7 +80,7 @@ impl System {
             }
             Name::RocksDB => Running::RocksDB(bare::open(root.path(), buckets, BUDGET_MEBIBYTES << 20)),
         };
-        Self { running, _root: root }
+        Self { running, root }
     }
 
     pub fn door(&self) -> Door {
@@ -112,6 +112,18 @@ impl System {
 
     pub fn mebibytes(&self, field: &str) -> f64 {
         self.pids().into_iter().map(|pid| mebibytes(pid, field)).sum()
+    }
+
+    /// Some virtual machines drop idle pages from the page cache, as those of a system that waits its turn are.
+    pub fn read_rows_into_page_cache(&self) {
+        let root = match &self.running {
+            Running::Tabletd(cluster) => &cluster.root,
+            _ => &self.root,
+        };
+        // A compaction may have removed some since the listing.
+        for mut file in files(root.path(), ".sst").iter().flat_map(std::fs::File::open) {
+            std::io::copy(&mut file, &mut std::io::sink()).unwrap();
+        }
     }
 
     /// Until every follower is in sync, and a failover would be as cheap as this system can make it.
