@@ -66,18 +66,24 @@ pub fn fill(door: &Door, rows: &Rows) {
     });
 }
 
-/// Every row is what was last written to it.
 pub fn check(door: &Door, rows: &Rows) {
+    assert_eq!(count_wrong(door, rows), 0, "rows are not what was last written");
+}
+
+/// How many rows are not what was last written to them.
+pub fn count_wrong(door: &Door, rows: &Rows) -> usize {
     let counts = each_caller(door, rows, CALLERS, async |mut session, ids| {
         // In key order, which is quicker when they are not cached.
-        let (mut ids, mut scratch) = (ids.to_vec(), Vec::new());
+        let (mut ids, mut scratch, mut right) = (ids.to_vec(), Vec::new(), 0);
         ids.sort_by_key(|id| id.swap_bytes());
         for ids in ids.chunks(BATCH) {
-            session.get(rows, ids, |id, found| rows.check(id, found, &mut scratch)).await;
+            session
+                .get(rows, ids, |id, found| right += usize::from(rows.is_last_written(id, found, &mut scratch)))
+                .await;
         }
-        ids.len()
+        right
     });
-    assert_eq!(counts.iter().sum::<usize>(), rows.buckets.iter().map(Vec::len).sum::<usize>());
+    rows.buckets.iter().map(Vec::len).sum::<usize>() - counts.iter().sum::<usize>()
 }
 
 /// With a `rate`, a call that an earlier one has held up is timed from when it was due.

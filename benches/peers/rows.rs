@@ -69,9 +69,9 @@ impl Rows {
         out.truncate(end);
     }
 
-    pub fn check(&self, id: u32, found: &[u8], scratch: &mut Vec<u8>) {
+    pub fn is_last_written(&self, id: u32, found: &[u8], scratch: &mut Vec<u8>) -> bool {
         scratch.clear();
         self.write(id, self.stamps[id as usize].load(Relaxed), scratch);
-        assert!(found == scratch, "row {id} is not what was last written");
+        found == scratch
     }
 }

@@ -127,8 +127,11 @@ pub fn stop(report: &mut Report, name: Name) {
         };
         (0..REPEATS).map(once).collect()
     });
-    load::check(&door, &rows);
     report.note_figure(name, "Write pause at SIGTERM, s", pauses);
+    system.read_rows_into_page_cache();
+    let wrong = load::count_wrong(&door, &rows);
+    println!("| {name:?} | Rows that are not what was last written | {wrong} |");
+    assert!(wrong == 0 || name == Name::Fluss, "tabletd has lost writes");
 }
 
 /// So that a failure does not leave the scope waiting for its writer.
