@@ -30,7 +30,7 @@ pub enum Name {
 enum Running {
     Fluss(Box<Fluss>),
     Tabletd(Box<Cluster>),
-    Kvrocks(Process, String),
+    Kvrocks(Box<Process>, String),
     RocksDB(Vec<bare::Bucket>),
 }
 
@@ -76,7 +76,7 @@ impl System {
             }
             Name::Kvrocks => {
                 let (process, address) = kvrocks::start(root.path(), CACHE_MEBIBYTES);
-                Running::Kvrocks(process, address)
+                Running::Kvrocks(Box::new(process), address)
             }
             Name::RocksDB => Running::RocksDB(bare::open(root.path(), buckets, BUDGET_MEBIBYTES << 20)),
         };
