@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 
+use super::checks::Violation;
 use super::messages::{CallId, Event, Write};
 use super::world::{Millis, World};
 use crate::model::NodeId;
@@ -23,6 +24,8 @@ pub enum Habit {
 struct Sent {
     write: Write,
     known_before: u64,
+    /// Every earlier write had been acknowledged or given up, so no true leader finds this one out of order.
+    sent_alone: bool,
     acknowledged: bool,
 }
 
@@ -99,7 +102,8 @@ impl Client {
             let writer = WriterSequence { id: self.id.into(), sequence: self.next_sequence };
             let write = Write { writer, sparse: self.habit == Habit::WritesSparsely, amount: world.dice.within(1..10) };
             self.next_sequence += if write.sparse { world.dice.within(1..4) as i32 } else { 1 };
-            self.window.push_back(Sent { write, known_before: world.observer.known_total, acknowledged: false });
+            let (known_before, sent_alone) = (world.observer.known_total, self.window.is_empty());
+            self.window.push_back(Sent { write, known_before, sent_alone, acknowledged: false });
             world.send(self.id, self.server, Event::Write(write));
         }
         count > 0
@@ -114,6 +118,12 @@ impl Client {
     pub fn handle(&mut self, from: NodeId, event: Event, world: &mut World) {
         match event {
             Event::Refused => self.refused |= from == self.server,
+            Event::OutOfOrder(writer) => {
+                if self.window.front().is_some_and(|sent| sent.write.writer == writer && sent.sent_alone) {
+                    world.observer.fail(Violation::StaleRead, format!("server {from} finds {writer:?} out of order"));
+                }
+                self.refused |= from == self.server;
+            }
             Event::Total(call, total) => {
                 let Some(place) = self.reads.iter().rposition(|(sent, _)| *sent == call) else { return };
                 world.observer.on_read(from, total, self.reads.remove(place).1);

@@ -2,7 +2,7 @@
 
 use super::checks::Milestone;
 use super::messages::{CallId, Event, Link, Position, Receipt, Update, Write};
-use super::reading::ReadGate;
+use super::reading::{Question, ReadGate};
 use super::replica::Role;
 use super::server::Server;
 use super::world::{COORDINATOR, Millis, StreamId, World};
@@ -94,7 +94,8 @@ impl Server {
         };
         let (log, open) = (&mut self.disk.log, !order.step_down && !order.below_min_in_sync());
         let offset = match open.then(|| log.summary.writers.judge(write.writer, write.sparse)) {
-            None | Some(Err(_)) => return world.send(self.id, client, Event::Refused),
+            None => return world.send(self.id, client, Event::Refused),
+            Some(Err(_)) => return self.on_read((client, Question::OutOfOrder(write.writer)), world),
             Some(Ok(Some(repeated))) => {
                 world.observer.reach(Milestone::DuplicateRecognised);
                 repeated.start

@@ -43,6 +43,7 @@ pub enum Event {
     // Between clients and servers.
     Write(Write),
     Written(WriterSequence, Offset),
+    OutOfOrder(WriterSequence),
     Read(CallId),
     Total(CallId, u64),
     Refused,

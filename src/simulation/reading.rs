@@ -7,11 +7,18 @@ use super::replica::Role;
 use super::server::Server;
 use super::world::{Millis, World};
 use crate::model::NodeId;
+use crate::record::WriterSequence;
 
 const CONFIRM_PATIENCE: Millis = 1000;
 
-/// The client and its call.
-type Read = (NodeId, CallId);
+/// The client, and what it waits for.
+type Read = (NodeId, Question);
+
+pub enum Question {
+    Total(CallId),
+    /// The verdict on a write, which is only as fresh as the log that it was read from.
+    OutOfOrder(WriterSequence),
+}
 
 #[derive(Default)]
 pub struct ReadGate {
@@ -101,7 +108,11 @@ impl Server {
         }
     }
 
-    fn serve(&self, (client, call): Read, world: &mut World) {
-        world.send(self.id, client, Event::Total(call, self.disk.log.total_at(self.replica.high_watermark)));
+    fn serve(&self, (client, question): Read, world: &mut World) {
+        let answer = match question {
+            Question::Total(call) => Event::Total(call, self.disk.log.total_at(self.replica.high_watermark)),
+            Question::OutOfOrder(writer) => Event::OutOfOrder(writer),
+        };
+        world.send(self.id, client, answer);
     }
 }

@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use super::checks::Milestone;
 use super::log::Log;
 use super::messages::{Addressee, CallId, Control, Event, Receipt};
+use super::reading::Question;
 use super::replica::Replica;
 use super::world::{COORDINATOR, Millis, PARTIES, SESSION_TIMEOUT, World};
 use crate::cluster::Registration;
@@ -150,7 +151,7 @@ impl Server {
             Event::EpochConfirmed(round, confirmed) => self.on_confirmation(round, from, confirmed, world),
             Event::ConfirmationOverdue(round) => self.on_confirmation(round, from, false, world),
             Event::Write(write) => self.on_write(from, write, world),
-            Event::Read(call) => self.on_read((from, call), world),
+            Event::Read(call) => self.on_read((from, Question::Total(call)), world),
             // A reply or finished work that nobody waits for any longer.
             _ => {}
         }

@@ -177,6 +177,24 @@ async fn a_deposed_leader_answers_no_read_even_in_a_new_session() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_deposed_leader_refuses_no_write_for_good() {
+    use proto::ErrorCode::{InvalidRecord, NotLeaderOrFollower, OutOfOrderSequence};
+    let (cluster, table) = start(&[]).await;
+    add(&table, 99, i64::MAX).await.unwrap();
+    let verdicts =
+        async |server| [send_batch(&cluster, server, 1, Some(0)).await, send_batch(&cluster, server, 1, Some(1)).await];
+    let for_good = [Some(InvalidRecord), Some(OutOfOrderSequence)];
+    assert_eq!(verdicts(1).await, for_good);
+    cluster.isolate(1);
+    cluster.wait_leader(2);
+    // For all that server 1 knows, its successor has lowered the total and taken the first batch.
+    assert_eq!(verdicts(1).await, [Some(NotLeaderOrFollower); 2]);
+    cluster.network.heal();
+    assert_eq!(cluster.check().await, [[99.into(), i64::MAX.into()]]);
+    assert_eq!(verdicts(2).await, for_good);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_lone_leader_answers_no_read_once_its_lease_ends() {
     let (cluster, table) = start(&["replica.lag-limit=1s"]).await;
     add(&table, 1, 1).await.unwrap();

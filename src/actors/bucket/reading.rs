@@ -1,6 +1,7 @@
 //! Linearizable reads. A leader answers once its high watermark has reached its epoch's start, and
 //! then only under its lease or after everyone who could have replaced it has confirmed its epoch.
 
+use std::ops::Range;
 use std::sync::Weak;
 use std::time::{Duration, Instant};
 
@@ -40,6 +41,8 @@ pub enum Read {
         time_ms: Option<i64>,
         reply: Reply<LogView>,
     },
+    /// A write's final refusal. It was read from the log or the rows, and a deposed leader's are stale.
+    Refusal(Error, Reply<Range<Offset>>),
 }
 
 /// For reads that are too slow for the actor. They see the committed rows of now or later.
@@ -63,6 +66,7 @@ impl Read {
             Read::Lookup { reply, .. } => answer(reply, Err(error.clone())),
             Read::Rows(reply) => answer(reply, Err(error.clone())),
             Read::Changes { reply, .. } | Read::Offsets { reply, .. } => answer(reply, Err(error.clone())),
+            Read::Refusal(_, reply) => answer(reply, Err(error.clone())),
         }
     }
 
@@ -71,6 +75,7 @@ impl Read {
             Read::Lookup { reply, .. } => reply.is_closed(),
             Read::Rows(reply) => reply.is_closed(),
             Read::Changes { reply, .. } | Read::Offsets { reply, .. } => reply.is_closed(),
+            Read::Refusal(_, reply) => reply.is_closed(),
         }
     }
 }
@@ -175,7 +180,7 @@ impl Bucket {
         Ok(Inspection { order: order.clone(), log: log.start()..self.committed_end(), rows, term: self.term })
     }
 
-    pub(super) fn inspect_log(&self, span: std::ops::Range<Offset>) -> Result<(LogRead, u64)> {
+    pub(super) fn inspect_log(&self, span: Range<Offset>) -> Result<(LogRead, u64)> {
         let read = self.storage.settled_log().map(|log| log.read(span.start, span.end)).transpose()?;
         Ok((read.flatten().ok_or_else(|| self.not_leader())?, self.term))
     }
@@ -220,6 +225,7 @@ impl Bucket {
             Read::Offsets { time_ms, reply } => {
                 answer(reply, Ok(view(time_ms.map(|time_ms| log.read_from_time(time_ms, high_watermark)))))
             }
+            Read::Refusal(error, reply) => answer(reply, Err(error)),
         }
     }
 }

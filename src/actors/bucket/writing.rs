@@ -12,6 +12,7 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::reading::Read;
 use super::{Bucket, Role};
 use crate::actors::historical::Place;
 use crate::actors::{Reply, answer};
@@ -126,6 +127,7 @@ impl Bucket {
                         leader.line.fetch = Some(fetch);
                     }
                 }
+                (Err(error), _) if !error.code.is_retriable() => self.on_read(Read::Refusal(error, reply), ctx),
                 (Err(error), _) => {
                     answer(reply, Err(error.clone()));
                     if error.code == ErrorCode::Damaged {

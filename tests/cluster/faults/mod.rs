@@ -78,6 +78,12 @@ impl Run {
         }
     }
 
+    fn assert_no_refusals(&self) {
+        for subject in &self.subjects {
+            assert_eq!(*subject.refusals.lock().unwrap(), [], "{}", subject.name);
+        }
+    }
+
     /// What is known to be wrong while the clients still run.
     fn violation(&self) -> Option<String> {
         let unexplained = self.subjects.iter().find_map(|subject| {
@@ -95,6 +101,7 @@ impl Run {
         self.wait_for_writes(5);
         assert!(self.clients.try_join_next().is_none(), "a client has failed");
         self.clients.shutdown().await;
+        self.assert_no_refusals();
         self.cluster.cli("table alter trimmed --option table.log.ttl=1d").ok();
         // Writes that were on their way still land, and a restart ends that.
         for id in 1..=3 {
@@ -103,7 +110,6 @@ impl Run {
         }
         for subject in &self.subjects {
             checks::check_at_rest(&self.cluster, subject).await;
-            assert_eq!(*subject.refusals.lock().unwrap(), [], "{}", subject.name);
             let calls = Vec::from_iter(subject.history.calls().into_values().flatten());
             let reads = calls.iter().filter(|call| matches!(call.action, Action::Read(_))).count();
             let unknown = calls.iter().filter(|call| call.ended.is_none()).count();
@@ -145,6 +151,7 @@ async fn promises_hold_under_random_faults() {
         }
         run.inflict(&faults).await;
         count += faults.len();
+        run.assert_no_refusals();
         checks::first_fork(&run.cluster).inspect(|fork| panic!("{fork}"));
     }
     println!("{count} faults in {:.0?}", run.began.elapsed());
