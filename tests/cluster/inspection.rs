@@ -52,14 +52,16 @@ async fn the_manual_lists_exactly_the_metrics_and_no_label_names_a_bucket() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn verify_finds_rows_that_the_changelog_does_not_give() {
-    let mut cluster = Cluster::start(3, &["snapshot.interval=500ms", "log.segment-size=4KiB"]);
+    // Two servers, so that each has rows of every table, whatever roles a restart deals out.
+    let mut cluster =
+        Cluster::start(2, &["default.replication.factor=2", "snapshot.interval=500ms", "log.segment-size=4KiB"]);
     let table = cluster.create_sums("").await;
     cluster.create("twin", "id INT, total BIGINT", "--key id --option fields.total.agg=sum");
     add(&table, 1, 5).await.unwrap();
     add(&cluster.table("twin").await, 1, 6).await.unwrap();
     cluster.wait_green();
     assert_eq!(cluster.cli("verify sums").json()["compared"], json!(["logs", "rows", "changelog"]));
-    let dumped = cluster.run(&["log", "dump", cluster.nodes[&3].data().to_str().unwrap()]).ok().lines();
+    let dumped = cluster.run(&["log", "dump", cluster.nodes[&2].data().to_str().unwrap()]).ok().lines();
     assert_eq!(
         Vec::from_iter(dumped.iter().map(|batch| (&batch["offset"], &batch["changes"]))),
         [(&json!(0), &json!(1)); 2]
@@ -82,7 +84,7 @@ async fn verify_finds_rows_that_the_changelog_does_not_give() {
     });
     workload.stop().await;
 
-    // Server 2 stands by for one table and leads the other, at the same offset, so the swap passes for sound.
+    // Both tables are at the same offset, so the swap passes for sound.
     cluster.nodes.values_mut().rev().for_each(|node| _ = node.terminate());
     let tablets: Vec<_> = files(&cluster.nodes[&2].data().join("buckets"), "kv/CURRENT");
     let [one, other] = [0, 1].map(|index| tablets[index].parent().unwrap());
