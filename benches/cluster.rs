@@ -13,7 +13,6 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rustix::process::Signal;
 use support::*;
 use tabletd::{TableClient, Value};
 use usage::{Spread, cpu_seconds, mebibytes, wait_until_quiet};
@@ -179,10 +178,16 @@ async fn many_replicas() {
         "peak resident memory: {:.0} MiB",
         [2, 3].map(|id| mebibytes(cluster.nodes[&id].pid(), "VmHWM")).into_iter().fold(peak, f64::max)
     );
+    let [open, limit] = ["open_files", "open_files_limit"].map(|name| cluster.nodes[&2].metric(name));
+    println!("open files before SIGTERM: {open} of {limit}");
     let stopped = Instant::now();
-    cluster.nodes[&2].signal(Signal::TERM);
-    let status = cluster.node(2).wait_exit();
-    println!("SIGTERM to exit: {:.2} s, with status {status}", stopped.elapsed().as_secs_f64());
+    cluster.node(2).terminate();
+    println!("SIGTERM to a clean exit: {:.2} s", stopped.elapsed().as_secs_f64());
+    let started = Instant::now();
+    cluster.node(2).start();
+    cluster.cli("status --wait-green 5m").ok();
+    println!("restart to green: {:.2} s", started.elapsed().as_secs_f64());
+    assert_eq!(cluster.cli("scan sums --count").json(), 600_000);
 }
 
 async fn coordinator() {

@@ -93,6 +93,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} uses {{ $value | humanizePercentage }} of memory.budget."
 
+      - alert: TabletdOpenFilesNearLimit
+        expr: tabletd_open_files / tabletd_open_files_limit > 0.85
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} uses {{ $value | humanizePercentage }} of its limit on open files."
+
       - alert: TabletdStandbyLagging
         expr: tabletd_standby_lag_offsets > 100000
         for: 15m

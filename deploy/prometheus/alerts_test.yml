@@ -171,6 +171,20 @@ tests:
             exp_annotations:
               summary: "s1 uses 150% of memory.budget."
 
+  - name: open files near their limit
+    interval: 1m
+    input_series:
+      - {series: 'tabletd_open_files_limit{job="tabletd",instance="s1"}', values: 1000x20}
+      - {series: 'tabletd_open_files{job="tabletd",instance="s1"}', values: 800x9 900x10}
+    alert_rule_test:
+      - {alertname: TabletdOpenFilesNearLimit, eval_time: 9m}
+      - alertname: TabletdOpenFilesNearLimit
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tabletd, instance: s1}
+            exp_annotations:
+              summary: "s1 uses 90% of its limit on open files."
+
   - name: background work falls behind
     interval: 1m
     input_series:

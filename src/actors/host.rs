@@ -1,7 +1,7 @@
 //! What the buckets of one tablet server share.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::client::transport::Channel;
@@ -25,7 +25,10 @@ use crate::lake::Lake;
 use crate::model::{BucketId, NodeId, Offset, Result, Table, error};
 use crate::remote::Remote;
 use crate::replica::{Lease, Proposal};
-use crate::runtime::{DataDir, Disk, DiskSettings, MemoryBudget, Metrics, Workers, files};
+use crate::runtime::{DataDir, Disk, DiskSettings, MemoryBudget, Metrics, OpenFiles, Workers, files};
+
+/// How long closing a tablet waits for its flush, and a shutdown for all of them together.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(4);
 
 #[derive(Clone)]
 pub struct ServerSettings {
@@ -86,6 +89,8 @@ pub struct Host {
     pub remote: Remote,
     pub lake: LakeAccess,
     pub tierings: Tierings,
+    pub(super) open_files: Arc<OpenFiles>,
+    pub(super) closing_since: OnceLock<Instant>,
     pub(super) ledger: Ledger,
     pub(super) buckets: DashMap<BucketId, Hosted>,
     pub(super) supervisor: Addr<TransitionSupervisor>,
@@ -134,6 +139,8 @@ impl Host {
             engine,
             lake: LakeAccess::new(lake.with_grace(settings.lake.snapshot_grace), &settings.lake)?,
             tierings: Tierings::default(),
+            open_files: OpenFiles::new(),
+            closing_since: OnceLock::new(),
             ledger: Ledger::open(&dir.path.join("ledger"), disk.clone())?,
             health: HealthAggregator::for_server().start(),
             supervisor: TransitionSupervisor::new(settings.transitions_at_once).start(),
@@ -167,6 +174,15 @@ impl Host {
             let Progress { standby_lag, unsnapshotted_since } = hosted.progress;
             (lag.max(standby_lag), age.max(unsnapshotted_since.map_or(Duration::ZERO, |since| since.elapsed())))
         })
+    }
+
+    /// Until when a tablet that is closed now may flush. A flush needs space and descriptors before the
+    /// close frees any, and each one that fails holds one of RocksDB's few threads for a second.
+    pub(super) fn flush_deadline(&self) -> Instant {
+        match self.open_files.is_exhausted() || self.disk.is_full() {
+            true => Instant::now(),
+            false => self.closing_since.get().copied().unwrap_or_else(Instant::now) + FLUSH_PATIENCE,
+        }
     }
 
     pub(super) fn bucket_dir(&self, id: BucketId) -> PathBuf {

@@ -55,6 +55,7 @@ impl Replicas {
             }
         }
         tokio::spawn(host.disk.clone().watch());
+        tokio::spawn(host.open_files.clone().watch());
         tokio::spawn(session::propose_isr_changes(host.clone(), proposals));
         tokio::spawn(tick(host.clone()));
         Ok(Self { host, closing: Arc::default(), removals: Arc::new(Semaphore::new(4)) })
@@ -209,6 +210,7 @@ impl Replicas {
         host.tierings.stop_all();
         let _ =
             ask(&host.supervisor, |reply| Transition::Shutdown { grace: host.settings.transition_grace, reply }).await;
+        host.closing_since.get_or_init(Instant::now);
         let close = |bucket: &actix::Addr<_>| {
             let (halted, has_halted) = oneshot::channel();
             (has_halted, ask(bucket, |closed| Event::Close { halted, closed }))

@@ -74,7 +74,10 @@ impl Engine {
         table.set_format_version(5);
         table.set_checksum_type(ChecksumType::CRC32c);
 
-        let mut meta = Options::default();
+        // A tablet flushes by itself when it closes, so that it can give up. The bindings have no setter for this.
+        let mut meta = Options::default()
+            .get_options_from_string("avoid_flush_during_shutdown=true")
+            .expect("RocksDB has this option");
         meta.set_block_based_table_factory(&table);
         meta.create_if_missing(true);
         meta.create_missing_column_families(true);

@@ -4,13 +4,13 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{
     ColumnFamily, ColumnFamilyDescriptor, DB, DBPinnableSlice, ErrorKind, FlushOptions, ReadOptions, ReadTier,
-    WriteBatch, WriteOptions,
+    WriteBatch, WriteOptions, properties,
 };
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +22,7 @@ use crate::record::{ChangeBatch, Cursor, Op};
 const ROWS: &str = "default";
 const META: &str = "meta";
 const APPLIED_KEY: &[u8] = b"applied";
+const CLOSE_POLL: Duration = Duration::from_millis(1);
 
 /// How far into the changelog the rows are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -75,8 +76,13 @@ pub struct Page {
 }
 
 impl Tablet {
+    /// Five for the instance, and one for each table file.
+    pub const USUAL_OPEN_FILES: u64 = 8;
+
     pub fn open(engine: &Engine, dir: &Path) -> Result<Self> {
-        let (rows, meta, _bloom) = engine.options();
+        let (rows, mut meta, _bloom) = engine.options();
+        // Each flush adds a file for this one entry, and each file takes a descriptor.
+        meta.set_level_zero_file_num_compaction_trigger(1);
         let families = [ColumnFamilyDescriptor::new(ROWS, rows), ColumnFamilyDescriptor::new(META, meta.clone())];
         Self::over(engine, DB::open_cf_descriptors(&meta, dir, families)?, _bloom)
     }
@@ -188,11 +194,7 @@ impl Tablet {
     pub fn flush_in_background(&mut self) -> impl FnOnce() -> Result<()> + Send + use<> {
         self.unflushed_bytes = 0;
         let reader = self.reader.clone();
-        move || {
-            let (db, mut options) = (&reader.0.db, FlushOptions::default());
-            options.set_wait(false);
-            Ok(db.flush_cfs_opt(&[family(db, ROWS), family(db, META)], &options)?)
-        }
+        move || reader.start_flush()
     }
 
     /// The offset from which a crash would make this tablet replay.
@@ -202,18 +204,43 @@ impl Tablet {
         Ok(read_applied(&self.reader.0.db, &options)?.offset)
     }
 
-    /// Blocks until readers have let go, so that the directory can be opened again. It flushes.
-    pub fn close(self) {
-        let mut instance = self.reader.0;
-        instance.closing.store(true, Relaxed);
+    /// Blocks until readers have let go, so that the directory can be opened again, and says how far
+    /// its files reach. What is not flushed by `flush_deadline` is replayed from the log then.
+    pub fn close(self, flush_deadline: Instant) -> Option<Offset> {
+        self.reader.0.closing.store(true, Relaxed);
+        let _ = self.reader.flush_until(flush_deadline);
+        let (flushed, mut instance) = (self.flushed_offset().ok(), self.reader.0);
         while let Err(shared) = Arc::try_unwrap(instance) {
             instance = shared;
-            std::thread::sleep(Duration::from_millis(1));
+            std::thread::sleep(CLOSE_POLL);
         }
+        flushed
     }
 }
 
 impl TabletReader {
+    fn start_flush(&self) -> Result<()> {
+        let (db, mut options) = (&self.0.db, FlushOptions::default());
+        options.set_wait(false);
+        Ok(db.flush_cfs_opt(&[family(db, ROWS), family(db, META)], &options)?)
+    }
+
+    /// It polls, because RocksDB's own wait has no time limit and its flush threads serve every tablet.
+    fn flush_until(&self, deadline: Instant) -> Result<()> {
+        let db = &self.0.db;
+        let is_unflushed = |name| {
+            let waiting = db.property_int_value_cf(family(db, name), properties::NUM_IMMUTABLE_MEM_TABLE);
+            waiting.is_ok_and(|count| count > Some(0))
+        };
+        if Instant::now() < deadline {
+            self.start_flush()?;
+        }
+        while Instant::now() < deadline && [ROWS, META].into_iter().any(is_unflushed) {
+            std::thread::sleep(CLOSE_POLL);
+        }
+        Ok(())
+    }
+
     fn get<'a>(&self, keys: impl IntoIterator<Item = &'a [u8]>) -> Result<Vec<Option<DBPinnableSlice<'_>>>> {
         let db = &self.0.db;
         db.batched_multi_get_cf(family(db, ROWS), keys, false).into_iter().map(|value| Ok(value?)).collect()
@@ -347,6 +374,22 @@ mod tests {
     use crate::record::ChangeBatchBuilder;
     use crate::runtime::MemoryBudget;
 
+    const AMPLE: Duration = Duration::from_secs(60);
+
+    #[test]
+    fn closing_flushes_only_if_there_is_time_and_says_how_far_the_files_reach() {
+        let (engine, root) = (Engine::new(&MemoryBudget::new(64 << 20)), tempfile::tempdir().unwrap());
+        for (patience, reached) in [(AMPLE, 1), (Duration::ZERO, 1), (AMPLE, 2)] {
+            let (mut tablet, mut changes) =
+                (Tablet::open(&engine, root.path()).unwrap(), ChangeBatchBuilder::with_capacity(0));
+            changes.push(Op::Insert, &tablet.applied().offset.to_le_bytes(), b"row");
+            tablet.apply([&changes.finish(1, tablet.applied().offset, 0, 0, None)], true).unwrap();
+            assert_eq!(tablet.close(Instant::now() + patience), Some(reached));
+            let reopened = Tablet::open_read_only(&engine, root.path()).unwrap();
+            assert_eq!((reopened.applied().offset, reopened.reader().count_by_scanning()), (reached, Ok(reached)));
+        }
+    }
+
     #[test]
     fn a_write_that_fails_leaves_nothing_in_the_row_cache() {
         let (engine, root) = (Engine::new(&MemoryBudget::new(64 << 20)), tempfile::tempdir().unwrap());
@@ -356,7 +399,9 @@ mod tests {
             let applied = tablet.apply([&changes.finish(1, tablet.applied().offset, 0, 0, None)], true).is_ok();
             (applied, tablet.get([&b"key"[..]].into_iter()).unwrap()[0].as_ref().unwrap()[2])
         };
-        assert_eq!(put(&mut Tablet::open(&engine, root.path()).unwrap(), 1), (true, 1));
+        let mut tablet = Tablet::open(&engine, root.path()).unwrap();
+        assert_eq!(put(&mut tablet, 1), (true, 1));
+        tablet.close(Instant::now() + AMPLE);
         let mut read_only = Tablet::open_read_only(&engine, root.path()).unwrap();
         assert_eq!([2, 3].map(|row| put(&mut read_only, row)), [(false, 1); 2]);
     }

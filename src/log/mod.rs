@@ -43,8 +43,8 @@ pub struct Log {
     size_bytes: u64,
     index: Index,
     first_time_ms: Option<i64>,
-    /// What a roll has left for the next sync.
-    unsynced_paths: Vec<PathBuf>,
+    /// What the last roll has left for the next sync. They are open, because a failed sync counts as damage.
+    unsynced_files: Vec<File>,
     summary: LogSummary,
 }
 
@@ -114,9 +114,10 @@ impl Log {
         self.index.save(&file_path(&self.dir, self.base, "index"), extent)?;
         let summary_path = file_path(&self.dir, extent.end, "summary");
         std::fs::write(&summary_path, self.summary.encode()).at(&summary_path)?;
+        let unsynced_files = vec![File::open(&summary_path).at(&summary_path)?, File::open(&self.dir).at(&self.dir)?];
         let path = file_path(&self.dir, extent.end, "segment");
         let file = OpenOptions::new().read(true).write(true).create(true).truncate(true).open(&path).at(&path)?;
-        self.unsynced_paths.extend([summary_path, self.dir.clone()]);
+        self.unsynced_files = unsynced_files;
         self.sealed.push(Sealed { base: self.base, extent });
         (self.base, self.file, self.size_bytes) = (extent.end, Arc::new(file), 0);
         (self.index, self.first_time_ms) = (Index::default(), None);
@@ -125,10 +126,10 @@ impl Log {
 
     /// Blocking work that makes everything appended so far durable, and gives the offset reached.
     pub fn sync(&mut self) -> impl FnOnce() -> Result<Offset> + Send + use<> {
-        let (file, paths, end) = (self.file.clone(), std::mem::take(&mut self.unsynced_paths), self.end());
+        let (file, others, end) = (self.file.clone(), std::mem::take(&mut self.unsynced_files), self.end());
         move || {
             file.sync_data()?;
-            paths.iter().filter(|path| path.exists()).try_for_each(|path| files::sync(path))?;
+            others.iter().try_for_each(File::sync_all)?;
             Ok(end)
         }
     }

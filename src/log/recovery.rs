@@ -70,7 +70,7 @@ impl Log {
             size_bytes: scanned.size_bytes,
             index: scanned.index,
             first_time_ms: scanned.first_time_ms,
-            unsynced_paths: Vec::new(),
+            unsynced_files: Vec::new(),
             summary,
         })
     }

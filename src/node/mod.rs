@@ -19,6 +19,7 @@ pub use settings::Settings;
 
 use crate::model::{ErrorCode, Result, bail};
 use crate::remote::Remote;
+use crate::runtime::OpenFiles;
 
 /// However stuck a disk or a peer is, the process ends this long after it was told to.
 const SHUTDOWN_LIMIT: Duration = Duration::from_secs(19);
@@ -38,12 +39,7 @@ pub fn run(node: impl AsyncFnOnce(Threads) -> Result<()>) -> Result<()> {
         report(panic);
         std::process::abort();
     }));
-    // Each replica takes a few descriptors.
-    let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    let _ = rustix::process::setrlimit(
-        rustix::process::Resource::Nofile,
-        rustix::process::Rlimit { current: files.maximum, ..files },
-    );
+    OpenFiles::raise_limit();
     let doors: Runtime = tokio::runtime::Builder::new_multi_thread().thread_name("door").enable_all().build()?;
     let system = actix::System::new();
     let outcome = system.block_on(async {

@@ -1,10 +1,12 @@
-//! What every part of a node shares: memory, metrics, credentials, worker threads, the data directory and its disk.
+//! What every part of a node shares: memory, open files, metrics, credentials, worker threads,
+//! the data directory and its disk.
 
 mod budget;
 mod data_dir;
 mod disk;
 pub mod files;
 mod metrics;
+mod open_files;
 mod tls;
 pub mod users;
 mod watched;
@@ -16,6 +18,7 @@ pub use budget::{MemoryBudget, Permit, Pool};
 pub use data_dir::{DataDir, FORMAT_VERSION, Role};
 pub use disk::{Disk, DiskSettings};
 pub use metrics::Metrics;
+pub use open_files::OpenFiles;
 pub use tls::{Tls, TlsFiles, client_config};
 pub use users::{Login, Privilege, Users};
 pub use workers::Workers;

@@ -9,6 +9,7 @@ mod lake;
 mod memory;
 mod model;
 mod moves;
+mod open_files;
 mod outside_coordinator;
 mod quorum;
 mod releases;

@@ -167,6 +167,22 @@ async fn a_full_disk_refuses_writes_and_recovers_by_itself() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn flushes_that_fail_do_not_hold_up_a_shutdown() {
+    let mut cluster = Cluster::dev(&[]);
+    let mut writer = cluster.create_sums("--buckets 80").await.writer();
+    for id in 0..1000 {
+        writer.upsert(&[id.into(), 1.into()]).await.unwrap();
+    }
+    writer.flush().await.unwrap();
+    let full = cluster.node(1).home.join("full");
+    fs::write(&full, ".sst").unwrap();
+    assert!(cluster.node(1).terminate().output().contains("No space left"));
+    fs::remove_file(full).unwrap();
+    cluster.node(1).start();
+    assert_eq!(cluster.check().await, Vec::from_iter((0..1000).map(|id| vec![Value::from(id), 1.into()])));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn running_out_of_space_in_an_append_a_flush_or_a_checkpoint_needs_no_restart() {
     let cluster = Cluster::dev(&["snapshot.interval=200ms"]);
     let table = cluster.create_sums("").await;

@@ -137,6 +137,7 @@ impl Bucket {
                 leader.wake_sleepers();
             }
             Err(error) if error.code == ErrorCode::Damaged => return self.on_rows_damage(error, ctx),
+            Err(error) if error.code == ErrorCode::Storage => return self.on_rows_stopped(error, ctx),
             Err(_) if leader.apply_retry_set => {}
             // RocksDB is stalled or out of space. The batches stay pending, which pushes back on writers.
             Err(error) => {

@@ -2,6 +2,7 @@
 //! ledger has it.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use actix::prelude::*;
 
@@ -164,9 +165,12 @@ impl Bucket {
         let (host, dir, tablet, log) =
             (self.host.clone(), self.host.bucket_dir(self.id), self.rows.tablet.take(), self.storage.log.take());
         let sync = log.filter(|log| !delete && log.end() > self.storage.synced_end).map(|mut log| log.sync());
+        let shared = host.clone();
         let close = host.syncers.run(move || {
             let synced = sync.map(|sync| sync()).transpose();
-            tablet.into_iter().for_each(crate::kv::Tablet::close);
+            if let Some(tablet) = tablet {
+                tablet.close(if delete { Instant::now() } else { shared.flush_deadline() });
+            }
             synced
         });
         self.after(ctx, close, move |this, synced, ctx| {

@@ -4,6 +4,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
 
 use tempfile::TempDir;
 use tokio_util::sync::CancellationToken;
@@ -49,10 +50,11 @@ impl Restore {
 
     /// Only the download is ever cancelled: work on the local files always runs to its end.
     async fn load(&self, broken: &mut Option<u64>) -> Result<Tablet> {
+        self.host.open_files.admit(Tablet::USUAL_OPEN_FILES, !self.urgent.load(Relaxed))?;
         if !self.distrust_local && self.dir().join("CURRENT").exists() {
             match self.open(None).await {
                 Ok(tablet) if self.log.continues(tablet.applied().offset, tablet.applied().epoch) => return Ok(tablet),
-                Ok(outdated) => self.host.loaders.run(move || outdated.close()).await,
+                Ok(outdated) => _ = self.host.loaders.run(move || outdated.close(Instant::now())).await,
                 Err(error) if error.code == ErrorCode::Damaged || error.message.contains("No such file") => {
                     tracing::warn!(bucket = %self.id, "rebuilding the rows: {error}");
                 }

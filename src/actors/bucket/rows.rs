@@ -30,6 +30,8 @@ pub(super) struct Rows {
     checked: bool,
     /// The files on disk failed a checksum.
     suspect: bool,
+    /// The open tablet has met an I/O error, after which RocksDB takes no writes until it is reopened.
+    stopped: bool,
     /// Only a tail is left to replay.
     pub caught_up: bool,
     /// How far the closed files reach, if known.
@@ -60,7 +62,7 @@ impl Rows {
     }
 
     pub fn usable(&self) -> Option<&Tablet> {
-        self.tablet.as_ref().filter(|_| self.checked && !self.suspect)
+        self.tablet.as_ref().filter(|_| self.checked && !self.suspect && !self.stopped)
     }
 }
 
@@ -79,7 +81,7 @@ impl Bucket {
         if self.rows.away || matches!(self.role, Role::Leading(_)) {
             return;
         }
-        if unwanted || (self.rows.suspect && self.rows.tablet.is_some()) {
+        if unwanted || ((self.rows.suspect || self.rows.stopped) && self.rows.tablet.is_some()) {
             return self.close_rows(ctx);
         }
         let Some(log) = self.storage.settled_log() else { return };
@@ -98,11 +100,18 @@ impl Bucket {
     }
 
     fn close_rows(&mut self, ctx: &mut Context<Self>) {
-        self.rows.caught_up = false;
+        (self.rows.caught_up, self.rows.stopped) = (false, false);
         if let Some(tablet) = self.rows.tablet.take() {
-            (self.rows.away, self.rows.closed_at) = (true, Some(tablet.applied().offset));
-            let close = self.host.loaders.run(move || tablet.close());
-            self.after(ctx, close, |this, (), _| this.rows.away = false);
+            self.rows.away = true;
+            let host = self.host.clone();
+            let close = self.host.loaders.run(move || tablet.close(host.flush_deadline()));
+            self.after(ctx, close, |this, flushed, _| (this.rows.away, this.rows.closed_at) = (false, flushed));
+        }
+    }
+
+    pub(super) fn yield_open_files(&mut self, ctx: &mut Context<Self>) {
+        if self.is_standby() && self.rows.tablet.is_some() && self.host.open_files.reclaim(Tablet::USUAL_OPEN_FILES) {
+            self.close_rows(ctx);
         }
     }
 
@@ -167,6 +176,15 @@ impl Bucket {
         self.step(ctx);
     }
 
+    pub(super) fn on_rows_stopped(&mut self, error: Error, ctx: &mut Context<Self>) {
+        self.rows.stopped = true;
+        self.on_rows_trouble(error.clone(), ctx);
+        if matches!(self.role, Role::Leading(_)) {
+            self.fail(error, ctx);
+        }
+        self.step(ctx);
+    }
+
     /// How far the log may be applied.
     pub(super) fn committed_end(&self) -> Offset {
         self.high_watermark.min(self.stored_end())
@@ -217,6 +235,7 @@ impl Bucket {
                 Err(_) if !this.rows.checked || this.storage.settled_log().is_none() => {}
                 Err(error) if error.code == ErrorCode::Damaged => this.on_log_damage(error, ctx),
                 Ok(Err(error)) if error.code == ErrorCode::Damaged => this.on_rows_damage(error, ctx),
+                Ok(Err(error)) if error.code == ErrorCode::Storage => this.on_rows_stopped(error, ctx),
                 Err(error) | Ok(Err(error)) => this.on_rows_trouble(error, ctx),
             }
         });

@@ -113,10 +113,11 @@ impl Bucket {
         self.storage.reopening = true;
         let (dir, segment_bytes) = (self.host.bucket_dir(self.id).join("log"), self.host.settings.segment_bytes);
         let known_watermark = self.storage.recorded_watermark;
+        let host = self.host.clone();
         let reopen = self.host.loaders.run(move || match (rework, log) {
             (Some(Rework::Reset(summary)), _) => Log::reset(&dir, segment_bytes, &summary),
             (Some(Rework::Truncate(end)), Some(log)) => log.truncate(end),
-            _ => Log::open(&dir, segment_bytes, known_watermark),
+            _ => host.open_files.admit(1, false).and_then(|()| Log::open(&dir, segment_bytes, known_watermark)),
         });
         let work = async move {
             futures::future::OptionFuture::from(lowered).await.transpose()?;

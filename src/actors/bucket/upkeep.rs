@@ -51,6 +51,7 @@ impl Bucket {
         if let Err(error) = self.maybe_trim(now_ms, ctx) {
             tracing::warn!(bucket = %self.id, "the log stays untrimmed: {error}");
         }
+        self.yield_open_files(ctx);
         self.discard_closed_rows(ctx);
         self.cleanup.resting = false;
         self.note_progress();

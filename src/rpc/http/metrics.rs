@@ -12,6 +12,7 @@ use crate::actors::coordinator::CoordinatorHandle;
 use crate::actors::{Replicas, health};
 use crate::proto::TabletServerHealth;
 use crate::rpc::{Doors, Node};
+use crate::runtime::OpenFiles;
 
 type Counter = (&'static str, &'static str, fn(&TabletServerHealth) -> u32);
 
@@ -72,6 +73,8 @@ pub async fn scrape(State(doors): State<Doors>) -> impl IntoResponse {
         doors.metrics.request_errors.clone(),
     );
     gauge(&mut registry, "memory_resident_bytes", "The process's resident memory", resident_bytes());
+    gauge(&mut registry, "open_files", "The process's open files and sockets", OpenFiles::count());
+    gauge(&mut registry, "open_files_limit", "How many it may have", OpenFiles::limit());
     prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes any text");
     ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
 }
