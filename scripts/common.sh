@@ -45,4 +45,7 @@ need_commands() {
     apt_install "${missing[@]}"
 }
 
+# Left to itself apt picks crun as the runtime, which starts no container on a host that mixes cgroups v1 and v2.
+need_podman() { have podman || apt_install podman runc; }
+
 have_prebuilt_rocksdb() { [[ -e $ROCKSDB_PREFIX/lib/librocksdb.so ]]; }

@@ -4,7 +4,7 @@
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
-need_commands podman
+need_podman
 # The helpers through which podman's networks resolve names and publish ports are only recommended by its package.
 if have dpkg-query; then
     missing=()

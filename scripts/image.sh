@@ -3,7 +3,7 @@
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
-need_commands podman
+need_podman
 
 default_base() { sed -n "s/^ARG $1=//p" Dockerfile; }
 obtain() { podman image exists "$1" || podman pull --quiet "$1" >/dev/null; }
