@@ -46,6 +46,7 @@ need_commands() {
 }
 
 # Left to itself apt picks crun as the runtime, which starts no container on a host that mixes cgroups v1 and v2.
-need_podman() { have podman || apt_install podman runc; }
+# Podman settles on a network backend at its first use, and resolves no names unless netavark is there by then.
+need_podman() { have podman || apt_install podman runc netavark aardvark-dns iptables; }
 
 have_prebuilt_rocksdb() { [[ -e $ROCKSDB_PREFIX/lib/librocksdb.so ]]; }

@@ -5,15 +5,14 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 need_podman
-# The helpers through which podman's networks resolve names and publish ports are only recommended by its package.
-if have dpkg-query; then
-    missing=()
-    for package in netavark aardvark-dns iptables; do
-        [[ $(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
-            missing+=("$package")
-    done
-    apt_install "${missing[@]}"
-fi
+
+# Nodes find each other by name. Without that, each cluster test would wait minutes to fail.
+probe=$(podman network create "tabletd-probe-$$")
+resolves=$(podman network inspect --format '{{.DNSEnabled}}' "$probe")
+podman network rm "$probe" >/dev/null
+[[ $resolves == true ]] ||
+    die "podman's networks resolve no names; install netavark and aardvark-dns, and set network_backend to netavark in containers.conf"
+
 podman image exists "$IMAGE" || die "the image $IMAGE is missing; run make image"
 
 export TABLETD_BIN=${TABLETD_BIN:-${CARGO_TARGET_DIR:-target}/release/tabletd}
