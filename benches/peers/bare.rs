@@ -5,16 +5,18 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rocksdb::{ColumnFamilyDescriptor, DB, WriteBatch, WriteOptions};
+use tabletd::internals::{Engine, MemoryBudget};
 
-use crate::engine::Engine;
 use crate::rows::{Rows, key};
-use crate::runtime::MemoryBudget;
 
 #[derive(Clone)]
 pub struct Bucket(Arc<DB>);
 
 pub fn open(home: &Path, buckets: usize, budget_bytes: usize) -> Vec<Bucket> {
-    let engine = Engine::new(&MemoryBudget::new(budget_bytes));
+    let budget = MemoryBudget::new(budget_bytes);
+    // It has no row cache, so the block cache gets that share too.
+    let cache_bytes = budget.cache_bytes + budget.row_cache_bytes;
+    let engine = Engine::new(&MemoryBudget { cache_bytes, row_cache_bytes: 0, ..budget });
     let open = |bucket: usize| {
         let (rows, meta, _) = engine.options();
         let families = [ColumnFamilyDescriptor::new("default", rows)];

@@ -3,33 +3,6 @@
 //! Arguments narrow it down. Scenarios: `one-replica three-replicas ten-million start stop`. Systems:
 //! `fluss interval always kvrocks rocksdb`. Shapes: `uniform skewed single paced`.
 
-#[allow(dead_code, unused_imports)]
-#[path = "../../tests/cluster/support/mod.rs"]
-mod support;
-#[path = "../usage.rs"]
-mod usage;
-
-// The server's own RocksDB options, and the little that they import.
-#[allow(dead_code)]
-#[path = "../../src/kv/engine.rs"]
-mod engine;
-#[allow(dead_code, unused_imports)]
-#[path = "../../src/kv/row_cache.rs"]
-mod row_cache;
-mod runtime {
-    pub struct MemoryBudget {
-        pub cache_bytes: usize,
-        pub memtable_bytes: usize,
-        pub row_cache_bytes: usize,
-    }
-
-    impl MemoryBudget {
-        pub fn new(total_bytes: usize) -> Self {
-            Self { cache_bytes: total_bytes / 100 * 40, memtable_bytes: total_bytes / 100 * 16, row_cache_bytes: 0 }
-        }
-    }
-}
-
 mod bare;
 mod fluss_client;
 mod fluss_cluster;
@@ -46,6 +19,7 @@ use std::fmt::Debug;
 use load::Shape::*;
 use scenarios::Table;
 use system::Name::*;
+use tabletd_harness::{self as support, usage};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

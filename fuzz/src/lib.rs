@@ -1,14 +1,7 @@
 //! The server's parsers, and the inputs that the targets give them.
 
-// The server's other modules, which use the rest of these, are left out.
-#![allow(dead_code, unused_imports)]
-
-#[path = "../../src/model/mod.rs"]
-pub mod model;
-#[path = "../../src/record/mod.rs"]
-pub mod record;
-#[path = "../../src/record/arrow/samples.rs"]
-pub mod samples;
+pub use tabletd_format::record::arrow::samples;
+pub use tabletd_format::{frame, model, record};
 
 use model::{Field, Schema, Table, TableDescriptor};
 use rand::SeedableRng;

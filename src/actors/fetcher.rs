@@ -15,6 +15,7 @@ use crate::client::transport::{self, REPLY_BYTES_MAX};
 use crate::model::{BucketId, NodeId, Result, SessionId, error};
 use crate::proto::follow_request::{Hello, Position};
 use crate::proto::{FollowRequest, replication_client::ReplicationClient};
+use crate::wire;
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -43,7 +44,7 @@ impl Handler<Fetch> for Fetcher {
     fn handle(&mut self, message: Fetch, ctx: &mut Context<Self>) {
         match message {
             Fetch::Send(position) => {
-                self.buckets.insert(position.bucket.into());
+                self.buckets.insert(wire::bucket_id(position.bucket));
                 if self.stream.is_none() {
                     self.connect(ctx);
                 }
@@ -136,7 +137,7 @@ async fn follow(
     let mut frames = client.follow(requests).await?.into_inner();
     while let Some(frame) = frames.message().await? {
         let deliver = |update: crate::proto::follow_response::Update| {
-            Some(ask(&host.bucket(update.bucket.into())?, |reply| Event::Replicate(update, reply)))
+            Some(ask(&host.bucket(wire::bucket_id(update.bucket))?, |reply| Event::Replicate(update, reply)))
         };
         future::join_all(frame.updates.into_iter().filter_map(deliver)).await;
     }

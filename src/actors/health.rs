@@ -10,14 +10,14 @@ use tokio::sync::{Notify, watch};
 
 use super::{Reply, answer, ask};
 use crate::cluster::health::Health;
+use crate::cluster::health::ServerHealth;
 use crate::cluster::{ClusterState, Reports};
 use crate::model::{BucketId, BucketState, ReplicaReport, Result};
-use crate::proto::TabletServerHealth;
 
 #[derive(Default)]
 pub struct HealthAggregator {
     cluster: Option<ClusterView>,
-    own: TabletServerHealth,
+    own: ServerHealth,
     replicas: BTreeMap<BucketId, (BucketState, ReplicaReport)>,
     /// Reports that no heartbeat has taken yet, and the bell that calls for one.
     unsent: BTreeSet<BucketId>,
@@ -37,7 +37,7 @@ pub enum HealthEvent {
     /// In a coordinator: what the servers have said.
     Reports(Reports),
     /// The rest is for a tablet server.
-    Own(TabletServerHealth, Arc<Notify>),
+    Own(ServerHealth, Arc<Notify>),
     Replica(BucketId, Option<Box<(BucketState, ReplicaReport)>>),
     TakeReports {
         all: bool,

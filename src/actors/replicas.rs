@@ -14,13 +14,14 @@ use super::ledger::Line;
 use super::supervisor::Transition;
 use super::{Host, ServerSettings, ask, session};
 use crate::client::Coordinators;
-use crate::cluster::wire;
 use crate::model::{BucketId, BucketState, Epoch, ErrorCode, Original, Result, Table, TableId, bail, error};
 use crate::proto::{Addressee, UpdateMetadataRequest, describe_replicas_response::Replica};
 use crate::record::WriterSequence;
-use crate::remote::{self, Remote};
+use crate::remote::Remote;
+use crate::remote_paths;
 use crate::replica::fencing;
 use crate::runtime::{DataDir, files};
+use crate::wire;
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -134,7 +135,7 @@ impl Replicas {
             match removal {
                 Removal::LocalAndRemote => {
                     let _turn = self.host.uploads.acquire().await;
-                    self.host.remote.delete(&remote::bucket_prefix(id)).await
+                    self.host.remote.delete(&remote_paths::bucket_prefix(id)).await
                 }
                 _ => Ok(()),
             }

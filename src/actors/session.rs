@@ -11,12 +11,12 @@ use super::bucket::Event;
 use super::health::HealthEvent;
 use super::host::{Proposals, unsynced_marker};
 use super::{Host, ask};
-use crate::cluster::wire;
 use crate::model::{Error, ErrorCode, FormatLevel, Result, SessionId};
 use crate::proto::adjust_isr_request::{Member, Proposal};
 use crate::proto::{self, coordinator_client::CoordinatorClient};
 use crate::replica::Lease;
 use crate::runtime::{files, now_ms};
+use crate::wire;
 
 const HEARTBEAT_PATIENCE: Duration = Duration::from_millis(800);
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -67,7 +67,7 @@ impl Session {
 
     fn publish(&self, shutting_down: bool) {
         let (Profile { address, rack, .. }, version) = (self.profile.clone(), env!("CARGO_PKG_VERSION").into());
-        let own = proto::TabletServerHealth {
+        let own = crate::cluster::health::ServerHealth {
             server_id: self.host.id,
             address,
             rack,
@@ -227,7 +227,7 @@ pub(super) async fn propose_isr_changes(host: Arc<Host>, mut proposed: Proposals
         let results = loop {
             let session_id = host.lease.borrow().session;
             let proposal = |(id, proposal): &(_, crate::replica::Proposal)| Proposal {
-                bucket: crate::model::BucketId::into(*id),
+                bucket: Some(crate::model::BucketId::into(*id)),
                 leader_epoch: proposal.leader_epoch,
                 bucket_epoch: proposal.bucket_epoch,
                 isr: [(host.id, session_id)]

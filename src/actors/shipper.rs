@@ -11,6 +11,7 @@ use super::{Host, Replicas, ask};
 use crate::model::{BucketId, Epoch, NodeId, Result, bail, error};
 use crate::proto::follow_response::Update;
 use crate::proto::{FollowRequest, FollowResponse};
+use crate::wire;
 
 const BUCKETS_PER_FRAME: usize = 16;
 
@@ -60,7 +61,7 @@ impl Replicas {
 async fn deliver_positions(host: Arc<Host>, link: FeedLink, mut requests: impl Stream<Item = FollowRequest> + Unpin) {
     while let Some(request) = requests.next().await {
         for position in request.positions {
-            match host.bucket(position.bucket.into()) {
+            match host.bucket(wire::bucket_id(position.bucket)) {
                 Some(bucket) => bucket.do_send(Event::Position(link.clone(), position)),
                 None => {
                     link.refuse(&position, error!(UnknownTableOrBucket, "server {} has no such bucket yet", host.id))

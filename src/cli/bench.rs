@@ -38,13 +38,9 @@ pub struct BenchArgs {
 
 pub async fn run(args: BenchArgs, client: &Client, output: &mut Output) -> Result<()> {
     let schema = Schema::new(Field::parse_list("id BIGINT NOT NULL, payload BYTES")?, vec!["id".into()]);
-    client
-        .create_table(
-            "bench",
-            &TableDescriptor { bucket_count: args.buckets, ..TableDescriptor::new(schema.clone()) },
-            true,
-        )
-        .await?;
+    let mut descriptor = TableDescriptor::new(schema.clone());
+    descriptor.bucket_count = args.buckets;
+    client.create_table("bench", &descriptor, true).await?;
     let table = client.table("bench").await?;
     if *table.schema() != schema {
         bail!(InvalidTable, "the table `bench` has other columns than the benchmark's, so it is left alone");

@@ -149,10 +149,14 @@ impl Shape {
             Some(column) => (format!("fields.{}.agg", exact(column)), value),
             None => (key, value),
         };
-        let options = options(&self.option, self.replicas).into_iter().map(option).collect();
-        let (bucket_count, comment) = (self.buckets.unwrap_or(0), self.comment.clone().unwrap_or_default());
-        let schema = Schema { auto_increment: self.auto_increment.as_deref().map(exact), ..Schema::new(columns, key) };
-        TableDescriptor { schema, partition_key, bucket_key, bucket_count, options, comment, ..Default::default() }
+        let mut descriptor = TableDescriptor::new(Schema::new(columns.clone(), key));
+        descriptor.schema.auto_increment = self.auto_increment.as_deref().map(exact);
+        descriptor.partition_key = partition_key;
+        descriptor.bucket_key = bucket_key;
+        descriptor.bucket_count = self.buckets.unwrap_or(0);
+        descriptor.options = options(&self.option, self.replicas).into_iter().map(option).collect();
+        descriptor.comment = self.comment.clone().unwrap_or_default();
+        descriptor
     }
 }
 

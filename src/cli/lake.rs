@@ -5,7 +5,8 @@ use serde_json::json;
 
 use super::Output;
 use crate::client::Client;
-use crate::model::{BucketId, Result, TableOptions, bail};
+use crate::model::{Result, TableOptions, bail};
+use crate::wire;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -31,7 +32,7 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Resu
                 bail!(InvalidConfig, "table {name} has no lake; set {}=true", TableOptions::LAKE)
             };
             for state in described.buckets {
-                let (id, lifecycle) = (BucketId::from(state.bucket), state.lifecycle.unwrap_or_default());
+                let (id, lifecycle) = (wire::bucket_id(state.bucket), state.lifecycle.unwrap_or_default());
                 untiered += table.log_span(id).await?.end.saturating_sub(lifecycle.tiered_offset);
                 local_entries += if lifecycle.historical { table.count_bucket(id).await? } else { 0 };
             }

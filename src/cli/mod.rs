@@ -111,9 +111,11 @@ impl ClientArgs {
             std::env::var("TABLETD_PASSWORD")
                 .map_err(|_| error!(InvalidConfig, "--user needs its password in TABLETD_PASSWORD"))
         };
-        let login = self.user.clone().map(|user| password().map(|password| (user, password))).transpose()?;
-        Client::connect_with(self.endpoint.clone(), &ClientOptions { timeout, login, tls_ca: self.tls_ca.clone() })
-            .await
+        let mut options = ClientOptions::default();
+        options.timeout = timeout;
+        options.login = self.user.clone().map(|user| password().map(|password| (user, password))).transpose()?;
+        options.tls_ca = self.tls_ca.clone();
+        Client::connect_with(self.endpoint.clone(), &options).await
     }
 }
 

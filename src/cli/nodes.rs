@@ -8,7 +8,7 @@ use clap::{Args, Subcommand};
 use super::key_value;
 use crate::client::transport::Credentials;
 use crate::client::{Client, Router};
-use crate::model::text::{date_time, quote};
+use crate::model::text::{date_time, format_local, quote};
 use crate::model::{ErrorCode, Field, Result, Schema, TableDescriptor, Value};
 use crate::node::dev::DevCluster;
 use crate::node::{self, CoordinatorNode, ServerNode, Settings, first_admin};
@@ -246,7 +246,7 @@ async fn restore(settings: &Settings, servers_lost: bool) -> Result<()> {
     let dir = DataDir::open(Path::new(settings.required("dir")?), Role::Coordinator, settings.id()?)?;
     let Restored { state, backup_time_ms, unknown_tables } =
         backup::restore(&dir, &node::open_remote(settings).await?, servers_lost).await?;
-    let time = |ms: i64| date_time(ms, 0).map_or_else(String::new, |time| format!("{time:?}Z"));
+    let time = |ms: i64| date_time(ms, 0).map_or_else(String::new, |time| format_local(time) + "Z");
     println!(
         "Restored {} tables of cluster {} as generation {}.",
         state.tables.len(),

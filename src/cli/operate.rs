@@ -11,8 +11,9 @@ use tokio::time::{Instant, sleep};
 use super::output::printable;
 use super::{ClientArgs, Output, Verdict, duration};
 use crate::client::{Client, admin};
-use crate::model::{BucketId, Result, bail};
+use crate::model::{Result, bail};
 use crate::proto::{self, HealthStatus, describe_quorum_response::Member};
+use crate::wire;
 
 const POLL: Duration = Duration::from_millis(100);
 /// A question about health is better answered with "no coordinator" than waited on.
@@ -213,7 +214,7 @@ fn server_for_people(s: &proto::TabletServerHealth) -> Json {
 fn buckets(table: proto::DescribeTableResponse, output: &mut Output) {
     let names: HashMap<_, _> = table.partitions.iter().map(|partition| (partition.id, &partition.name)).collect();
     output.records(table.buckets.iter().map(|state| {
-        let id = BucketId::from(state.bucket);
+        let id = wire::bucket_id(state.bucket);
         json!({
             "partition": names.get(&id.partition), "bucket": id.bucket, "leader": state.leader, "standby": state.standby_replicas.first(),
             "isr": state.isr, "replicas": state.replicas, "leader_epoch": state.leader_epoch,

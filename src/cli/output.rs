@@ -2,17 +2,18 @@
 
 use std::io::{BufWriter, ErrorKind, Stdout, Write};
 
+use comfy_table::{ColumnConstraint, Table, Width, presets};
 use serde_json::Value as Json;
-use unicode_width::UnicodeWidthStr;
 
-/// One long cell does not widen its whole column.
-const COLUMN_WIDTH_MAX: usize = 60;
+/// One long cell does not widen its column for the rest of a stream.
+const KEPT_WIDTH_MAX: u16 = 60;
+const GAP: u16 = 2;
 
 pub struct Output {
     pub json: bool,
     out: BufWriter<Stdout>,
     /// Of the table being printed. They only grow, so a long table needs no second pass.
-    widths: Vec<usize>,
+    widths: Vec<u16>,
 }
 
 impl Output {
@@ -45,18 +46,15 @@ impl Output {
             }
             rows.push(record.values().map(cell).collect());
         }
-        for row in &rows {
-            self.widths
-                .iter_mut()
-                .zip(row)
-                .for_each(|(width, cell)| *width = cell.width().min(COLUMN_WIDTH_MAX).max(*width));
+        let mut table = Table::new();
+        table.load_preset(presets::NOTHING).add_rows(rows);
+        let needed = table.column_max_content_widths();
+        for ((column, width), needed) in table.column_iter_mut().zip(&mut self.widths).zip(needed) {
+            *width = needed.min(KEPT_WIDTH_MAX).max(*width);
+            column.set_padding((0, GAP)).set_constraint(ColumnConstraint::LowerBoundary(Width::Fixed(*width + GAP)));
         }
-        for row in rows {
-            let padded = row
-                .iter()
-                .zip(&self.widths)
-                .map(|(cell, width)| format!("{cell}{}", " ".repeat(width.saturating_sub(cell.width()))));
-            check(writeln!(self.out, "{}", padded.collect::<Vec<_>>().join("  ").trim_end()));
+        for line in table.lines() {
+            check(writeln!(self.out, "{}", line.trim_end()));
         }
     }
 

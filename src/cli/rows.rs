@@ -77,7 +77,7 @@ fn time(text: &str) -> Result<i64, &'static str> {
     } else {
         humantime::parse_duration(text.trim_end_matches(" ago")).ok()
     };
-    let instant = text::parse_instant(text).map(|time| time.and_utc().timestamp_millis());
+    let instant = text::parse_instant(text).map(text::epoch_millis);
     let before_now = age.and_then(|age| crate::runtime::now_ms().checked_sub(age.as_millis().try_into().ok()?));
     instant
         .or(before_now)
@@ -181,12 +181,13 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Verd
             if table.is_partitioned() && partition.is_none() && !from_offset.is_empty() {
                 bail!(InvalidRequest, "each partition has its own offsets, so --from-offset needs --partition");
             }
-            let offsets = from_offset
-                .into_iter()
-                .map(|(bucket, offset)| ((partition.clone().unwrap_or_default(), bucket), offset))
-                .collect();
-            let (mut changes, as_json) =
-                (client.changes(ChangesFrom { partition, follow, offsets, time_ms: from_time }).await?, output.json);
+            let mut from = ChangesFrom::default();
+            let place = |(bucket, offset)| ((partition.clone().unwrap_or_default(), bucket), offset);
+            from.offsets = from_offset.into_iter().map(place).collect();
+            from.partition = partition;
+            from.follow = follow;
+            from.time_ms = from_time;
+            let (mut changes, as_json) = (client.changes(from).await?, output.json);
             while let Some(batch) = changes.next_batch().await? {
                 output.records(batch.into_iter().map(|change| {
                     let (row, partition) = (rows::from_row(&change.row, &changes.schema().columns), table.is_partitioned().then_some(change.partition));

@@ -9,8 +9,9 @@ use serde_json::json;
 
 use super::{Output, Verdict};
 use crate::client::{Client, TableClient};
-use crate::model::{BucketId, ErrorCode, NodeId, Offset, Result};
+use crate::model::{ErrorCode, NodeId, Offset, Result};
 use crate::proto::{self, DigestReplicaResponse as Digest};
+use crate::wire;
 
 /// A log may be trimmed while it is being read.
 const ATTEMPTS: u32 = 10;
@@ -26,7 +27,7 @@ pub async fn run(client: &Client, name: &str, output: &mut Output) -> Verdict {
         true,
     );
     while let Some((id, checked)) = checks.next().await {
-        let id = BucketId::from(id);
+        let id = crate::wire::bucket_id(id);
         let (offset, compared, problems) = match checked {
             Ok((offset, digests)) => (Some(offset), comparisons(&digests), problems(&digests)),
             Err(error) if error.code == ErrorCode::Damaged => (None, Vec::new(), vec![error.message]),
@@ -56,7 +57,7 @@ async fn check(
     let mut attempts_left = ATTEMPTS;
     loop {
         let start = digests(0..0).await?.iter().map(|(_, digest)| digest.log_start).max().unwrap_or(0);
-        let end = table.log_span(state.bucket.into()).await?.end;
+        let end = table.log_span(wire::bucket_id(state.bucket)).await?.end;
         match digests(start..end).await {
             Err(error) if error.code == ErrorCode::OffsetOutOfRange && attempts_left > 1 => attempts_left -= 1,
             digests => return Ok((end, digests?)),

@@ -61,7 +61,7 @@ impl Engine {
     }
 
     /// The options, and a token to keep for as long as the tablet is open.
-    pub(super) fn options(&self) -> (Options, Options, Option<Arc<()>>) {
+    pub fn options(&self) -> (Options, Options, Option<Arc<()>>) {
         let mut table = BlockBasedOptions::default();
         table.set_block_cache(&self.cache);
         table.set_bloom_filter(10.0, false);

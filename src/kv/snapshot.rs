@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::Applied;
 use crate::log::LogSummary;
 use crate::model::{BucketId, ErrorCode, FormatLevel, IoContext, Offset, Result, SnapshotRef, bail, error};
-use crate::remote::{self, Fingerprint, Remote};
+use crate::remote::{Fingerprint, Remote};
+use crate::remote_paths;
 use crate::runtime::files;
 
 const MANIFEST: &str = "manifest.json";
@@ -45,7 +46,7 @@ pub struct Checkpoint<'a> {
 }
 
 fn directory(bucket: BucketId, snapshot: &SnapshotRef) -> String {
-    format!("{}{:020}-{}/", remote::bucket_prefix(bucket), snapshot.id, snapshot.leader_epoch)
+    format!("{}{:020}-{}/", remote_paths::bucket_prefix(bucket), snapshot.id, snapshot.leader_epoch)
 }
 
 /// The name of the instance in `kv_dir`, made up on first use.
@@ -87,8 +88,8 @@ async fn read_manifest(remote: &Remote, directory: &str) -> Result<Manifest> {
 
 /// A snapshot's offset, and each file's path and name, for a reader who knows only its id.
 pub async fn files(remote: &Remote, bucket: BucketId, id: u64) -> Result<(Offset, Vec<(String, String)>)> {
-    let start = format!("{}{id:020}-", remote::bucket_prefix(bucket));
-    let directories = remote.list(&remote::bucket_prefix(bucket)).await?;
+    let start = format!("{}{id:020}-", remote_paths::bucket_prefix(bucket));
+    let directories = remote.list(&remote_paths::bucket_prefix(bucket)).await?;
     let Some(directory) = directories.iter().rfind(|directory| directory.starts_with(&start)) else {
         bail!(Damaged, "bucket {bucket} has no snapshot {id}");
     };
@@ -165,8 +166,8 @@ pub async fn collect_garbage(remote: &Remote, bucket: BucketId, kept: &[Snapshot
         used.insert(format!("{}{MANIFEST}", directory(bucket, snapshot)));
         used.extend(manifest(remote, bucket, snapshot).await?.files.into_iter().map(|file| file.path));
     }
-    let first_unsettled = format!("{}{:020}", remote::bucket_prefix(bucket), newest.id);
-    for directory in remote.list(&remote::bucket_prefix(bucket)).await?.iter().filter(|d| **d < first_unsettled) {
+    let first_unsettled = format!("{}{:020}", remote_paths::bucket_prefix(bucket), newest.id);
+    for directory in remote.list(&remote_paths::bucket_prefix(bucket)).await?.iter().filter(|d| **d < first_unsettled) {
         // The manifest goes first, so that one which exists is always whole.
         let mut paths = remote.list(directory).await?;
         paths.sort_by_key(|path| !path.ends_with(MANIFEST));
@@ -184,7 +185,7 @@ pub async fn collect_garbage(remote: &Remote, bucket: BucketId, kept: &[Snapshot
 /// Even one that was never committed holds only committed rows.
 pub async fn discover(remote: &Remote, bucket: BucketId) -> Result<Vec<SnapshotRef>> {
     let mut found = Vec::new();
-    for directory in remote.list(&remote::bucket_prefix(bucket)).await?.iter().rev() {
+    for directory in remote.list(&remote_paths::bucket_prefix(bucket)).await?.iter().rev() {
         match read_manifest(remote, directory).await {
             Ok(manifest) => found.insert(0, manifest.snapshot),
             Err(error) if error.code == ErrorCode::Damaged => {}

@@ -84,14 +84,14 @@ impl Tablet {
         // Each flush adds a file for this one entry, and each file takes a descriptor.
         meta.set_level_zero_file_num_compaction_trigger(1);
         let families = [ColumnFamilyDescriptor::new(ROWS, rows), ColumnFamilyDescriptor::new(META, meta.clone())];
-        Self::over(engine, DB::open_cf_descriptors(&meta, dir, families)?, _bloom)
+        Self::over(engine, DB::open_cf_descriptors(&meta, dir, families).map_err(classify)?, _bloom)
     }
 
     /// For a checkpoint.
     pub fn open_read_only(engine: &Engine, dir: &Path) -> Result<Self> {
         let (_, options, _) = engine.options();
         let families = [ROWS, META].map(|name| ColumnFamilyDescriptor::new(name, options.clone()));
-        Self::over(engine, DB::open_cf_descriptors_read_only(&options, dir, families, false)?, None)
+        Self::over(engine, DB::open_cf_descriptors_read_only(&options, dir, families, false).map_err(classify)?, None)
     }
 
     fn over(engine: &Engine, db: DB, _bloom: Option<Arc<()>>) -> Result<Self> {
@@ -131,13 +131,13 @@ impl Tablet {
             for (offset, record) in (batch.header.base_offset..).zip(batch.records()) {
                 let (record, start) = (record?, values.len());
                 match record.op {
-                    Op::UpdateBefore | Op::Append => continue,
                     Op::Delete => applied.rows = applied.rows.saturating_sub(1),
                     Op::Insert | Op::UpdateAfter => {
                         values.extend(batch.header.schema_id.to_le_bytes());
                         values.extend_from_slice(record.row);
                         applied.rows += u64::from(record.op == Op::Insert);
                     }
+                    _ => continue,
                 }
                 if tagged {
                     values.extend(offset.to_le_bytes());
@@ -160,7 +160,7 @@ impl Tablet {
         // First, while merging has left the entries in the CPU's cache.
         changes.clone().for_each(|(key, value)| self.cache.update(key, value));
         let written = db.write_opt(write, &write_options(may_wait));
-        written.inspect_err(|_| changes.for_each(|(key, _)| self.cache.update(key, None)))?;
+        written.inspect_err(|_| changes.for_each(|(key, _)| self.cache.update(key, None))).map_err(classify)?;
         self.applied = applied;
         self.unflushed_bytes += size_bytes;
         Ok(())
@@ -177,9 +177,9 @@ impl Tablet {
         let applied = Applied { rows: self.reader.count_by_scanning()?, ..self.applied };
         let (db, mut write) = (&self.reader.0.db, WriteBatch::default());
         put_applied(db, &mut write, applied);
-        db.write_opt(write, &write_options(true))?;
+        db.write_opt(write, &write_options(true)).map_err(classify)?;
         self.applied = applied;
-        Ok(db.flush_cfs_opt(&[family(db, ROWS), family(db, META)], &FlushOptions::default())?)
+        Ok(db.flush_cfs_opt(&[family(db, ROWS), family(db, META)], &FlushOptions::default()).map_err(classify)?)
     }
 
     /// Removes those of these historical keys whose last change is below `tiered`.
@@ -192,7 +192,7 @@ impl Tablet {
             }
         }
         self.unflushed_bytes += write.size_in_bytes();
-        Ok(self.reader.0.db.write_opt(write, &write_options(false))?)
+        Ok(self.reader.0.db.write_opt(write, &write_options(false)).map_err(classify)?)
     }
 
     /// At least what the memtables hold.
@@ -232,7 +232,7 @@ impl TabletReader {
     fn start_flush(&self) -> Result<()> {
         let (db, mut options) = (&self.0.db, FlushOptions::default());
         options.set_wait(false);
-        Ok(db.flush_cfs_opt(&[family(db, ROWS), family(db, META)], &options)?)
+        Ok(db.flush_cfs_opt(&[family(db, ROWS), family(db, META)], &options).map_err(classify)?)
     }
 
     /// It polls, because RocksDB's own wait has no time limit and its flush threads serve every tablet.
@@ -253,7 +253,10 @@ impl TabletReader {
 
     fn get<'a>(&self, keys: impl IntoIterator<Item = &'a [u8]>) -> Result<Vec<Option<DBPinnableSlice<'_>>>> {
         let db = &self.0.db;
-        db.batched_multi_get_cf(family(db, ROWS), keys, false).into_iter().map(|value| Ok(value?)).collect()
+        db.batched_multi_get_cf(family(db, ROWS), keys, false)
+            .into_iter()
+            .map(|value| Ok(value.map_err(classify)?))
+            .collect()
     }
 
     /// Visits the entries whose keys start with `prefix` and come after `after`, for as long as `visit` says.
@@ -268,7 +271,7 @@ impl TabletReader {
         while rows.item().is_some_and(|(key, value)| key.starts_with(prefix) && visit(key, value)) {
             rows.next();
         }
-        Ok(rows.status()?)
+        Ok(rows.status().map_err(classify)?)
     }
 
     /// The rows whose keys start with `prefix` and come after `after`.
@@ -312,7 +315,8 @@ impl TabletReader {
     /// Reads the ends of each file, which brings its index and its filter into the cache. Applying
     /// never reads, so otherwise a standby's first writes as leader would wait for all of those.
     pub fn warm(&self, keep_going: impl Fn() -> bool) -> Result<()> {
-        let files = self.0.db.live_files()?.into_iter().filter(|file| file.column_family_name == ROWS);
+        let files =
+            self.0.db.live_files().map_err(classify)?.into_iter().filter(|file| file.column_family_name == ROWS);
         let keys = files.flat_map(|file| [file.start_key, file.end_key]).flatten();
         keys.take_while(|_| keep_going()).try_for_each(|key| self.get([&key[..]]).map(drop))
     }
@@ -334,13 +338,13 @@ impl TabletReader {
             count += 1;
             rows.next();
         }
-        rows.status()?;
+        rows.status().map_err(classify)?;
         Ok(count)
     }
 
     /// Links a consistent copy into `dir` while writes go on, and says where that copy stands.
     pub fn checkpoint(&self, engine: &Engine, dir: &Path) -> Result<Applied> {
-        Checkpoint::new(&self.0.db)?.create_checkpoint(dir)?;
+        Checkpoint::new(&self.0.db).map_err(classify)?.create_checkpoint(dir).map_err(classify)?;
         Ok(Tablet::open_read_only(engine, dir)?.applied)
     }
 }
@@ -362,21 +366,21 @@ fn put_applied(db: &DB, write: &mut WriteBatch, applied: Applied) {
 }
 
 fn read_applied(db: &DB, options: &ReadOptions) -> Result<Applied> {
-    let Some(stored) = db.get_cf_opt(family(db, META), APPLIED_KEY, options)? else { return Ok(Applied::default()) };
+    let Some(stored) = db.get_cf_opt(family(db, META), APPLIED_KEY, options).map_err(classify)? else {
+        return Ok(Applied::default());
+    };
     let mut cursor = Cursor::new(&stored);
     Ok(Applied { offset: cursor.u64()?, epoch: cursor.u64()?, rows: cursor.u64()? })
 }
 
-impl From<rocksdb::Error> for Error {
-    fn from(error: rocksdb::Error) -> Self {
-        let code = match error.kind() {
-            ErrorKind::Corruption => ErrorCode::Damaged,
-            ErrorKind::Incomplete => ErrorCode::Overloaded,
-            _ if error.as_ref().contains("No space left") => ErrorCode::DiskFull,
-            _ => ErrorCode::Storage,
-        };
-        Self::new(code, format!("RocksDB: {error}"))
-    }
+pub fn classify(error: rocksdb::Error) -> Error {
+    let code = match error.kind() {
+        ErrorKind::Corruption => ErrorCode::Damaged,
+        ErrorKind::Incomplete => ErrorCode::Overloaded,
+        _ if error.as_ref().contains("No space left") => ErrorCode::DiskFull,
+        _ => ErrorCode::Storage,
+    };
+    Error::new(code, format!("RocksDB: {error}"))
 }
 
 #[cfg(test)]

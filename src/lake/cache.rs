@@ -21,6 +21,7 @@ use super::failure;
 use super::store::Site;
 use super::tasks::Interest;
 use crate::kv::Engine;
+use crate::kv::classify;
 use crate::model::{IoContext, Result, Table, TableId};
 use crate::record::{Cells, KeyEncoder};
 
@@ -143,7 +144,8 @@ impl Cache {
             return Ok(db.clone());
         }
         let family = ColumnFamilyDescriptor::new(DEFAULT_COLUMN_FAMILY_NAME, self.options.clone());
-        let opened = DB::open_cf_descriptors(&self.options, self.site.local.join("rows"), [family])?;
+        let opened =
+            DB::open_cf_descriptors(&self.options, self.site.local.join("rows"), [family]).map_err(classify)?;
         Ok(db.insert(Arc::new(opened)).clone())
     }
 
@@ -186,13 +188,13 @@ impl Cache {
         pairs.sort_unstable();
         let path = self.site.scratch_file()?;
         let mut writer = SstFileWriter::create(&self.options);
-        writer.open(&path)?;
-        pairs.into_iter().try_for_each(|(key, value)| writer.put(key, value))?;
-        writer.finish()?;
+        writer.open(&path).map_err(classify)?;
+        pairs.into_iter().try_for_each(|(key, value)| writer.put(key, value)).map_err(classify)?;
+        writer.finish().map_err(classify)?;
         let size_bytes = path.metadata().at(&path)?.len();
         let mut options = IngestExternalFileOptions::default();
         options.set_move_files(true);
-        db.ingest_external_file_opts(&options, vec![&path])?;
+        db.ingest_external_file_opts(&options, vec![&path]).map_err(classify)?;
         Ok(size_bytes)
     }
 
@@ -228,7 +230,7 @@ pub fn get(runs: &[Arc<Run>], keys: &[Bytes]) -> Result<Vec<Option<Bytes>>> {
         let prefixed: Vec<_> = open.iter().map(|index| run.key(&keys[*index])).collect();
         let found = run.db.batched_multi_get_cf(family, &prefixed, true);
         for (index, value) in std::mem::take(&mut open).into_iter().zip(found) {
-            match value? {
+            match value.map_err(classify)? {
                 Some(value) => values[index] = (!value.is_empty()).then(|| Bytes::copy_from_slice(&value)),
                 None => open.push(index),
             }
@@ -252,7 +254,7 @@ pub fn page(
         options.set_iterate_upper_bound(run.bounds()[1]);
         let mut cursor = run.db.raw_iterator_opt(options);
         cursor.seek(run.key(prefix.max(after)));
-        cursor.status()?;
+        cursor.status().map_err(classify)?;
         cursors.push(cursor);
     }
     let (mut page, mut size_bytes) = (Vec::new(), 0);
@@ -270,7 +272,7 @@ pub fn page(
         for cursor in &mut cursors {
             if cursor.key().is_some_and(|found| found[PREFIX_BYTES..] == key) {
                 cursor.next();
-                cursor.status()?;
+                cursor.status().map_err(classify)?;
             }
         }
     }

@@ -156,7 +156,7 @@ fn describe(target: &Target, tally: Tally, fingerprint: Fingerprint) -> Result<O
         max_sequence_number,
         schema_id: target.schema_id,
         level: 0,
-        creation_time: Some(chrono::Utc::now()),
+        creation_time: Some(std::time::SystemTime::now().into()),
         delete_row_count: Some(tally.deletes as i64),
         file_source: Some(0),
         extra_files: Vec::new(),

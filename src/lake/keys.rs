@@ -2,7 +2,6 @@
 
 use std::fmt::Write;
 
-use chrono::Timelike;
 use paimon::spec::{BinaryRow, Datum};
 
 use super::failure;
@@ -48,8 +47,10 @@ fn directory_text(value: &Value) -> String {
         Value::Date(number) | Value::Time(number) => number.to_string(),
         Value::Timestamp { millis, nanos } => {
             let time = text::date_time(millis, nanos).unwrap_or_default();
-            let whole_minute = time.second() == 0 && time.nanosecond() == 0;
-            time.format(if whole_minute { "%Y-%m-%dT%H:%M" } else { "%Y-%m-%dT%H:%M:%S%.f" }).to_string()
+            match (time.second(), time.subsec_nanosecond()) {
+                (0, 0) => time.strftime("%Y-%m-%dT%H:%M").to_string(),
+                _ => text::format_local(time),
+            }
         }
         _ => text::format(value, &TypeKind::String),
     }

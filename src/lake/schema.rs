@@ -162,5 +162,6 @@ pub fn paimon_type(data_type: &DataType, next_id: &mut i32) -> paimon::Result<sp
             P::Map(spec::MapType::with_nullable(nullable, paimon_type(key, next_id)?, paimon_type(value, next_id)?))
         }
         T::Row(fields) => P::Row(spec::RowType::with_nullable(nullable, numbered(fields, next_id)?)),
+        other => return Err(paimon::Error::Unsupported { message: format!("the type {other}") }),
     })
 }

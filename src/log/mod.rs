@@ -4,33 +4,26 @@
 //! once sealed, `N.index`. A segment is synced before the next one is created, so only the last
 //! can be torn.
 
-mod damage;
-mod epochs;
 mod index;
-mod lost;
 mod reader;
 mod recovery;
 mod salvage;
-mod summary;
 mod syncs;
 #[cfg(test)]
 mod tests;
 mod trimmed;
-mod writers;
 
 use std::fs::{File, OpenOptions};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use epochs::{EpochEnd, EpochHistory};
+pub use crate::model::{LostOffsets, Remains};
 use index::{Extent, Index, Seek};
-pub use lost::LostOffsets;
 pub use reader::{LogRead, inspect};
-pub use salvage::{Remains, survey};
-pub use summary::LogSummary;
+pub use salvage::survey;
 use syncs::Syncs;
-pub use writers::Writers;
+pub use tabletd_core::log::{EpochEnd, EpochHistory, LogSummary, damage};
 
 use crate::model::{Epoch, Error, IoContext, Offset, Result, bail};
 use crate::record::ChangeBatch;

@@ -12,31 +12,12 @@ use std::path::Path;
 use bytes::Bytes;
 
 use super::recovery::{segment_bases, stored_summary};
-use super::{EpochHistory, Log, LogSummary, LostOffsets, damage, file_path, syncs};
-use crate::model::{Epoch, FormatLevel, IoContext, Offset, Result};
+use super::{EpochHistory, Log, LogSummary, damage, file_path, syncs};
+use crate::model::{IoContext, Offset, Remains, Result};
 use crate::record::{ChangeBatch, ChangeBatchBuilder};
 use crate::runtime::files;
 
 const PAGE_BYTES: usize = 4096;
-
-/// What salvage would make of a log.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Remains {
-    pub last_epoch: Option<Epoch>,
-    pub end: Offset,
-    pub lost: LostOffsets,
-}
-
-impl Remains {
-    /// The first release takes a placeholder for a write that changed nothing, and would read past it.
-    pub fn check_format(&self, level: FormatLevel) -> Result<()> {
-        if self.lost.is_empty() {
-            Ok(())
-        } else {
-            level.require(FormatLevel::SECOND, "salvaging a log around its damage")
-        }
-    }
-}
 
 /// Reads the whole log. `high_watermark` is how far it is known to have reached.
 pub fn survey(dir: &Path, high_watermark: Offset) -> Result<Remains> {

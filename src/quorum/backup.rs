@@ -83,7 +83,8 @@ pub async fn restore(dir: &DataDir, remote: &Remote, servers_lost: bool) -> Resu
     let snapshots: HashMap<_, _> =
         stream::iter(state.buckets.keys().copied()).map(discover).buffer_unordered(16).try_collect().await?;
     let known = |prefix: &String| {
-        state.garbage.contains(prefix) || state.tables.keys().any(|id| crate::remote::table_prefix(*id) == *prefix)
+        state.garbage.contains(prefix)
+            || state.tables.keys().any(|id| crate::remote_paths::table_prefix(*id) == *prefix)
     };
     let unknown_tables = remote.list("tables/").await?.into_iter().filter(|prefix| !known(prefix)).collect();
 

@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 
 use super::sync_mark::SyncMark;
 use super::{Types, decode, encode};
+use crate::kv::classify;
 use crate::model::{Result, bail};
 
 const ENTRY: u8 = b'e';
@@ -45,7 +46,7 @@ impl LogStore {
         if let Some(synced) = SyncMark::read(dir)? {
             options.set_wal_recovery_mode(DBRecoveryMode::PointInTime);
             // Opening it for writing would discard the rest for good.
-            let readable = DB::open_for_read_only(&options, dir, false)?.latest_sequence_number();
+            let readable = DB::open_for_read_only(&options, dir, false).map_err(classify)?.latest_sequence_number();
             if readable < synced {
                 bail!(
                     Damaged,
@@ -58,7 +59,7 @@ impl LogStore {
             // Nothing says which records were synced, so none with a wrong checksum may be dropped.
             options.set_wal_recovery_mode(DBRecoveryMode::TolerateCorruptedTailRecords);
         }
-        let db = DB::open(&options, dir)?;
+        let db = DB::open(&options, dir).map_err(classify)?;
         // Opening has moved all that it read into synced files.
         let mark = SyncMark::create(dir, db.latest_sequence_number())?;
         Ok(Self { db: Arc::new(db), mark: Arc::new(mark) })

@@ -22,7 +22,7 @@ use tokio::io::AsyncWriteExt;
 pub use folder::{STAGING_PREFIX, staged_for};
 pub use s3::S3Settings;
 
-use crate::model::{BucketId, Error, IoContext, PartitionId, Result, TableId, bail, error};
+use crate::model::{Error, IoContext, Result, bail, error};
 use crate::runtime::files;
 
 const CHUNK_BYTES: usize = 8 << 20;
@@ -71,18 +71,6 @@ impl Fingerprint {
         std::io::copy(&mut contents, &mut digest)?;
         Ok(fingerprint(&digest))
     }
-}
-
-pub fn table_prefix(table: TableId) -> String {
-    format!("tables/{table}/")
-}
-
-pub fn partition_prefix(table: TableId, partition: PartitionId) -> String {
-    format!("{}{partition}/", table_prefix(table))
-}
-
-pub fn bucket_prefix(id: BucketId) -> String {
-    format!("{}{}/", partition_prefix(id.table, id.partition), id.bucket)
 }
 
 impl Remote {

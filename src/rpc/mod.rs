@@ -13,11 +13,12 @@ pub use access::Access;
 
 use crate::actors::Replicas;
 use crate::actors::coordinator::CoordinatorHandle;
+use crate::client::Routes;
 use crate::client::{Coordinators, Router};
-use crate::cluster::Routes;
 use crate::model::NodeId;
 use crate::remote::{Remote, S3Settings};
 use crate::runtime::{MemoryBudget, Metrics};
+use crate::wire;
 
 /// How long a node keeps retrying a request for its caller.
 const ROUTING_TIMEOUT: Duration = Duration::from_secs(20);
@@ -102,7 +103,7 @@ fn follow_routes(coordinator: &CoordinatorHandle) -> Arc<Routes> {
         let mut known = None;
         loop {
             let cluster = state.borrow_and_update().clone();
-            let updated = cluster.routes_since(known.as_deref()).map_or(Ok(()), |update| shared.update(update));
+            let updated = wire::routes_since(&cluster, known.as_deref()).map_or(Ok(()), |update| shared.update(update));
             known = updated.ok().map(|()| cluster);
             if state.changed().await.is_err() {
                 return;

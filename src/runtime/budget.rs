@@ -144,6 +144,16 @@ impl Permit {
     }
 }
 
+impl tabletd_core::rows::Permit for Permit {
+    fn size_bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn try_resize(&mut self, size_bytes: usize) -> Result<()> {
+        Permit::try_resize(self, size_bytes)
+    }
+}
+
 impl Drop for Permit {
     fn drop(&mut self) {
         self.pool.0.used.fetch_sub(self.bytes, Relaxed);

@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 
+use tempfile::TempPath;
+
 use crate::model::{IoContext, Result};
 
 /// Makes a file's contents, or a directory's entries, durable.
@@ -30,10 +32,11 @@ pub fn create_dir(path: &Path) -> Result<()> {
 
 /// After a crash the file has either its old contents or the new ones.
 pub fn replace(path: &Path, contents: &[u8]) -> Result<()> {
-    let temporary = path.with_extension("tmp");
+    // One name for every attempt, so that crashes leave no more than one file behind.
+    let staged = TempPath::try_from_path(path.with_extension("tmp")).at(path)?;
     let write = |mut file: File| file.write_all(contents).and_then(|()| file.sync_all());
-    File::create(&temporary).and_then(write).at(&temporary)?;
-    fs::rename(&temporary, path).at(path)?;
+    File::create(&staged).and_then(write).at(&staged)?;
+    staged.persist(path).map_err(Into::into).at(path)?;
     sync_parent(path)
 }
 

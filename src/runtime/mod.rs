@@ -21,7 +21,7 @@ pub use data_dir::{DataDir, Role};
 pub use disk::{Disk, DiskSettings};
 pub use metrics::Metrics;
 pub use open_files::OpenFiles;
-pub use tls::{Tls, TlsConfigs, TlsSettings, client_config};
+pub use tls::{Tls, TlsConfigs, TlsSettings};
 pub use users::{Login, Privilege, Users};
 pub use workers::Workers;
 

@@ -1,11 +1,11 @@
 //! Certificates. A node's is signed by the cluster's authority, and has a subject that [`NodeNames`] accepts.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
-use rustls::crypto::{CryptoProvider, aws_lc_rs, verify_tls12_signature, verify_tls13_signature};
+use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
@@ -13,7 +13,8 @@ use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, S
 
 use super::node_names::NodeNames;
 use super::watched::Watched;
-use crate::model::{Error, ErrorCode, IoContext, Result, error};
+use crate::client::tls::{authorities, bad, certificates, client_builder, for_grpc, provider, without_mark};
+use crate::model::Result;
 
 #[derive(Clone)]
 pub struct TlsSettings {
@@ -31,46 +32,6 @@ pub struct TlsConfigs {
     pub http: Arc<ServerConfig>,
     pub peers: Arc<ClientConfig>,
     pub node_names: Arc<NodeNames>,
-}
-
-fn provider() -> Arc<CryptoProvider> {
-    Arc::new(aws_lc_rs::default_provider())
-}
-
-fn bad(path: &Path, cause: impl std::fmt::Display) -> Error {
-    error!(InvalidConfig, "{}: {cause}", path.display())
-}
-
-fn without_mark(pem: &[u8]) -> &[u8] {
-    pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
-}
-
-fn certificates(path: &Path, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
-    let parsed = CertificateDer::pem_slice_iter(without_mark(pem)).collect::<Result<Vec<_>, _>>();
-    parsed.ok().filter(|chain| !chain.is_empty()).ok_or_else(|| bad(path, "it holds no PEM certificate"))
-}
-
-fn authorities(path: &Path, pem: &[u8]) -> Result<Arc<RootCertStore>> {
-    let mut roots = RootCertStore::empty();
-    certificates(path, pem)?.into_iter().try_for_each(|root| roots.add(root)).map_err(|cause| bad(path, cause))?;
-    Ok(Arc::new(roots))
-}
-
-fn client_builder() -> rustls::ConfigBuilder<ClientConfig, rustls::WantsVerifier> {
-    ClientConfig::builder_with_provider(provider())
-        .with_safe_default_protocol_versions()
-        .expect("the provider has them")
-}
-
-fn for_grpc(mut config: ClientConfig) -> Arc<ClientConfig> {
-    config.alpn_protocols = vec![b"h2".into()];
-    Arc::new(config)
-}
-
-/// For a client, which checks the server's name against the address that it dials.
-pub fn client_config(ca: &Path) -> Result<Arc<ClientConfig>> {
-    let pem = std::fs::read(ca).at(ca).map_err(|e| e.with_code(ErrorCode::InvalidConfig))?;
-    Ok(for_grpc(client_builder().with_root_certificates(authorities(ca, &pem)?).with_no_client_auth()))
 }
 
 impl Tls {

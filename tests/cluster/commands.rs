@@ -72,9 +72,10 @@ fn every_type_comes_back_as_it_was_put() {
     cluster.run(&["put", "t", &row.to_string()]).ok();
     assert_eq!(cluster.run(&["get", "t", "k=é\u{1b}=\n"]).json(), row);
     assert_eq!(cluster.cli("changes t").json()["row"], row);
-    let shown = Outcome::of(std::process::Command::new(BINARY).args(["scan", "t", "--endpoint", &cluster.address(1)]))
-        .ok()
-        .stdout;
+    let shown =
+        Outcome::of(std::process::Command::new(binary()).args(["scan", "t", "--endpoint", &cluster.address(1)]))
+            .ok()
+            .stdout;
     assert!(shown.lines().count() == 2 && !shown.contains('\u{1b}'), "{shown}");
 }
 

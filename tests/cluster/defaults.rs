@@ -84,7 +84,7 @@ fn describe_shows_the_id_and_every_retention() {
     assert!(cluster.nodes[&1].data().join(format!("server-1/buckets/{}-0-0", log["id"])).exists());
 
     let for_people =
-        Outcome::of(Command::new(BINARY).args(["table", "describe", "log", "--endpoint", &cluster.address(1)]));
+        Outcome::of(Command::new(binary()).args(["table", "describe", "log", "--endpoint", &cluster.address(1)]));
     let lines = Vec::from_iter(for_people.stdout.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ")));
     for expected in [format!("id {}", log["id"]), "rows kept 7days".into(), "table.log.ttl 7d".into()] {
         assert!(lines.contains(&expected), "{for_people:?}");
@@ -256,7 +256,8 @@ fn a_time_zone_can_be_an_offset() {
     let cluster = Cluster::dev(&[]);
     for (name, zone, stored, minutes) in [("east", "GMT+08:00", "GMT+08:00", 480), ("west", "-0930", "GMT-09:30", -570)]
     {
-        let hour = || (chrono::Utc::now() + chrono::Duration::minutes(minutes)).format("%Y%m%d%H").to_string();
+        let hour =
+            || (jiff::Timestamp::now() + jiff::SignedDuration::from_mins(minutes)).strftime("%Y%m%d%H").to_string();
         let hourly = "--option table.auto-partition.time-unit=HOUR";
         let before = hour();
         cluster.create(
@@ -302,7 +303,7 @@ fn a_start_time_fails_if_the_partition_of_that_time_has_expired() {
     cluster.node(1).start();
     wait_until("today's partition", || cluster.cli("partition list t").stdout.contains(&days_ago(0)));
     let since = |days| {
-        let time_ms = (chrono::Utc::now() - chrono::Duration::days(days)).timestamp_millis();
+        let time_ms = (jiff::Timestamp::now() - jiff::SignedDuration::from_hours(24i64 * days)).as_millisecond();
         cluster.cli(&format!("changes t --from-time {time_ms}"))
     };
     since(9).fails_with("has expired since that time");

@@ -105,7 +105,7 @@ async fn verify_finds_rows_that_the_changelog_does_not_give() {
 fn config_shows_each_source_and_no_secret() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "rack = 'r1'\n[s3]\nsecret-key = 'hunter2'").unwrap();
-    let mut command = Command::new(BINARY);
+    let mut command = Command::new(binary());
     command
         .args(["config", "--json", "--set", "log.sync=interval", "--config"])
         .arg(file.path())
@@ -120,7 +120,7 @@ fn config_shows_each_source_and_no_secret() {
     ] {
         assert!(shown.contains(&json!({"key": key, "value": value, "source": source})), "{key}");
     }
-    let script = Outcome::of(Command::new(BINARY).args(["completions", "bash"])).ok().stdout;
+    let script = Outcome::of(Command::new(binary()).args(["completions", "bash"])).ok().stdout;
     let ask = format!(
         "{script}\nCOMP_WORDS=(tabletd ver); COMP_CWORD=1; _tabletd tabletd ver tabletd; echo ${{COMPREPLY[@]}}"
     );

@@ -111,7 +111,7 @@ fn the_report_has_the_skipped_lines_and_the_repeated_keys() {
     assert_eq!((&report["rows"], &report["repeated_keys"]), (&4.into(), &2.into()));
     let ranges: Json = report["skipped"].as_array().unwrap().iter().map(|r| json!([r["first"], r["last"]])).collect();
     assert_eq!(ranges, json!([[1, 2], [5, 5], [7, 7], [10, 10]]));
-    let mut for_people = std::process::Command::new(BINARY);
+    let mut for_people = std::process::Command::new(binary());
     for_people.args(["load", "t", "f", "--skip-footer", "1", "--endpoint", &loader.0.address(1)]);
     let said = Outcome::of(for_people.current_dir(loader.0.path("files"))).ok().stdout;
     assert!(said.contains("2 of them repeated the key") && said.contains("Skipped lines 1 to 2 of f"), "{said}");

@@ -28,5 +28,6 @@ mod schemas;
 mod security;
 mod snapshots;
 mod storage;
-mod support;
 mod tls;
+
+use tabletd_harness as support;

@@ -144,5 +144,5 @@ async fn a_lone_server_leads_serves_and_is_fenced() {
 #[test]
 fn the_python_example_runs_three_servers() {
     let demo = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/coordinator/demo.py");
-    assert!(Outcome::of(tool("python3").args([demo, BINARY])).ok().stdout.contains("all steps passed"));
+    assert!(Outcome::of(tool("python3").args([demo, binary()])).ok().stdout.contains("all steps passed"));
 }

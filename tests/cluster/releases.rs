@@ -132,7 +132,7 @@ fn start(cluster: &mut Cluster) {
 
 fn restore(cluster: &mut Cluster, flags: &[&str]) {
     let data = cluster.node(C1).wipe().data();
-    let mut command = Command::new(BINARY);
+    let mut command = Command::new(binary());
     Outcome::of(command.args(["restore", "--id", "1", "--remote", &cluster.remote, "--dir"]).arg(data).args(flags))
         .ok();
 }
@@ -269,7 +269,7 @@ fn an_answer_may_gain_keys_and_nothing_else() {
 
 #[test]
 fn old_commands_flags_and_settings_remain() {
-    let run = |args: &[&str]| Outcome::of(Command::new(BINARY).args(args)).ok();
+    let run = |args: &[&str]| Outcome::of(Command::new(binary()).args(args)).ok();
     let settings = run(&["config", "--json"]).lines();
     for release in releases() {
         for entry in release.interface("command") {
@@ -343,7 +343,7 @@ fn old_report_keys_metrics_and_fluss_versions_remain() {
 }
 
 fn present_descriptors() -> FileDescriptorSet {
-    FileDescriptorSet::decode(&include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"))[..]).unwrap()
+    FileDescriptorSet::decode(proto::DESCRIPTORS).unwrap()
 }
 
 /// All that a generated client relies on: each element's shape, by its full name.

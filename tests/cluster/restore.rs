@@ -8,7 +8,7 @@ pub fn restore(cluster: &mut Cluster, flags: &[&str]) -> String {
     cluster.node(C1).wipe();
     assert_eq!(cluster.define_as(C1, &["coordinator", "--id", "1", "--bootstrap"]).spawn().wait_exit(), 2);
     let data = cluster.define(C1).data();
-    let mut command = std::process::Command::new(BINARY);
+    let mut command = std::process::Command::new(binary());
     let said =
         Outcome::of(command.args(["restore", "--id", "1", "--remote", &cluster.remote, "--dir"]).arg(data).args(flags))
             .ok()

@@ -49,7 +49,8 @@ async fn a_log_table_keeps_each_append_once_and_in_order_through_a_failover() {
 async fn produce_log_takes_the_batches_that_pyfluss_sends() {
     let (cluster, vectors) = (
         Cluster::dev(&[]),
-        serde_json::from_str::<serde_json::Value>(include_str!("../data/fluss-vectors.json")).unwrap(),
+        serde_json::from_str::<serde_json::Value>(include_str!("../../crates/format/tests/fluss-vectors.json"))
+            .unwrap(),
     );
     cluster.create("sums", "id INT, name STRING", "");
     cluster.wait_green();

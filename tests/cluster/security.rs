@@ -71,7 +71,7 @@ pub mod fluss {
 pub fn run_user_add(file: &Path, name: &str, flags: &[&str], password: &str) -> Outcome {
     let mut typed = tempfile::NamedTempFile::new().unwrap();
     write!(typed, "{password}\r\n").unwrap();
-    let mut command = Command::new(BINARY);
+    let mut command = Command::new(binary());
     Outcome::of(command.args(["user", "add", name, "--users"]).arg(file).args(flags).stdin(typed.reopen().unwrap()))
 }
 

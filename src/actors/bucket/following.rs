@@ -98,7 +98,7 @@ impl Bucket {
         let Some(attempt) = following.attempt else { return };
         following.reported_end = stored_end;
         following.fetcher.do_send(Fetch::Send(Position {
-            bucket: self.id.into(),
+            bucket: Some(self.id.into()),
             leader_epoch: following.leader_epoch,
             attempt,
             start,

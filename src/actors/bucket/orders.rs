@@ -11,11 +11,11 @@ use crate::actors::health::HealthEvent;
 use crate::actors::ledger::{Entry, Line};
 use crate::actors::supervisor::{Lane, Transition};
 use crate::actors::{Reply, answer};
-use crate::cluster::wire;
 use crate::model::{BucketState, Epoch, Error, Result, Table, bail, error};
 use crate::proto::describe_replicas_response::Replica;
 use crate::replica::fencing;
 use crate::runtime::{files, now_ms};
+use crate::wire;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Removal {

@@ -152,7 +152,7 @@ impl Bucket {
             let request = ConfirmEpochRequest {
                 cluster_id,
                 follower_id,
-                bucket: self.id.into(),
+                bucket: Some(self.id.into()),
                 leader_epoch: order.leader_epoch,
             };
             async move { within(CONFIRM_PATIENCE, ReplicationClient::new(channel?).confirm_epoch(request)).await }

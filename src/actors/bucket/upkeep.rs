@@ -196,7 +196,7 @@ async fn take_snapshot(
     drop((scratch, turn));
 
     // Retried for as long as this replica leads, so that no uploads pile up while no coordinator answers.
-    let request = CommitSnapshotRequest { bucket: id.into(), snapshot: Some(snapshot.into()), base_snapshot };
+    let request = CommitSnapshotRequest { bucket: Some(id.into()), snapshot: Some(snapshot.into()), base_snapshot };
     let commit = |channel| async move { CoordinatorClient::new(channel).commit_snapshot(request).await };
     let mut warned = false;
     loop {

@@ -17,6 +17,7 @@ use crate::model::{BucketId, Epoch, ErrorCode, Result, SnapshotRef};
 use crate::quorum::{Quorum, backup};
 use crate::remote::Remote;
 use crate::runtime::now_ms;
+use crate::wire;
 
 const PAUSE: Duration = Duration::from_millis(500);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
@@ -109,7 +110,7 @@ async fn collect_snapshots(
 
 /// What the live servers have on disk, and why any of them is left out.
 pub(super) async fn survey(cluster: &ClusterState, epoch: Epoch, damage: Damage) -> (Survey, Result<()>) {
-    let servers = cluster.live_servers();
+    let servers = wire::live_servers(&cluster);
     let describe = |server| async move { Control::new(cluster, server, epoch)?.describe(damage).await };
     let (mut survey, mut completeness) = (Survey::new(), Ok(()));
     for (server, reply) in servers.iter().zip(join_all(servers.iter().map(describe)).await) {

@@ -16,13 +16,14 @@ use tokio::time::sleep;
 use super::{Coordinator, Event};
 use crate::actors::Damage;
 use crate::client::transport::{self, Backoff, REPLY_BYTES_MAX, within};
+use crate::cluster::ClusterState;
 use crate::cluster::logs::{LogReport, LogState};
-use crate::cluster::{ClusterState, wire};
 use crate::model::{BucketId, Epoch, NodeId, Result, SessionId};
 use crate::proto::assign_tiering_request::Assignment;
 use crate::proto::stop_replica_request::{Reason, Replica};
 use crate::proto::{self, Addressee, BucketResult, control_client::ControlClient};
 use crate::quorum::Quorum;
+use crate::wire;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const RETIRING_PATIENCE: Duration = Duration::from_secs(5);
@@ -51,7 +52,11 @@ impl Control {
         let Self { mut client, coordinator_epoch, addressee } = self;
         within(
             RETIRING_PATIENCE,
-            client.freeze_bucket(proto::FreezeBucketRequest { coordinator_epoch, addressee, bucket: bucket.into() }),
+            client.freeze_bucket(proto::FreezeBucketRequest {
+                coordinator_epoch,
+                addressee,
+                bucket: Some(bucket.into()),
+            }),
         )
         .await
     }
@@ -66,7 +71,7 @@ impl Control {
         let request = proto::AdoptWritersRequest {
             coordinator_epoch,
             addressee,
-            bucket: bucket.into(),
+            bucket: Some(bucket.into()),
             original: Some(original),
             writers,
         };
@@ -138,7 +143,7 @@ async fn push_routes(mut control: Control, mut state: watch::Receiver<Arc<Cluste
     let (mut sent, mut backoff) = (None::<Arc<ClusterState>>, Backoff::default());
     loop {
         let cluster = state.borrow_and_update().clone();
-        if let Some(update) = cluster.routes_since(sent.as_deref()) {
+        if let Some(update) = crate::wire::routes_since(&cluster, sent.as_deref()) {
             let request = proto::UpdateMetadataRequest {
                 coordinator_epoch: control.coordinator_epoch,
                 addressee: control.addressee.clone(),
@@ -181,7 +186,12 @@ struct Orders {
 }
 
 fn succeeded(results: Result<Vec<BucketResult>>) -> HashSet<BucketId> {
-    results.into_iter().flatten().filter(|result| result.error.is_none()).map(|result| result.bucket.into()).collect()
+    results
+        .into_iter()
+        .flatten()
+        .filter(|result| result.error.is_none())
+        .map(|result| wire::bucket_id(result.bucket))
+        .collect()
 }
 
 impl Orders {
@@ -255,7 +265,7 @@ impl Orders {
             let ids: Vec<_> = chunk.iter().map(|(id, ..)| *id).collect();
             self.stopping.extend(&ids);
             let replica = |&(id, leader_epoch, bucket_epoch, reason): &(BucketId, _, _, Reason)| Replica {
-                bucket: id.into(),
+                bucket: Some(id.into()),
                 leader_epoch,
                 bucket_epoch: Some(bucket_epoch),
                 reason: reason.into(),

@@ -24,6 +24,7 @@ use crate::cluster::{ClusterState, Command, Reports};
 use crate::model::{BucketId, Epoch, NodeId, ReplicaReport, Result, SessionId, bail};
 use crate::quorum::{Quorum, founding};
 use crate::remote::Remote;
+use crate::wire;
 
 const TICK: Duration = Duration::from_millis(25);
 /// A longer gap between ticks means that this process was stopped, not that the servers were.
@@ -219,7 +220,7 @@ impl Coordinator {
         office.sessions.retain(|id, session| cluster.session(session.server) == Some(*id));
         office.expiring.retain(|id| office.sessions.contains_key(id));
         office.reports.0.retain(|id, _| office.sessions.contains_key(id));
-        for server in cluster.live_servers() {
+        for server in wire::live_servers(&cluster) {
             office.sessions.entry(server.session_id).or_insert_with(|| {
                 let (token, (routed_to, routed)) = (CancellationToken::new(), watch::channel(0));
                 let work = link::run(quorum.clone(), server.clone(), office.epoch, routed_to, ctx.address());

@@ -21,6 +21,7 @@ use crate::proto::describe_replicas_response::Replica;
 use crate::quorum::{Quorum, backup};
 use crate::remote::Remote;
 use crate::runtime::now_ms;
+use crate::wire;
 
 /// A change to the catalogue waits this long for the servers to hear of it.
 const PROPAGATION_PATIENCE: Duration = Duration::from_millis(500);
@@ -181,11 +182,12 @@ impl CoordinatorHandle {
             let replicas = Control::new(cluster, &server, cluster.coordinator_epoch)?
                 .replicas(Duration::from_secs(1), Damage::Mention)
                 .await?;
-            let place =
-                move |replica: &Replica| (replica.state.as_ref().and_then(|state| state.bucket).into(), server.id);
+            let place = move |replica: &Replica| {
+                (wire::bucket_id(replica.state.as_ref().and_then(|state| state.bucket)), server.id)
+            };
             Ok::<_, crate::model::Error>(replicas.into_iter().map(move |replica| (place(&replica), replica)))
         };
-        join_all(Vec::from_iter(cluster.live_servers().into_iter().map(ask)))
+        join_all(Vec::from_iter(wire::live_servers(&cluster).into_iter().map(ask)))
             .await
             .into_iter()
             .flatten()

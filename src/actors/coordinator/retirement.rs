@@ -14,6 +14,7 @@ use crate::cluster::{ClusterState, Command};
 use crate::model::{BucketId, HISTORICAL, PartitionId, Result, SessionId, Stage, TableId, error};
 use crate::proto;
 use crate::quorum::Quorum;
+use crate::wire;
 
 const PAUSE: Duration = Duration::from_millis(100);
 /// A sealed partition can be neither read nor written, so its last step is tried more often.
@@ -32,7 +33,7 @@ impl Links {
                 .or_else(|| Control::new(cluster, server, cluster.coordinator_epoch).ok());
             Some((server.session_id, control?))
         };
-        self.0 = cluster.live_servers().iter().filter_map(&mut link).collect();
+        self.0 = wire::live_servers(&cluster).iter().filter_map(&mut link).collect();
     }
 
     fn leader(&self, cluster: &ClusterState, id: BucketId) -> Result<Control> {

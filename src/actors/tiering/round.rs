@@ -18,6 +18,7 @@ use crate::model::{BucketId, Epoch, Error, Expiry, Lifecycle, Offset, PartitionI
 use crate::proto::report_tiering_request::Mark;
 use crate::proto::{self, ReportTieringRequest, coordinator_client::CoordinatorClient};
 use crate::record::{Cursor, Op, widen_row};
+use crate::wire;
 
 /// A frozen partition's writers are waiting.
 const PERIOD_WHILE_FROZEN: Duration = Duration::from_millis(500);
@@ -59,7 +60,7 @@ impl Round {
         let buckets: Vec<(BucketId, Lifecycle)> = described
             .buckets
             .into_iter()
-            .map(|state| (state.bucket.into(), state.lifecycle.unwrap_or_default().into()))
+            .map(|state| (wire::bucket_id(state.bucket), state.lifecycle.unwrap_or_default().into()))
             .collect();
 
         let committer = self.host.lake.store.committer(table.clone(), self.epoch).await?;
@@ -88,7 +89,7 @@ impl Round {
                     let offset = copier.copy(id, name, lifecycle, known, &log).await?;
                     offsets.insert(id, offset);
                     if offset != lifecycle.tiered_offset || lifecycle.retier != 0 {
-                        marks.push(Mark { bucket: id.into(), offset, retier: lifecycle.retier });
+                        marks.push(Mark { bucket: Some(id.into()), offset, retier: lifecycle.retier });
                     }
                 }
                 Err(error) => {
@@ -161,7 +162,7 @@ impl Copier<'_> {
             // The lake has met every delete that has been trimmed, but perhaps none that the log still has.
             Some(_) => _ = self.copy_retained(id, name, from, log).await?,
         }
-        let mut request = proto::ScanKvRequest { bucket: id.into(), even_if_sealed: true, ..Default::default() };
+        let mut request = proto::ScanKvRequest { bucket: Some(id.into()), even_if_sealed: true, ..Default::default() };
         loop {
             let page = self.source.scan_kv(&request).await?;
             page.values.iter().try_for_each(|value| self.push_value(false, value))?;

@@ -1,9 +1,10 @@
 //! Dates and times as people spell them.
 
-use chrono::{Month, NaiveDate, Weekday};
+use jiff::civil::Date;
+use jiff::fmt::strtime::{self, BrokenDownTime};
 
 use super::options::DateOrder;
-use crate::model::Value;
+use crate::model::{Value, text};
 
 pub(super) const MILLIS_PER_DAY: i64 = 86_400_000;
 
@@ -65,15 +66,15 @@ pub(super) fn parse_compact_date(text: &str) -> Option<Moment> {
 }
 
 fn parse_date(text: &str, order: Option<DateOrder>) -> Option<[Option<i32>; 2]> {
-    if text.len() <= 9 && text.get(2..5).is_some_and(|word| word.parse::<Month>().is_ok()) {
+    if text.len() <= 9 && text.get(2..5).is_some_and(|word| month_named(word).is_some()) {
         return parse_date(&format!("{} {} {}", &text[..2], &text[2..5], &text[5..]), order);
     }
     let words = text.split([' ', ',', '-', '.', '/']).filter(|word| !word.is_empty());
-    let mut words = words.skip_while(|word| word.parse::<Weekday>().is_ok());
+    let mut words = words.skip_while(|word| read_name(word, ["%a", "%A"]).is_some());
     let (first, middle, last) = (words.next()?, words.next()?, words.next().filter(|_| words.next().is_none())?);
     let days = |year: &str, month: u32, day: u32| {
         let short = || number(year, 2, 2).filter(|_| order.is_some()).map(|year| 1969 + (year + 31) % 100);
-        NaiveDate::from_ymd_opt(number(year, 4, 4).or_else(short)? as i32, month, day).map(|date| date.to_epoch_days())
+        Date::new(number(year, 4, 4).or_else(short)? as i16, month as i8, day as i8).ok().map(text::epoch_days)
     };
     let is_year_first = last.len() <= 2 && (first.len() == 4 || (first.len() == 2 && order == Some(DateOrder::Ymd)));
     let (year, day) = if is_year_first { (first, last) } else { (last, first) };
@@ -85,11 +86,21 @@ fn parse_date(text: &str, order: Option<DateOrder>) -> Option<[Option<i32>; 2]> 
         let swapped = if is_year_first { days(year, month, day) } else { days(year, day, month) };
         return (is_tidy && !is_version && b"-./".contains(&marks[0])).then(|| [days(year, month, day), swapped]);
     }
-    let named = |word: &str| if word.eq_ignore_ascii_case("sept") { Ok(Month::September) } else { word.parse() }.ok();
     let (year, month, day) =
-        named(first).map(|month| (last, month, middle)).or(named(middle).map(|m| (year, m, day)))?;
+        month_named(first).map(|month| (last, month, middle)).or(month_named(middle).map(|m| (year, m, day)))?;
     let day = ["st", "nd", "rd", "th"].iter().find_map(|suffix| day.strip_suffix(suffix)).unwrap_or(day);
-    Some([days(year, month.number_from_month(), number(day, 1, 2)?); 2])
+    Some([days(year, month, number(day, 1, 2)?); 2])
+}
+
+fn month_named(word: &str) -> Option<u32> {
+    let word = if word.eq_ignore_ascii_case("sept") { "sep" } else { word };
+    Some(read_name(word, ["%b", "%B"])?.month()? as u32)
+}
+
+fn read_name(word: &str, forms: [&str; 2]) -> Option<BrokenDownTime> {
+    // Most words are numbers, and a parse that fails is slow.
+    let is_name = word.starts_with(|c: char| c.is_ascii_alphabetic());
+    forms.iter().filter(|_| is_name).find_map(|form| strtime::parse(form, word).ok())
 }
 
 /// The time that `text` starts with, and what follows it and any spaces.

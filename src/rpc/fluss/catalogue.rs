@@ -159,9 +159,8 @@ async fn alter(call: Call, request: fluss::AlterTable) -> Result<proto::Table> {
             let parameters = aggregate_parameters.into_iter().map(|pair| (pair.key, pair.value)).collect();
             options.set.extend(json::aggregate_options(&name, &function, parameters));
         }
-        add_columns.push(
-            Field { name, data_type: json::parse_type(&type_json)?, comment: comment.unwrap_or_default() }.into(),
-        );
+        add_columns
+            .push(Field::new(name, json::parse_type(&type_json)?).with_comment(comment.unwrap_or_default()).into());
     }
     let request = proto::AlterTableRequest {
         table: request.name.existing()?.to_string(),

@@ -13,13 +13,13 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::time::timeout;
 
-use super::frame::{self, Reply, Request};
 use super::refusal::Answer;
 use super::{API_VERSIONS, AUTHENTICATE, Call, FlussDoor, api_ranges, decode, encode, find_api};
 use crate::model::{Error, Result, bail, error, limits};
 use crate::proto::fluss::{self, Failure};
 use crate::rpc::{Doors, listener};
 use crate::runtime::{Login, Permit, Privilege, Users};
+use tabletd_format::frame::{self, Reply, Request};
 
 const IDLE_LIMIT: Duration = Duration::from_secs(600);
 /// For a frame to arrive or leave, and for a client to log in.

@@ -114,7 +114,7 @@ impl TypeJson {
 
 impl FieldJson {
     fn into_field(self) -> Result<Field> {
-        Ok(Field { name: self.name, data_type: self.data_type.into_type()?, comment: self.comment.unwrap_or_default() })
+        Ok(Field::new(self.name, self.data_type.into_type()?).with_comment(self.comment.unwrap_or_default()))
     }
 }
 
@@ -151,15 +151,15 @@ pub fn parse_table(json: &[u8]) -> Result<TableDescriptor> {
         bail!(InvalidTable, "the bucket count must be at least 1");
     }
     let columns = schema.columns.into_iter().map(FieldJson::into_field).collect::<Result<_>>()?;
-    Ok(TableDescriptor {
-        schema: Schema { columns, primary_key: schema.primary_key, auto_increment: schema.auto_increment_column.pop() },
-        bucket_count: bucket_count.unwrap_or(1).try_into().unwrap_or(u32::MAX),
-        comment: comment.unwrap_or_default(),
-        partition_key,
-        bucket_key,
-        options,
-        custom_properties,
-    })
+    let mut descriptor = TableDescriptor::new(Schema::new(columns, schema.primary_key));
+    descriptor.schema.auto_increment = schema.auto_increment_column.pop();
+    descriptor.bucket_count = bucket_count.unwrap_or(1).try_into().unwrap_or(u32::MAX);
+    descriptor.comment = comment.unwrap_or_default();
+    descriptor.partition_key = partition_key;
+    descriptor.bucket_key = bucket_key;
+    descriptor.options = options;
+    descriptor.custom_properties = custom_properties;
+    Ok(descriptor)
 }
 
 /// Columns and the fields inside them are numbered together, depth first.

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use super::refusal::{Answer, TABLE_NOT_PARTITIONED, refusal};
 use super::{Call, json};
+use crate::client::TableRoutes;
 use crate::client::admin;
-use crate::cluster::TableRoutes;
 use crate::model::text::quote;
 use crate::model::{BucketId, Error, ErrorCode, HISTORICAL, PartitionId, Result, Table, TablePath, error};
 use crate::proto::{self, HealthStatus, fluss};

@@ -6,7 +6,6 @@
 mod catalogue;
 mod connection;
 mod fetch;
-mod frame;
 mod json;
 mod lookups;
 mod metadata;
@@ -26,8 +25,8 @@ use prost::Message;
 use tokio::sync::OnceCell;
 
 pub use connection::serve;
-use frame::{Reply, Request};
 use refusal::{Answer, UNKNOWN_BUCKET, UNSUPPORTED_VERSION, refusal};
+use tabletd_format::frame::{Reply, Request};
 
 use super::{Doors, Node};
 use crate::actors::Replicas;

@@ -10,8 +10,9 @@ use super::{Call, bucket_id, partition_id};
 use crate::client::admin;
 use crate::kv::snapshot;
 use crate::model::text::quote;
-use crate::model::{BucketId, ErrorCode, PartitionId, Result, Table, error};
+use crate::model::{ErrorCode, PartitionId, Result, Table, error};
 use crate::proto::{self, fluss};
+use crate::wire;
 
 /// `pick` chooses among a bucket's snapshots.
 async fn listing(
@@ -22,17 +23,21 @@ async fn listing(
 ) -> Answer<fluss::SnapshotListing> {
     table.check_keyed()?;
     let (mut buckets, mut snapshots) = (call.describe(table.id).await?.buckets, Vec::new());
-    buckets.retain(|state| BucketId::from(state.bucket).partition == partition);
+    buckets.retain(|state| wire::bucket_id(state.bucket).partition == partition);
     let first =
         buckets.first().ok_or_else(|| error!(PartitionNotExist, "table {} has no such live partition", table.path))?;
     for state in &buckets {
         snapshots.extend(pick(&state.snapshots).into_iter().map(|snapshot| fluss::Snapshot {
-            bucket: BucketId::from(state.bucket).bucket as i32,
+            bucket: wire::bucket_id(state.bucket).bucket as i32,
             snapshot_id: snapshot.map(|snapshot| snapshot.id as i64),
             offset: snapshot.map(|snapshot| snapshot.offset as i64),
         }));
     }
-    Ok(fluss::SnapshotListing { table_id: table.id as i64, partition_id: partition_id(first.bucket.into()), snapshots })
+    Ok(fluss::SnapshotListing {
+        table_id: table.id as i64,
+        partition_id: partition_id(wire::bucket_id(first.bucket)),
+        snapshots,
+    })
 }
 
 pub async fn latest(call: Call, request: fluss::LatestSnapshots) -> Answer<fluss::SnapshotListing> {
@@ -93,7 +98,7 @@ pub async fn acquire_lease(call: Call, request: fluss::AcquireLease) -> Answer<f
     for table in &request.tables {
         call.table(table.table_id).iter().try_for_each(|table| table.check_keyed())?;
         snapshots.extend(table.buckets.iter().map(|wanted| proto::BucketSnapshot {
-            bucket: bucket_id(table.table_id, wanted.partition_id, wanted.bucket).into(),
+            bucket: Some(bucket_id(table.table_id, wanted.partition_id, wanted.bucket).into()),
             snapshot_id: wanted.snapshot_id as u64,
         }));
     }
@@ -104,7 +109,7 @@ pub async fn acquire_lease(call: Call, request: fluss::AcquireLease) -> Answer<f
     };
     let mut tables = BTreeMap::<_, Vec<_>>::new();
     for gone in admin!(call.router, lease_snapshots, request).await?.unavailable {
-        let id = BucketId::from(gone.bucket);
+        let id = wire::bucket_id(gone.bucket);
         let bucket = fluss::LeasedBucket {
             partition_id: partition_id(id),
             bucket: id.bucket as i32,
@@ -125,7 +130,7 @@ pub async fn release_lease(
     call: Call,
     fluss::ReleaseLease { lease_id, buckets }: fluss::ReleaseLease,
 ) -> Answer<fluss::Empty> {
-    let buckets = buckets.iter().filter_map(|id| bucket_id(id.table_id, id.partition_id, id.bucket).into()).collect();
+    let buckets = buckets.iter().map(|id| bucket_id(id.table_id, id.partition_id, id.bucket).into()).collect();
     Ok(release(call, proto::ReleaseSnapshotsRequest { lease_id, buckets, all: false }).await?)
 }
 
@@ -144,7 +149,7 @@ pub async fn lake(call: Call, request: fluss::GetLakeSnapshot) -> Answer<fluss::
     let names: BTreeMap<_, _> =
         described.partitions.into_iter().map(|partition| (partition.id, partition.name)).collect();
     let offset = |state: proto::BucketState| {
-        let (id, offset) = (BucketId::from(state.bucket), state.lifecycle.unwrap_or_default().tiered_offset as i64);
+        let (id, offset) = (wire::bucket_id(state.bucket), state.lifecycle.unwrap_or_default().tiered_offset as i64);
         fluss::LakeOffset {
             partition_id: partition_id(id),
             bucket: id.bucket as i32,

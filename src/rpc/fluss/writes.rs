@@ -13,10 +13,11 @@ use super::{Call, bucket_id, partition_id, undo};
 use crate::actors::{Acks, Address, Put, Records};
 use crate::client::admin;
 use crate::kv::WriteMode;
-use crate::model::{BucketId, Offset, Table, error};
+use crate::model::{Offset, Table, error};
 use crate::proto::{self, fluss};
 use crate::record::WriterSequence;
 use crate::runtime::Privilege;
+use crate::wire;
 
 pub fn timeout(timeout_ms: i32) -> Duration {
     Duration::from_millis(if timeout_ms <= 0 { 30_000 } else { timeout_ms.min(300_000) as u64 })
@@ -124,7 +125,7 @@ pub async fn register_producer(call: Call, request: fluss::RegisterProducer) -> 
     for table in &request.tables {
         call.table(table.table_id).iter().try_for_each(|table| undo::check_start(table))?;
         offsets.extend(table.buckets.iter().map(|at| proto::BucketOffset {
-            bucket: bucket_id(table.table_id, at.partition_id, at.bucket).into(),
+            bucket: Some(bucket_id(table.table_id, at.partition_id, at.bucket).into()),
             offset: at.offset.unwrap_or(0) as u64,
         }));
     }
@@ -142,7 +143,7 @@ pub async fn describe_producer(call: Call, fluss::OfId { id }: fluss::OfId) -> A
     let known = admin!(call.router, describe_producer, proto::ProducerRequest { producer_id: id.clone() }).await?;
     let mut tables = BTreeMap::<_, Vec<_>>::new();
     for at in known.offsets {
-        let id = BucketId::from(at.bucket);
+        let id = wire::bucket_id(at.bucket);
         let offset = fluss::ProducerOffset {
             partition_id: partition_id(id),
             bucket: id.bucket as i32,

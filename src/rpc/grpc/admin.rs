@@ -18,6 +18,7 @@ use crate::proto::admin_client::AdminClient;
 use crate::proto::admin_server::Admin;
 use crate::proto::*;
 use crate::rpc::Node;
+use crate::wire;
 
 /// Marks a call that has been forwarded once already.
 const FORWARDED_KEY: &str = "tabletd-forwarded";
@@ -157,7 +158,7 @@ impl AdminDoor {
                 (replicas.host.dir.cluster_id(), Some(replicas.host.id), replicas.host.routes.describe(&paths))
             }
             Node::Coordinator(coordinator) => {
-                let servers = coordinator.quorum.state().metadata_of_no_table();
+                let servers = wire::metadata_of_no_table(&coordinator.quorum.state());
                 (coordinator.quorum.dir.cluster_id(), None, paths.is_empty().then_some(servers))
             }
         };

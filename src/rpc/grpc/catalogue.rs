@@ -1,15 +1,16 @@
 //! The `Admin` methods for databases, tables and partitions, as the active coordinator answers them.
 
 use crate::actors::coordinator::CoordinatorHandle as Coordinator;
-use crate::cluster::{self, Command, wire};
+use crate::cluster::{self, Command};
 use crate::lake;
 use crate::model::{self, Edits, Field, FormatLevel, Result, TableChange, TablePath};
 use crate::proto::*;
 use crate::runtime::now_ms;
+use crate::wire;
 
 pub async fn get_metadata(coordinator: Coordinator, request: GetMetadataRequest) -> Result<GetMetadataResponse> {
     let cluster = coordinator.current().await?;
-    let mut metadata = cluster.metadata_of_no_table();
+    let mut metadata = crate::wire::metadata_of_no_table(&cluster);
     for name in request.tables {
         let entry = cluster.table(&name.parse()?)?;
         metadata.tables.push((&*entry.table).into());

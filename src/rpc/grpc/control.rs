@@ -8,11 +8,11 @@ use tonic::{Request, Streaming};
 use super::{Answer, Stream, respond};
 use crate::actors::{Damage, Removal, Replicas};
 use crate::client::Router;
-use crate::cluster::wire;
 use crate::model::{BucketId, Original, Result, Table, TablePath, error};
 use crate::proto::stop_replica_request::{Reason, Replica};
 use crate::proto::{self, control_server::Control, replication_server::Replication};
 use crate::record::WriterSequence;
+use crate::wire;
 
 pub struct ControlDoor(pub Replicas, pub Arc<Router>);
 
@@ -33,7 +33,8 @@ impl Control for ControlDoor {
             .map(|table| Ok((table.id, Arc::new(Table::try_from(table)?))))
             .collect::<Result<_>>()?;
         self.0.admit_order(request.coordinator_epoch, request.addressee).await?;
-        let orders = request.buckets.into_iter().map(|state| (state.bucket.into(), state.try_into())).collect();
+        let orders =
+            request.buckets.into_iter().map(|state| (wire::bucket_id(state.bucket), state.try_into())).collect();
         respond(proto::NotifyLeaderAndIsrResponse { results: results(self.0.notify(tables, orders).await) })
     }
 
@@ -47,7 +48,10 @@ impl Control for ControlDoor {
                 Ok(Reason::Dropped) => Ok(Removal::LocalAndRemote),
                 Err(_) => Err(error!(InvalidRequest, "the reason {} is unknown", replica.reason)),
             };
-            (replica.bucket.into(), removal.map(|removal| (replica.leader_epoch, replica.bucket_epoch, removal)))
+            (
+                wire::bucket_id(replica.bucket),
+                removal.map(|removal| (replica.leader_epoch, replica.bucket_epoch, removal)),
+            )
         };
         respond(proto::StopReplicaResponse {
             results: results(self.0.stop(request.replicas.into_iter().map(stop).collect()).await),
@@ -67,7 +71,7 @@ impl Control for ControlDoor {
     async fn freeze_bucket(&self, request: Request<proto::FreezeBucketRequest>) -> Answer<proto::FreezeBucketResponse> {
         let request = request.into_inner();
         self.0.admit_order(request.coordinator_epoch, request.addressee).await?;
-        let frozen = self.0.freeze(request.bucket.into()).await?;
+        let frozen = self.0.freeze(wire::bucket_id(request.bucket)).await?;
         let writers = frozen.writers.into_iter().map(|batch| proto::WriterBatch {
             writer_id: batch.id,
             sequence: batch.sequence,
@@ -93,7 +97,7 @@ impl Control for ControlDoor {
             sequence: batch.sequence,
             digest: batch.digest,
         });
-        self.0.adopt_writers(request.bucket.into(), Original { id, name }, batches.collect()).await?;
+        self.0.adopt_writers(wire::bucket_id(request.bucket), Original { id, name }, batches.collect()).await?;
         respond(proto::AdoptWritersResponse {})
     }
 
@@ -130,7 +134,12 @@ impl Replication for ControlDoor {
     async fn confirm_epoch(&self, request: Request<proto::ConfirmEpochRequest>) -> Answer<proto::ConfirmEpochResponse> {
         let request = request.into_inner();
         self.0
-            .confirm_epoch(&request.cluster_id, request.follower_id, request.bucket.into(), request.leader_epoch)
+            .confirm_epoch(
+                &request.cluster_id,
+                request.follower_id,
+                wire::bucket_id(request.bucket),
+                request.leader_epoch,
+            )
             .await?;
         respond(proto::ConfirmEpochResponse {})
     }

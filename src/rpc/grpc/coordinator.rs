@@ -5,9 +5,10 @@ use tonic::{Request, Status};
 use super::{Answer, respond};
 use crate::actors::coordinator::CoordinatorHandle;
 use crate::client::transport::COORDINATOR_KEY;
-use crate::cluster::{Command, IsrProposal, LakeMark, Outcome, Registration, TieringReport, wire};
+use crate::cluster::{Command, IsrProposal, LakeMark, Outcome, Registration, TieringReport};
 use crate::model::{ErrorCode, FormatLevel, Result, error};
 use crate::proto::{self, coordinator_server::Coordinator, quorum_server::Quorum};
+use crate::wire;
 
 pub struct CoordinatorDoor(pub CoordinatorHandle);
 
@@ -64,7 +65,8 @@ impl Coordinator for CoordinatorDoor {
         let request = request.into_inner();
         // The server goes on to its other addresses.
         self.0.quorum.dir.check_cluster(&request.cluster_id).map_err(|e| e.with_code(ErrorCode::Unavailable))?;
-        let reports = request.reports.into_iter().map(|report| (report.bucket.into(), report.into())).collect();
+        let reports =
+            request.reports.into_iter().map(|report| (wire::bucket_id(report.bucket), report.into())).collect();
         let (coordinator_epoch, lease) =
             or_redirect(&self.0, self.0.heartbeat(request.server_id, request.session_id, reports).await)?;
         respond(proto::HeartbeatResponse {
@@ -77,7 +79,7 @@ impl Coordinator for CoordinatorDoor {
     async fn adjust_isr(&self, request: Request<proto::AdjustIsrRequest>) -> Answer<proto::AdjustIsrResponse> {
         let proto::AdjustIsrRequest { server_id, session_id, coordinator_epoch, proposals } = request.into_inner();
         let proposal = |p: &proto::adjust_isr_request::Proposal| IsrProposal {
-            bucket: p.bucket.into(),
+            bucket: wire::bucket_id(p.bucket),
             leader_epoch: p.leader_epoch,
             bucket_epoch: p.bucket_epoch,
             members: p.isr.iter().map(|member| (member.server_id, member.session_id)).collect(),
@@ -95,7 +97,7 @@ impl Coordinator for CoordinatorDoor {
             results: proposals
                 .iter()
                 .zip(results)
-                .map(|(p, result)| wire::bucket_result(p.bucket.into(), result))
+                .map(|(p, result)| wire::bucket_result(wire::bucket_id(p.bucket), result))
                 .collect(),
         })
     }
@@ -110,7 +112,7 @@ impl Coordinator for CoordinatorDoor {
             &self.0,
             self.0
                 .execute(Command::CommitSnapshot {
-                    bucket: request.bucket.into(),
+                    bucket: wire::bucket_id(request.bucket),
                     snapshot,
                     base: request.base_snapshot,
                 })
@@ -125,7 +127,7 @@ impl Coordinator for CoordinatorDoor {
     ) -> Answer<proto::ControlledShutdownResponse> {
         let request = request.into_inner();
         let remaining = or_redirect(&self.0, self.0.controlled_shutdown(request.server_id, request.session_id).await)?;
-        respond(proto::ControlledShutdownResponse { remaining: remaining.into_iter().filter_map(Into::into).collect() })
+        respond(proto::ControlledShutdownResponse { remaining: remaining.into_iter().map(Into::into).collect() })
     }
 
     async fn reserve_ids(&self, request: Request<proto::ReserveIdsRequest>) -> Answer<proto::ReserveIdsResponse> {
@@ -142,7 +144,7 @@ impl Coordinator for CoordinatorDoor {
     ) -> Answer<proto::ReportTieringResponse> {
         let request = request.into_inner();
         let marks = request.marks.iter().map(|mark| LakeMark {
-            bucket: mark.bucket.into(),
+            bucket: wire::bucket_id(mark.bucket),
             offset: mark.offset,
             retier: mark.retier,
         });

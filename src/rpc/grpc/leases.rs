@@ -5,6 +5,7 @@ use crate::cluster::{Command, Outcome};
 use crate::model::{Result, bail, limits};
 use crate::proto::*;
 use crate::runtime::now_ms;
+use crate::wire;
 
 const DAY_MS: u64 = 24 * 3600 * 1000;
 
@@ -28,7 +29,8 @@ pub async fn lease_snapshots(
     request: LeaseSnapshotsRequest,
 ) -> Result<LeaseSnapshotsResponse> {
     check_size(request.snapshots.len())?;
-    let snapshots = request.snapshots.iter().map(|wanted| (wanted.bucket.into(), wanted.snapshot_id)).collect();
+    let snapshots =
+        request.snapshots.iter().map(|wanted| (wire::bucket_id(wanted.bucket), wanted.snapshot_id)).collect();
     let command =
         Command::LeaseSnapshots { lease: request.lease_id, expires_ms: expiry(request.duration_ms)?, snapshots };
     let Outcome::Each(results) = coordinator.execute(command).await? else {
@@ -40,7 +42,8 @@ pub async fn lease_snapshots(
 
 pub async fn release_snapshots(coordinator: Coordinator, request: ReleaseSnapshotsRequest) -> Result<Done> {
     check_size(request.buckets.len())?;
-    let buckets = (!request.all).then(|| request.buckets.into_iter().map(|bucket| Some(bucket).into()).collect());
+    let buckets =
+        (!request.all).then(|| request.buckets.into_iter().map(|bucket| wire::bucket_id(Some(bucket))).collect());
     coordinator.execute(Command::ReleaseSnapshots { lease: request.lease_id, buckets }).await.map(|_| Done {})
 }
 
@@ -49,7 +52,7 @@ pub async fn register_producer(
     request: RegisterProducerRequest,
 ) -> Result<RegisterProducerResponse> {
     check_size(request.offsets.len())?;
-    let offsets = request.offsets.iter().map(|at| (at.bucket.into(), at.offset)).collect();
+    let offsets = request.offsets.iter().map(|at| (wire::bucket_id(at.bucket), at.offset)).collect();
     let expires_ms = expiry(if request.ttl_ms == 0 { DAY_MS } else { request.ttl_ms })?;
     let outcome =
         coordinator.execute(Command::RegisterProducer { producer: request.producer_id, expires_ms, offsets }).await?;
@@ -59,7 +62,7 @@ pub async fn register_producer(
 pub async fn describe_producer(coordinator: Coordinator, request: ProducerRequest) -> Result<DescribeProducerResponse> {
     let cluster = coordinator.current().await?;
     let Some(producer) = cluster.producers.get(&request.producer_id) else { return Ok(Default::default()) };
-    let offsets = producer.offsets.iter().map(|&(bucket, offset)| BucketOffset { bucket: bucket.into(), offset });
+    let offsets = producer.offsets.iter().map(|&(bucket, offset)| BucketOffset { bucket: Some(bucket.into()), offset });
     Ok(DescribeProducerResponse { expires_ms: Some(producer.expires_ms), offsets: offsets.collect() })
 }
 

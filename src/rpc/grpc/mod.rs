@@ -19,13 +19,13 @@ use futures::StreamExt;
 use tokio::net::TcpListener;
 use tonic::service::Routes;
 use tonic::transport::server::Connected;
-use tonic::{Code, Response, Status};
+use tonic::{Response, Status};
 
 use super::listener::{self, Certificate, Socket};
 use super::{Doors, Node};
 use crate::client::Client;
-use crate::client::transport::{CONNECTION_WINDOW_BYTES, ERROR_KEY, STREAM_WINDOW_BYTES};
-use crate::model::{Error, ErrorCode, limits};
+use crate::client::transport::{CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES};
+use crate::model::limits;
 use crate::proto::{self, DESCRIPTORS};
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -33,32 +33,6 @@ type Stream<T> = futures::stream::BoxStream<'static, Result<T, Status>>;
 
 fn respond<T>(message: T) -> Answer<T> {
     Ok(Response::new(message))
-}
-
-impl From<Error> for Status {
-    fn from(error: Error) -> Self {
-        use ErrorCode::*;
-        let code = match error.code {
-            Internal => Code::Internal,
-            DatabaseNotExist | TableNotExist | PartitionNotExist | SchemaNotExist | VoterNotFound => Code::NotFound,
-            DatabaseAlreadyExists | TableAlreadyExists | PartitionAlreadyExists | DuplicateServer | DuplicateVoter => {
-                Code::AlreadyExists
-            }
-            InvalidRequest | InvalidRecord | InvalidTable | InvalidConfig | InvalidPartition | InvalidTargetColumns
-            | InvalidRequiredAcks | InvalidAlter => Code::InvalidArgument,
-            TooLarge | OffsetOutOfRange => Code::OutOfRange,
-            Unauthenticated => Code::Unauthenticated,
-            PermissionDenied => Code::PermissionDenied,
-            Overloaded | DiskFull | HistoricalPartitionThrottled => Code::ResourceExhausted,
-            RequestTimedOut => Code::DeadlineExceeded,
-            code if code.is_retriable() => Code::Unavailable,
-            _ => Code::FailedPrecondition,
-        };
-        // The message travels in a header, and those are limited.
-        let mut status = Status::new(code, &error.message[..error.message.floor_char_boundary(2000)]);
-        status.metadata_mut().insert(ERROR_KEY, (error.code as i32).into());
-        status
-    }
 }
 
 impl Connected for Socket {

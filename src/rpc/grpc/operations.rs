@@ -5,9 +5,10 @@ use std::sync::Arc;
 use super::catalogue::change;
 use crate::actors::coordinator::CoordinatorHandle as Coordinator;
 use crate::cluster::health::Health;
-use crate::cluster::{self, Command, planner, wire};
+use crate::cluster::{self, Command, planner};
 use crate::model::{self, FormatLevel, Result, bail};
 use crate::proto::*;
+use crate::wire;
 
 pub async fn describe_tablet_servers(
     coordinator: Coordinator,
@@ -17,12 +18,13 @@ pub async fn describe_tablet_servers(
 }
 
 pub fn servers_reply(health: Health, scope: Scope) -> DescribeTabletServersResponse {
-    let (scope, status, settled) = (scope.into(), health.status().into(), health.reasons.is_empty());
+    let (scope, status, settled) =
+        (scope.into(), wire::health_status(health.status()).into(), health.reasons.is_empty());
     DescribeTabletServersResponse {
         scope,
         status,
         settled,
-        servers: health.servers.into_values().collect(),
+        servers: health.servers.into_values().map(wire::server_health).collect(),
         reasons: health.reasons,
     }
 }
@@ -37,7 +39,7 @@ pub async fn get_cluster_health(
 pub fn health_reply(health: Health, scope: Scope) -> GetClusterHealthResponse {
     GetClusterHealthResponse {
         scope: scope.into(),
-        status: health.status().into(),
+        status: wire::health_status(health.status()).into(),
         num_replicas: health.replicas,
         in_sync_replicas: health.in_sync_replicas,
         num_leader_replicas: health.leaders,

@@ -205,13 +205,11 @@ impl Tables for TablesDoor {
     async fn changes(&self, request: Request<proto::ChangesRequest>) -> Answer<Self::ChangesStream> {
         let (request, permit) = (request.into_inner(), self.host.budget.routed.try_acquire(MESSAGE_BYTES)?);
         let table = self.client.table(&request.table).await?;
-        let offsets = request.from_offsets.into_iter().map(|at| ((at.partition, at.bucket), at.offset)).collect();
-        let from = ChangesFrom {
-            partition: partition(&request.partition).map(Into::into),
-            follow: request.follow,
-            offsets,
-            time_ms: request.from_time_ms,
-        };
+        let mut from = ChangesFrom::default();
+        from.offsets = request.from_offsets.into_iter().map(|at| ((at.partition, at.bucket), at.offset)).collect();
+        from.partition = partition(&request.partition).map(Into::into);
+        from.follow = request.follow;
+        from.time_ms = request.from_time_ms;
         let batches = stream::try_unfold((table.changes(from).await?, permit), |(mut changes, permit)| async move {
             let Some(batch) = changes.next_batch().await? else { return Ok(None) };
             let messages = in_messages(batch.into_iter().map(|change| proto::Change {

@@ -12,12 +12,12 @@ use super::{Answer, Stream, respond};
 use crate::actors::{Acks, Address, Put, Records, Replicas, Wanted};
 use crate::client::transport::within;
 use crate::client::{Connection, Router};
-use crate::cluster::wire;
 use crate::kv::WriteMode;
 use crate::model::{BucketId, Result, error};
 use crate::proto::tablet_server::Tablet;
 use crate::proto::*;
 use crate::record::ChangeBatch;
+use crate::wire;
 
 const PUTS_IN_FLIGHT_PER_STREAM: usize = 8192;
 const FORWARD_PATIENCE: Duration = Duration::from_secs(30);
@@ -43,8 +43,8 @@ impl TabletDoor {
         let timeout = Duration::from_millis(if timeout_ms == 0 { 30_000 } else { timeout_ms.min(300_000).into() });
         let (mut results, mut seen) = (Vec::new(), HashSet::new());
         let mut historical = buckets.iter().filter(|entry| !entry.original_partition_name.is_empty());
-        let repeats =
-            !historical.all(|entry| seen.insert((BucketId::from(entry.bucket), entry.original_partition_name.clone())));
+        let repeats = !historical
+            .all(|entry| seen.insert((wire::bucket_id(entry.bucket), entry.original_partition_name.clone())));
         for entry in buckets {
             let bucket = entry.bucket;
             let submit = async {
@@ -52,7 +52,7 @@ impl TabletDoor {
                     return Err(error!(InvalidPartition, "the request names one bucket of one partition twice"));
                 }
                 let required = Acks::from_number(acks.unwrap_or(-1))?;
-                if let Some(leader) = self.elsewhere(forward, bucket.into()).await? {
+                if let Some(leader) = self.elsewhere(forward, wire::bucket_id(bucket)).await? {
                     let request =
                         PutKvRequest { buckets: vec![entry], acks, timeout_ms, sparse_sequences, ..Default::default() };
                     let reply = match log_batches {
@@ -101,7 +101,7 @@ impl TabletDoor {
 }
 
 fn address(bucket: Option<crate::proto::BucketId>, original_name: String) -> Address {
-    Address { bucket: bucket.into(), original_name: Some(original_name).filter(|name| !name.is_empty()) }
+    Address { bucket: wire::bucket_id(bucket), original_name: Some(original_name).filter(|name| !name.is_empty()) }
 }
 
 fn only<T>(mut buckets: Vec<T>) -> Result<T> {
@@ -120,7 +120,8 @@ impl Tablet for TabletDoor {
 
     async fn digest_replica(&self, request: Request<DigestReplicaRequest>) -> Answer<DigestReplicaResponse> {
         let request = request.into_inner();
-        let digest = self.replicas.digest(request.bucket.into(), request.from_offset..request.to_offset).await?;
+        let digest =
+            self.replicas.digest(wire::bucket_id(request.bucket), request.from_offset..request.to_offset).await?;
         respond(DigestReplicaResponse {
             log_start: digest.log_start,
             log_digest: digest.log,
@@ -134,7 +135,7 @@ impl Tablet for TabletDoor {
         request: Request<ListOriginalPartitionsRequest>,
     ) -> Answer<ListOriginalPartitionsResponse> {
         let request = request.into_inner();
-        match self.elsewhere(request.forward, request.bucket.into()).await? {
+        match self.elsewhere(request.forward, wire::bucket_id(request.bucket)).await? {
             Some(leader) => {
                 leader
                     .tablet()
@@ -142,7 +143,7 @@ impl Tablet for TabletDoor {
                     .await
             }
             None => respond(ListOriginalPartitionsResponse {
-                names: self.replicas.original_partitions(request.bucket.into()).await?,
+                names: self.replicas.original_partitions(wire::bucket_id(request.bucket)).await?,
             }),
         }
     }
@@ -163,7 +164,7 @@ impl Tablet for TabletDoor {
         let lookups = buckets.into_iter().map(|entry| async move {
             let bucket = entry.bucket;
             let lookup = async {
-                if let Some(leader) = self.elsewhere(forward, bucket.into()).await? {
+                if let Some(leader) = self.elsewhere(forward, wire::bucket_id(bucket)).await? {
                     let request = BucketLookupRequest { buckets: vec![entry], forward: false };
                     return Ok((only(within(FORWARD_PATIENCE, leader.tablet().lookup(request)).await?.buckets)?, None));
                 }
@@ -187,23 +188,23 @@ impl Tablet for TabletDoor {
 
     async fn scan_kv(&self, request: Request<ScanKvRequest>) -> Answer<ScanKvResponse> {
         let request = request.into_inner();
-        if let Some(leader) = self.elsewhere(request.forward, request.bucket.into()).await? {
+        if let Some(leader) = self.elsewhere(request.forward, wire::bucket_id(request.bucket)).await? {
             return leader.tablet().scan_kv(ScanKvRequest { forward: false, ..request }).await;
         }
         let max_rows = if request.limit == 0 { usize::MAX } else { request.limit as usize };
         let ScanKvRequest { bucket, prefix, after, .. } = request;
         let page = match request.even_if_sealed {
-            true => self.replicas.scan_even_if_sealed(bucket.into(), prefix, after, max_rows).await?,
-            false => self.replicas.scan(bucket.into(), prefix, after, max_rows).await?,
+            true => self.replicas.scan_even_if_sealed(wire::bucket_id(bucket), prefix, after, max_rows).await?,
+            false => self.replicas.scan(wire::bucket_id(bucket), prefix, after, max_rows).await?,
         };
         respond(ScanKvResponse { values: page.values, resume_after: page.resume_after })
     }
 
     async fn count_rows(&self, request: Request<CountRowsRequest>) -> Answer<CountRowsResponse> {
         let request = request.into_inner();
-        match self.elsewhere(request.forward, request.bucket.into()).await? {
+        match self.elsewhere(request.forward, wire::bucket_id(request.bucket)).await? {
             Some(leader) => leader.tablet().count_rows(CountRowsRequest { forward: false, ..request }).await,
-            None => respond(CountRowsResponse { rows: self.replicas.count(request.bucket.into()).await? }),
+            None => respond(CountRowsResponse { rows: self.replicas.count(wire::bucket_id(request.bucket)).await? }),
         }
     }
 
@@ -211,12 +212,12 @@ impl Tablet for TabletDoor {
         let request = request.into_inner();
         // A client asks for buckets together only if it believes that they have one leader.
         if let Some(first) = request.buckets.first()
-            && let Some(leader) = self.elsewhere(request.forward, first.bucket.into()).await?
+            && let Some(leader) = self.elsewhere(request.forward, wire::bucket_id(first.bucket)).await?
         {
             return leader.tablet().fetch_log(FetchLogRequest { forward: false, ..request }).await;
         }
         let wanted = |entry: &fetch_log_request::Bucket| Wanted {
-            bucket: entry.bucket.into(),
+            bucket: wire::bucket_id(entry.bucket),
             offset: Some(entry.offset),
             max_bytes: usize::MAX,
         };
@@ -238,10 +239,10 @@ impl Tablet for TabletDoor {
 
     async fn list_offsets(&self, request: Request<ListOffsetsRequest>) -> Answer<ListOffsetsResponse> {
         let request = request.into_inner();
-        if let Some(leader) = self.elsewhere(request.forward, request.bucket.into()).await? {
+        if let Some(leader) = self.elsewhere(request.forward, wire::bucket_id(request.bucket)).await? {
             return leader.tablet().list_offsets(ListOffsetsRequest { forward: false, ..request }).await;
         }
-        let offsets = self.replicas.offsets(request.bucket.into(), request.time_ms).await?;
+        let offsets = self.replicas.offsets(wire::bucket_id(request.bucket), request.time_ms).await?;
         respond(ListOffsetsResponse {
             log_start: offsets.log_start,
             high_watermark: offsets.high_watermark,

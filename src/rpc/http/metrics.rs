@@ -10,11 +10,11 @@ use prometheus_client::registry::Registry;
 
 use crate::actors::coordinator::CoordinatorHandle;
 use crate::actors::{Replicas, health};
-use crate::proto::TabletServerHealth;
+use crate::cluster::health::ServerHealth;
 use crate::rpc::{Doors, Node};
 use crate::runtime::OpenFiles;
 
-type Counter = (&'static str, &'static str, fn(&TabletServerHealth) -> u32);
+type Counter = (&'static str, &'static str, fn(&ServerHealth) -> u32);
 
 const HEALTH_COUNTERS: [Counter; 7] = [
     ("num_replicas", "Replicas assigned to the server", |s| s.num_replicas),

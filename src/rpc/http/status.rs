@@ -8,9 +8,10 @@ use axum::response::{Html, IntoResponse};
 use serde_json::{Value as Json, json};
 
 use crate::client::admin;
-use crate::model::{BucketId, Result};
+use crate::model::Result;
 use crate::proto::{self, describe_buckets_response::Bucket, describe_quorum_response::Member};
 use crate::rpc::{Doors, Node};
+use crate::wire;
 
 const PATIENCE: Duration = Duration::from_secs(3);
 const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; connect-src 'self'; frame-ancestors 'none'";
@@ -52,7 +53,7 @@ async fn gather(Doors { router, .. }: &Doors) -> Result<Json> {
     let bucket = |Bucket { table, partition, state, high_watermark, follower_lag, standby_lag }| {
         let state: proto::BucketState = state.unwrap_or_default();
         json!({
-            "table": table, "partition": Some(partition).filter(|name| !name.is_empty()), "bucket": BucketId::from(state.bucket).bucket,
+            "table": table, "partition": Some(partition).filter(|name| !name.is_empty()), "bucket": wire::bucket_id(state.bucket).bucket,
             "leader": state.leader, "standby": state.standby_replicas.first(), "isr": state.isr, "replicas": state.replicas,
             "high_watermark": high_watermark, "follower_lag": follower_lag, "standby_lag": standby_lag,
         })

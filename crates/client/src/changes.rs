@@ -1,0 +1,309 @@
+//! Reads a table's changelog, with one long poll for all the buckets that a server leads.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt, stream};
+use tokio::time::Instant;
+
+use super::TableClient;
+use super::router::Route;
+use super::transport::within;
+use crate::model::text::{self, quote};
+use crate::model::{BucketId, ErrorCode, HISTORICAL, NodeId, Offset, Result, Schema, TypeKind, Value, bail};
+use crate::proto::{self, fetch_log_request, fetch_log_response};
+use crate::record::{ChangeBatch, Op, decode_row};
+use crate::wire;
+
+const POLL: Duration = Duration::from_millis(500);
+
+/// Which changes to read.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ChangesFrom {
+    /// Only this partition.
+    pub partition: Option<String>,
+    /// Keep waiting for new changes, and new partitions. Otherwise stop at what is committed now.
+    pub follow: bool,
+    /// Where buckets start, by partition name (empty if there are none) and bucket. The changes of
+    /// expired partitions are under `__historical__`.
+    pub offsets: BTreeMap<(String, u32), u64>,
+    /// Where the other buckets start, in milliseconds since 1970. It fails if changes since then have
+    /// been trimmed. Without it, they start at the oldest change kept.
+    pub time_ms: Option<i64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Change {
+    /// Empty in an unpartitioned table.
+    pub partition: String,
+    /// The partition has expired, so the bucket and the offset are those of `__historical__`.
+    pub historical: bool,
+    pub bucket: u32,
+    pub offset: u64,
+    pub time_ms: i64,
+    pub op: Op,
+    /// One value for each column of [`Changes::schema`].
+    pub row: Vec<Value>,
+}
+
+struct Position {
+    partition: String,
+    next: Offset,
+    end: Offset,
+    /// As last heard.
+    high_watermark: Offset,
+}
+
+/// What a poll brings for a bucket: its reply, or `None` to be asked again by itself.
+type Polled = Vec<(BucketId, Option<Result<fetch_log_response::Bucket>>)>;
+
+/// Changes, in order within each bucket. Rows gain the columns that are added meanwhile.
+pub struct Changes {
+    /// With the newest schema met so far.
+    table: TableClient,
+    from: ChangesFrom,
+    positions: BTreeMap<BucketId, Position>,
+    idle: Vec<BucketId>,
+    polls: FuturesUnordered<BoxFuture<'static, Polled>>,
+    fetched: VecDeque<(BucketId, ChangeBatch, Offset)>,
+    discovered_at: Instant,
+}
+
+impl TableClient {
+    pub async fn changes(&self, from: ChangesFrom) -> Result<Changes> {
+        let (positions, idle, polls, fetched) = Default::default();
+        let mut changes =
+            Changes { table: self.clone(), from, positions, idle, polls, fetched, discovered_at: Instant::now() };
+        changes.discover().await?;
+        self.check_no_partition_expired_since(&changes.from)?;
+        let is_read = |(name, bucket): &(String, u32)| {
+            let is_only = changes.from.partition.as_ref() == Some(name);
+            changes.positions.iter().any(|(id, at)| id.bucket == *bucket && (is_only || at.partition == *name))
+        };
+        match changes.from.offsets.keys().find(|place| !is_read(place)) {
+            Some((name, bucket)) if name.is_empty() && !self.table.is_partitioned() => {
+                bail!(InvalidRequest, "there is no bucket {bucket}")
+            }
+            Some((name, bucket)) => {
+                bail!(InvalidRequest, "bucket {bucket} of partition {} is not being read", quote(name))
+            }
+            None => Ok(changes),
+        }
+    }
+
+    /// A partition takes its changelog with it when it expires.
+    fn check_no_partition_expired_since(&self, from: &ChangesFrom) -> Result<()> {
+        let (Some(time_ms), Some(rule), Some(routes)) =
+            (from.time_ms, &self.table.options.auto_partition, self.router.routes.table(self.table.id))
+        else {
+            return Ok(());
+        };
+        let first_period =
+            rule.current(time_ms.min(jiff::Timestamp::now().as_millisecond()).max(self.table.history.created_ms));
+        let is_missed = match &from.partition {
+            None => first_period < routes.expiry.horizon,
+            Some(name) => routes.is_historical(name) && rule.period(name)? >= first_period,
+        };
+        if is_missed {
+            bail!(
+                OffsetOutOfRange,
+                "partition {} has expired since that time, and its changes went with it; start later, \
+                 or give no time to start at the oldest change that is kept",
+                from.partition.clone().unwrap_or_else(|| rule.name(first_period))
+            );
+        }
+        Ok(())
+    }
+
+    async fn position(&self, partition: String, bucket: BucketId, from: &ChangesFrom) -> Result<(BucketId, Position)> {
+        let asked = |name: &String| from.offsets.get(&(name.clone(), bucket.bucket));
+        let asked = asked(&partition).or_else(|| asked(from.partition.as_ref()?)).copied();
+        let proto::ListOffsetsResponse { log_start, high_watermark, at_time, trimmed_until_ms, lost } =
+            self.offsets(bucket, from.time_ms.filter(|_| asked.is_none())).await?;
+        if let Some(millis) = trimmed_until_ms {
+            let place = if partition.is_empty() { String::new() } else { format!(" of partition {partition}") };
+            bail!(
+                OffsetOutOfRange,
+                "bucket {}{place} no longer has its changes up to {} (see table.log.ttl); start after that, \
+                 or give no time to start at the oldest change that is kept",
+                bucket.bucket,
+                text::format(&Value::Timestamp { millis, nanos: 0 }, &TypeKind::TimestampLtz(3))
+            );
+        }
+        let next = asked.or(at_time).unwrap_or(log_start);
+        if !(log_start..=high_watermark).contains(&next) {
+            bail!(
+                OffsetOutOfRange,
+                "bucket {} holds offsets {log_start} to {high_watermark}, not {next}",
+                bucket.bucket
+            );
+        }
+        let lost = wire::lost_offsets(&lost).within(next..high_watermark);
+        // The reader of a table with a key gets an error there instead.
+        if self.table.is_log() && !lost.is_empty() {
+            tracing::warn!("bucket {} of {} has lost {lost} to damage", bucket.bucket, self.table.path);
+        }
+        Ok((
+            bucket,
+            Position { partition, next, high_watermark, end: if from.follow { Offset::MAX } else { high_watermark } },
+        ))
+    }
+}
+
+impl Changes {
+    /// The columns of the rows that [`Self::next_batch`] gave last.
+    pub fn schema(&self) -> &Schema {
+        self.table.schema()
+    }
+
+    async fn discover(&mut self) -> Result<()> {
+        let buckets = match self.table.log_buckets(self.from.partition.as_deref()).await {
+            Err(error) if error.code == ErrorCode::PartitionNotExist && self.from.follow => Vec::new(),
+            buckets => buckets?,
+        };
+        let mut starts = Vec::new();
+        for (name, bucket) in buckets.into_iter().filter(|(_, bucket)| !self.positions.contains_key(bucket)) {
+            starts.push(self.table.position(name, bucket, &self.from));
+        }
+        for started in stream::iter(starts).buffered(32).collect::<Vec<_>>().await {
+            let (bucket, position) = match started {
+                Err(error) if error.code == ErrorCode::PartitionNotExist && self.from.follow => continue,
+                started => started?,
+            };
+            self.idle.push(bucket);
+            self.positions.insert(bucket, position);
+        }
+        self.discovered_at = Instant::now();
+        Ok(())
+    }
+
+    /// The next changes, at least one; `None` at the end, which a follower never reaches.
+    pub async fn next_batch(&mut self) -> Result<Option<Vec<Change>>> {
+        loop {
+            while let Some((bucket, batch, from)) = self.fetched.pop_front() {
+                self.table.table = self.table.knowing(batch.header.schema_id).await?;
+                let changes = self.decode(bucket, &batch, from)?;
+                if !changes.is_empty() {
+                    return Ok(Some(changes));
+                }
+            }
+            if self.from.follow && self.table.table.is_partitioned() && self.discovered_at.elapsed() >= POLL {
+                self.discover().await?;
+            }
+            self.poll_idle_buckets().await;
+            match self.polls.next().await {
+                Some(polled) => polled.into_iter().try_for_each(|(bucket, reply)| self.take(bucket, reply))?,
+                None if self.from.follow => tokio::time::sleep(POLL).await,
+                None => return Ok(None),
+            }
+        }
+    }
+
+    fn request(&self, bucket: BucketId) -> fetch_log_request::Bucket {
+        fetch_log_request::Bucket { bucket: Some(bucket.into()), offset: self.positions[&bucket].next }
+    }
+
+    async fn poll_idle_buckets(&mut self) {
+        let mut calls = BTreeMap::<NodeId, (Route, Vec<BucketId>)>::new();
+        for bucket in std::mem::take(&mut self.idle) {
+            if self.positions[&bucket].next < self.positions[&bucket].end {
+                match self.table.router.route(bucket).await {
+                    Ok(route) => calls.entry(route.leader).or_insert((route, Vec::new())).1.push(bucket),
+                    Err(_) => self.poll_alone(bucket),
+                }
+            }
+        }
+        for (route, ids) in calls.into_values() {
+            let buckets = ids.iter().map(|bucket| self.request(*bucket)).collect();
+            let request =
+                proto::FetchLogRequest { buckets, max_wait_ms: POLL.as_millis() as u32, forward: route.forward };
+            // A task, so that its clock does not depend on how fast the caller consumes.
+            let call =
+                tokio::spawn(async move { within(POLL * 4, route.connection.tablet().fetch_log(request)).await });
+            let poll = call.map(|reply| {
+                let replies = reply.ok().and_then(Result::ok).unwrap_or_default().buckets.into_iter();
+                let mut replies: BTreeMap<BucketId, _> =
+                    replies.map(|reply| (wire::bucket_id(reply.bucket), reply)).collect();
+                ids.into_iter()
+                    .map(|id| (id, replies.remove(&id).filter(|reply| reply.error.is_none()).map(Ok)))
+                    .collect()
+            });
+            self.polls.push(poll.boxed());
+        }
+    }
+
+    /// With retries, and an error that says what is wrong.
+    fn poll_alone(&mut self, bucket: BucketId) {
+        let (TableClient { router, table }, entry) = (self.table.clone(), self.request(bucket));
+        let call = move |route: Route| async move {
+            let request = proto::FetchLogRequest { buckets: vec![entry], max_wait_ms: 0, forward: route.forward };
+            let mut reply =
+                route.connection.tablet().fetch_log(request).await?.into_inner().buckets.pop().unwrap_or_default();
+            wire::outcome(reply.error.take()).map(|()| reply)
+        };
+        let retries = tokio::spawn(async move { router.on_leader(&table, bucket, call).await });
+        self.polls.push(retries.map(move |reply| vec![(bucket, reply.ok())]).boxed());
+    }
+
+    fn take(&mut self, bucket: BucketId, reply: Option<Result<fetch_log_response::Bucket>>) -> Result<()> {
+        match reply {
+            None => self.poll_alone(bucket),
+            Some(Err(error)) if error.code == ErrorCode::PartitionNotExist && self.from.follow => {
+                let (Position { partition, next, high_watermark, .. }, routes) =
+                    (&self.positions[&bucket], &self.table.router.routes);
+                let retired =
+                    routes.table(bucket.table).is_some_and(|routes| routes.expiry.retired.contains_key(partition));
+                if retired && next < high_watermark {
+                    bail!(
+                        OffsetOutOfRange,
+                        "partition {partition} has retired to the lake before its changes from offset {next} were read"
+                    );
+                }
+            }
+            Some(reply) => {
+                let position = self.positions.get_mut(&bucket).expect("it was polled");
+                let reply = reply?;
+                let batches = ChangeBatch::split(reply.batches)?;
+                position.high_watermark = reply.high_watermark;
+                // Buckets that got nothing go first next time, in case the reply was full.
+                self.idle.insert(if batches.is_empty() { 0 } else { self.idle.len() }, bucket);
+                for batch in batches {
+                    let from = std::mem::replace(&mut position.next, batch.header.end_offset());
+                    self.fetched.push_back((bucket, batch, from));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn decode(&self, id: BucketId, batch: &ChangeBatch, from: Offset) -> Result<Vec<Change>> {
+        let (position, header, original) = (&self.positions[&id], &batch.header, batch.original_partition());
+        let partition = original.unwrap_or(&position.partition);
+        let (columns, mut offsets, mut changes) =
+            (self.table.table.columns_at(header.schema_id)?, header.base_offset.., Vec::new());
+        if self.from.partition.as_deref().is_some_and(|only| only != partition && only != HISTORICAL) {
+            return Ok(changes);
+        }
+        batch.each_row(columns, |op, row| {
+            if let Some(offset) = offsets.next().filter(|offset| (from..position.end).contains(offset)) {
+                let (partition, historical, row) =
+                    (partition.into(), original.is_some(), self.table.fit(decode_row(columns, row)?));
+                changes.push(Change {
+                    partition,
+                    historical,
+                    bucket: id.bucket,
+                    offset,
+                    time_ms: header.time_ms,
+                    op,
+                    row,
+                });
+            }
+            Ok(())
+        })?;
+        Ok(changes)
+    }
+}

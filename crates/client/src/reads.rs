@@ -1,0 +1,212 @@
+//! Lookups, scans and counts.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, future, stream};
+
+use super::router::Route;
+use super::rows::RowEncoder;
+use super::transport::within;
+use super::{Changes, ChangesFrom, TableClient};
+use crate::wire;
+
+use crate::model::{BucketId, ErrorCode, NodeId, Result, Value, error};
+use crate::proto::{self, bucket_lookup_request, bucket_lookup_response};
+
+const BUCKETS_AT_ONCE: usize = 32;
+const KEYS_PER_REQUEST: usize = 8192;
+
+#[derive(Default)]
+struct Wanted {
+    keys: Vec<Bytes>,
+    /// Where each key's answer goes.
+    places: Vec<usize>,
+    values: Option<Vec<Bytes>>,
+}
+
+impl TableClient {
+    /// One answer for each key, in order. It fails for a key whose partition is only in the lake.
+    pub async fn lookup<K: AsRef<[Value]>>(&self, keys: &[K]) -> Result<Vec<Option<Vec<Value>>>> {
+        match self.lookup_by_known_routes(keys).await {
+            // The routes are fresh now, and the name may belong to a new partition.
+            Err(error) if error.code == ErrorCode::PartitionNotExist => self.lookup_by_known_routes(keys).await,
+            rows => rows,
+        }
+    }
+
+    async fn lookup_by_known_routes<K: AsRef<[Value]>>(&self, keys: &[K]) -> Result<Vec<Option<Vec<Value>>>> {
+        let mut rows = vec![None; keys.len()];
+        for (keys, rows) in keys.chunks(KEYS_PER_REQUEST).zip(rows.chunks_mut(KEYS_PER_REQUEST)) {
+            let mut wanted = self.group_keys(keys).await?;
+            self.ask_each_leader_once(&mut wanted).await;
+            let mut retries = Vec::new();
+            for (bucket, wanted) in wanted.iter_mut().filter(|(_, wanted)| wanted.values.is_none()) {
+                retries.push(async move {
+                    self.lookup_bucket(*bucket, &wanted.keys).await.map(|values| wanted.values = Some(values))
+                });
+            }
+            stream::iter(retries).buffer_unordered(BUCKETS_AT_ONCE).try_collect::<()>().await?;
+            for Wanted { places, values, .. } in wanted.into_values() {
+                let decoded = self.decode(&values.unwrap_or_default()).await?;
+                places.into_iter().zip(decoded).for_each(|(place, row)| rows[place] = row);
+            }
+        }
+        Ok(rows)
+    }
+
+    async fn group_keys<K: AsRef<[Value]>>(&self, keys: &[K]) -> Result<BTreeMap<BucketId, Wanted>> {
+        let (mut wanted, mut encoder, mut refreshed) = (BTreeMap::<_, Wanted>::new(), RowEncoder::default(), false);
+        for (place, key) in keys.iter().enumerate() {
+            let encoded = encoder.key(&self.table, key.as_ref())?;
+            let mut partition = self.known_partition(&encoded.partition);
+            if partition.is_none() {
+                if !std::mem::replace(&mut refreshed, true) {
+                    self.router.fresh(&self.table).await?;
+                }
+                partition = self.partition_for_read(&encoded.partition)?;
+            }
+            if let Some(partition) = partition {
+                let entry =
+                    wanted.entry(BucketId { table: self.table.id, partition, bucket: encoded.bucket }).or_default();
+                entry.keys.push(Bytes::copy_from_slice(encoded.record.key));
+                entry.places.push(place);
+            }
+        }
+        Ok(wanted)
+    }
+
+    /// The usual case: one call to each server. What it leaves unanswered is retried by bucket.
+    async fn ask_each_leader_once(&self, wanted: &mut BTreeMap<BucketId, Wanted>) {
+        let mut calls = BTreeMap::<NodeId, (Route, Vec<_>)>::new();
+        for (bucket, wanted) in wanted.iter() {
+            if let Ok(route) = self.router.route(*bucket).await {
+                let entry = bucket_lookup_request::Bucket {
+                    bucket: Some((*bucket).into()),
+                    keys: wanted.keys.clone(),
+                    ..Default::default()
+                };
+                calls.entry(route.leader).or_insert((route, Vec::new())).1.push(entry);
+            }
+        }
+        let patience = self.router.timeout.min(Duration::from_millis(500));
+        let replies = calls.into_values().map(|(route, buckets)| async move {
+            within(
+                patience,
+                route.connection.tablet().lookup(proto::BucketLookupRequest { buckets, forward: route.forward }),
+            )
+            .await
+        });
+        for reply in future::join_all(replies).await.into_iter().flatten().flat_map(|reply| reply.buckets) {
+            if let Some(wanted) = wanted.get_mut(&wire::bucket_id(reply.bucket)) {
+                wanted.values = answers(reply, wanted.keys.len()).ok();
+            }
+        }
+    }
+
+    async fn lookup_bucket(&self, bucket: BucketId, keys: &[Bytes]) -> Result<Vec<Bytes>> {
+        let (mut values, mut at_once) = (Vec::new(), keys.len());
+        while values.len() < keys.len() {
+            let keys = &keys[values.len()..keys.len().min(values.len() + at_once)];
+            match self.encoded_lookup(bucket, None, keys).await {
+                Err(error) if error.code == ErrorCode::TooLarge && at_once > 1 => at_once /= 2,
+
+                answered => values.extend(answered?),
+            }
+        }
+        Ok(values)
+    }
+
+    /// The rows that have this bucket key. `prefix` holds the partition and bucket key columns in
+    /// the primary key's order, and the bucket key must come first among the other key columns.
+    pub async fn prefix_lookup(&self, prefix: &[Value]) -> Result<Scan> {
+        let mut encoder = RowEncoder::default();
+        let encoded = encoder.prefix(&self.table, prefix)?;
+        let bucket = |partition| BucketId { table: self.table.id, partition, bucket: encoded.bucket };
+        let partition = match self.find_partition(&encoded.partition).await? {
+            None => self.partition_for_read(&encoded.partition)?,
+            found => found,
+        };
+        let buckets = partition.map(bucket).into_iter().collect();
+        Ok(Scan {
+            table: self.clone(),
+            buckets,
+            prefix: Bytes::copy_from_slice(encoded.record.key),
+            after: Bytes::new(),
+            left: u64::MAX,
+            appended: None,
+        })
+    }
+
+    /// The rows of one partition, or of all. Of a log table, those that its log still holds.
+    pub async fn scan(&self, partition: Option<&str>, limit: Option<u64>) -> Result<Scan> {
+        let (buckets, appended) = match self.table.is_log() {
+            true => {
+                let from = ChangesFrom { partition: partition.map(Into::into), ..Default::default() };
+                (VecDeque::new(), Some(self.changes(from).await?))
+            }
+            false => (self.row_buckets(partition).await?.into(), None),
+        };
+        Ok(Scan {
+            table: self.clone(),
+            buckets,
+            prefix: Bytes::new(),
+            after: Bytes::new(),
+            left: limit.unwrap_or(u64::MAX),
+            appended,
+        })
+    }
+
+    /// The exact number of rows in one partition, or in all.
+    pub async fn count(&self, partition: Option<&str>) -> Result<u64> {
+        let counts =
+            Vec::from_iter(self.row_buckets(partition).await?.into_iter().map(|bucket| self.count_bucket(bucket)));
+        Ok(stream::iter(counts).buffer_unordered(BUCKETS_AT_ONCE).try_collect::<Vec<_>>().await?.iter().sum())
+    }
+}
+
+pub(super) fn answers(reply: bucket_lookup_response::Bucket, keys: usize) -> Result<Vec<Bytes>> {
+    wire::outcome(reply.error)?;
+    Some(reply.values)
+        .filter(|values| values.len() == keys)
+        .ok_or_else(|| error!(Internal, "the reply does not answer each key"))
+}
+
+/// Rows, bucket by bucket and page by page. It is not a snapshot: a key that exists throughout
+/// comes exactly once, with the value that it had when its page was read.
+pub struct Scan {
+    table: TableClient,
+    buckets: VecDeque<BucketId>,
+    prefix: Bytes,
+    after: Bytes,
+    left: u64,
+    /// Of a log table.
+    appended: Option<Changes>,
+}
+
+impl Scan {
+    /// The next rows, at least one; `None` at the end.
+    pub async fn next_page(&mut self) -> Result<Option<Vec<Vec<Value>>>> {
+        if let Some(appended) = self.appended.as_mut().filter(|_| self.left > 0) {
+            let Some(changes) = appended.next_batch().await? else { return Ok(None) };
+            let rows: Vec<_> =
+                changes.into_iter().zip(0..self.left).map(|(change, _)| self.table.fit(change.row)).collect();
+            self.left -= rows.len() as u64;
+            return Ok(Some(rows));
+        }
+        while let Some(&bucket) = self.buckets.front().filter(|_| self.left > 0) {
+            let limit = self.left.try_into().unwrap_or(0);
+            let page = self.table.encoded_page(bucket, self.prefix.clone(), self.after.clone(), limit).await?;
+            self.left = self.left.saturating_sub(page.values.len() as u64);
+            self.after = page.resume_after;
+            if self.after.is_empty() {
+                self.buckets.pop_front();
+            }
+            if !page.values.is_empty() {
+                return Ok(Some(self.table.decode(&page.values).await?.into_iter().flatten().collect()));
+            }
+        }
+        Ok(None)
+    }
+}

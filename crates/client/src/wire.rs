@@ -1,0 +1,331 @@
+//! The model's types to and from their proto forms.
+
+use std::collections::BTreeMap;
+
+use crate::model::text::quote;
+use crate::model::{
+    BucketId, BucketState, DataType, Error, ErrorCode, Expiry, Field, HISTORICAL, History, Lifecycle, LostOffsets,
+    NodeId, PartitionId, Remains, ReplicaReport, ReplicaStatus, Result, Schema, SnapshotRef, Stage, Table,
+    TableDescriptor, TableId, bail,
+};
+use crate::proto::describe_replicas_response as described;
+use crate::proto::{self, replica_report::Status};
+
+impl From<Error> for proto::Error {
+    fn from(error: Error) -> Self {
+        Self { code: error.code as i32, retriable: error.code.is_retriable(), message: error.message }
+    }
+}
+
+impl From<proto::Error> for Error {
+    fn from(error: proto::Error) -> Self {
+        Self::new(ErrorCode::from_number(error.code), error.message)
+    }
+}
+
+/// The outcome that an optional error field stands for.
+pub fn outcome(error: Option<proto::Error>) -> Result<()> {
+    error.map_or(Ok(()), |error| Err(error.into()))
+}
+
+pub fn bucket_result(id: BucketId, result: Result<()>) -> proto::BucketResult {
+    proto::BucketResult { bucket: Some(id.into()), error: result.err().map(Into::into) }
+}
+
+impl From<BucketId> for proto::BucketId {
+    fn from(id: BucketId) -> Self {
+        Self { table_id: id.table, partition_id: id.partition, bucket: id.bucket }
+    }
+}
+
+/// A missing id names no bucket.
+pub fn bucket_id(id: Option<proto::BucketId>) -> BucketId {
+    let id = id.unwrap_or_default();
+    BucketId { table: id.table_id, partition: id.partition_id, bucket: id.bucket }
+}
+
+impl From<Field> for proto::Column {
+    fn from(field: Field) -> Self {
+        Self { name: field.name, r#type: field.data_type.into(), comment: field.comment }
+    }
+}
+
+impl TryFrom<proto::Column> for Field {
+    type Error = Error;
+
+    fn try_from(proto::Column { name, r#type, comment }: proto::Column) -> Result<Self> {
+        let data_type: DataType =
+            r#type.parse().map_err(|e: Error| e.context(format_args!("column {}", quote(&name))))?;
+        Ok(Self::new(name, data_type).with_comment(comment))
+    }
+}
+
+impl From<&TableDescriptor> for proto::TableDescriptor {
+    fn from(descriptor: &TableDescriptor) -> Self {
+        let TableDescriptor {
+            schema,
+            partition_key,
+            bucket_key,
+            bucket_count,
+            options,
+            comment,
+            custom_properties,
+            ..
+        } = descriptor.clone();
+        Self {
+            columns: schema.columns.into_iter().map(Into::into).collect(),
+            primary_key: schema.primary_key,
+            auto_increment: schema.auto_increment.unwrap_or_default(),
+            partition_key,
+            bucket_key,
+            bucket_count,
+            options,
+            comment,
+            custom_properties,
+        }
+    }
+}
+
+impl TryFrom<proto::TableDescriptor> for TableDescriptor {
+    type Error = Error;
+
+    fn try_from(descriptor: proto::TableDescriptor) -> Result<Self> {
+        let columns = descriptor.columns.into_iter().map(Field::try_from).collect::<Result<_>>()?;
+        let mut own = Self::new(Schema::new(columns, descriptor.primary_key));
+        own.schema.auto_increment = Some(descriptor.auto_increment).filter(|name| !name.is_empty());
+        own.partition_key = descriptor.partition_key;
+        own.bucket_key = descriptor.bucket_key;
+        own.bucket_count = descriptor.bucket_count;
+        own.options = descriptor.options;
+        own.comment = descriptor.comment;
+        own.custom_properties = descriptor.custom_properties;
+        Ok(own)
+    }
+}
+
+impl From<&Table> for proto::Table {
+    fn from(table: &Table) -> Self {
+        let History { earlier_widths, created_ms, modified_ms } = table.history.clone();
+        let (name, definition) = (table.path.to_string(), Some((&table.descriptor).into()));
+        Self {
+            id: table.id,
+            name,
+            schema_id: table.schema_id.into(),
+            definition,
+            earlier_widths,
+            created_ms,
+            modified_ms,
+        }
+    }
+}
+
+impl TryFrom<proto::Table> for Table {
+    type Error = Error;
+
+    fn try_from(table: proto::Table) -> Result<Self> {
+        let Ok(schema_id) = u16::try_from(table.schema_id.max(1)) else {
+            bail!(InvalidTable, "schema id {} is out of range", table.schema_id);
+        };
+        // Another coordinator may have left the defaults to us.
+        let descriptor = TableDescriptor::try_from(table.definition.unwrap_or_default())?.with_defaults(1);
+        let history = History {
+            earlier_widths: table.earlier_widths,
+            created_ms: table.created_ms,
+            modified_ms: table.modified_ms,
+        };
+        Self::new(table.id, table.name.parse()?, schema_id, descriptor)?.with_history(history)
+    }
+}
+
+pub fn expiry(table_id: TableId, expiry: &Expiry) -> proto::Expiry {
+    let Expiry { horizon, frozen, retired, lake_snapshot, dropped } = expiry.clone();
+    proto::Expiry { table_id, horizon, frozen: frozen.into_iter().collect(), retired, lake_snapshot, dropped }
+}
+
+impl From<proto::Expiry> for Expiry {
+    fn from(proto::Expiry { horizon, frozen, retired, lake_snapshot, dropped, .. }: proto::Expiry) -> Self {
+        Self { horizon, frozen: frozen.into_iter().collect(), retired, lake_snapshot, dropped }
+    }
+}
+
+impl From<Lifecycle> for proto::Lifecycle {
+    fn from(
+        Lifecycle { historical, stage, tiered_offset, lake_snapshot, retier, untended, leased_offset }: Lifecycle,
+    ) -> Self {
+        Self { historical, stage: stage as i32, tiered_offset, lake_snapshot, retier, untended, leased_offset }
+    }
+}
+
+impl From<proto::Lifecycle> for Lifecycle {
+    fn from(
+        proto::Lifecycle { historical, stage, tiered_offset, lake_snapshot, retier, untended, leased_offset }: proto::Lifecycle,
+    ) -> Self {
+        let stage = [Stage::Open, Stage::Frozen].get(stage as usize).copied().unwrap_or(Stage::Sealed);
+        Self { historical, stage, tiered_offset, lake_snapshot, retier, untended, leased_offset }
+    }
+}
+
+impl From<SnapshotRef> for proto::Snapshot {
+    fn from(SnapshotRef { id, leader_epoch, offset, size_bytes }: SnapshotRef) -> Self {
+        Self { id, leader_epoch, offset, size_bytes }
+    }
+}
+
+impl From<proto::Snapshot> for SnapshotRef {
+    fn from(proto::Snapshot { id, leader_epoch, offset, size_bytes }: proto::Snapshot) -> Self {
+        Self { id, leader_epoch, offset, size_bytes }
+    }
+}
+
+pub fn bucket_state(id: BucketId, state: &BucketState) -> proto::BucketState {
+    let state = state.clone();
+    proto::BucketState {
+        bucket: Some(id.into()),
+        replicas: state.replicas,
+        leader: state.leader,
+        leader_session_id: state.leader_session,
+        isr: state.isr,
+        standby_replicas: state.standby.into_iter().collect(),
+        leader_epoch: state.leader_epoch,
+        bucket_epoch: state.bucket_epoch,
+        min_in_sync: state.min_in_sync,
+        eligible_replicas: state.eligible,
+        offline_replicas: state.offline,
+        joining_replicas: state.joining,
+        step_down: state.step_down,
+        accept_loss: state.accept_loss,
+        forced_epoch: state.forced_epoch,
+        snapshots: state.snapshots.into_iter().map(Into::into).collect(),
+        lifecycle: Some(state.lifecycle.into()),
+    }
+}
+
+impl TryFrom<proto::BucketState> for BucketState {
+    type Error = Error;
+
+    fn try_from(state: proto::BucketState) -> Result<Self> {
+        if state.standby_replicas.len() > 1 {
+            bail!(InvalidRequest, "a bucket has at most one standby");
+        }
+        let repeats = |ids: &[NodeId]| ids.len() > 64 || (1..ids.len()).any(|i| ids[..i].contains(&ids[i]));
+        if repeats(&state.replicas) || repeats(&state.isr) {
+            bail!(InvalidRequest, "the replicas and the ISR must each be at most 64 distinct servers");
+        }
+        Ok(Self {
+            min_in_sync: if state.min_in_sync == 0 {
+                state.replicas.len().div_ceil(2) as u32
+            } else {
+                state.min_in_sync
+            },
+            replicas: state.replicas,
+            leader: state.leader,
+            leader_session: state.leader_session_id,
+            standby: state.standby_replicas.first().copied(),
+            isr: state.isr,
+            eligible: state.eligible_replicas,
+            offline: state.offline_replicas,
+            joining: state.joining_replicas,
+            leader_epoch: state.leader_epoch,
+            bucket_epoch: state.bucket_epoch,
+            step_down: state.step_down,
+            accept_loss: state.accept_loss,
+            forced_epoch: state.forced_epoch,
+            snapshots: state.snapshots.into_iter().map(Into::into).collect(),
+            lifecycle: state.lifecycle.unwrap_or_default().into(),
+        })
+    }
+}
+
+pub fn offset_spans(lost: &LostOffsets) -> Vec<proto::OffsetSpan> {
+    lost.spans().iter().map(|span| proto::OffsetSpan { start: span.start, end: span.end }).collect()
+}
+
+pub fn lost_offsets(spans: &[proto::OffsetSpan]) -> LostOffsets {
+    spans.iter().map(|span| span.start..span.end).collect()
+}
+
+impl From<&Remains> for described::Remains {
+    fn from(Remains { last_epoch, end, lost }: &Remains) -> Self {
+        Self { last_batch_epoch: *last_epoch, log_end: *end, lost: offset_spans(lost) }
+    }
+}
+
+const STATUSES: [(ReplicaStatus, Status); 7] = [
+    (ReplicaStatus::Following, Status::Following),
+    (ReplicaStatus::Promoting, Status::Promoting),
+    (ReplicaStatus::Leading, Status::Leading),
+    (ReplicaStatus::StandbyLoading, Status::StandbyLoading),
+    (ReplicaStatus::StandbyReady, Status::StandbyReady),
+    (ReplicaStatus::Failed, Status::Failed),
+    (ReplicaStatus::Damaged, Status::Damaged),
+];
+
+pub fn report(
+    id: BucketId,
+    ReplicaReport { leader_epoch, status, reason, broken_snapshot }: ReplicaReport,
+) -> proto::ReplicaReport {
+    let status = STATUSES.iter().find(|(own, _)| *own == status).map_or(0, |(_, status)| *status as i32);
+    proto::ReplicaReport { bucket: Some(id.into()), leader_epoch, status, reason, broken_snapshot }
+}
+
+impl From<proto::ReplicaReport> for ReplicaReport {
+    fn from(report: proto::ReplicaReport) -> Self {
+        let status =
+            STATUSES.iter().find(|(_, status)| *status == report.status()).map(|(own, _)| *own).unwrap_or_default();
+        Self {
+            leader_epoch: report.leader_epoch,
+            status,
+            reason: report.reason,
+            broken_snapshot: report.broken_snapshot,
+        }
+    }
+}
+
+impl proto::DescribeTableResponse {
+    /// Whether the bucket exists, or has retired to a historical partition that does.
+    pub fn serves(&self, bucket: BucketId) -> bool {
+        let retired = self.expiry.iter().any(|expiry| expiry.retired.values().any(|id| *id == bucket.partition));
+        let heir = self.partitions.iter().find(|partition| retired && partition.name == HISTORICAL);
+        let heir = heir.filter(|heir| self.expiry.iter().all(|expiry| !expiry.frozen.contains(&heir.id)));
+        let wanted = BucketId { partition: heir.map_or(bucket.partition, |heir| heir.id), ..bucket };
+        self.buckets.iter().any(|state| bucket_id(state.bucket) == wanted)
+    }
+}
+
+impl proto::TabletServerHealth {
+    /// As `status --json` and the status page have it.
+    pub fn to_json(&self) -> serde_json::Value {
+        serde_json::json!({
+            "id": self.server_id, "address": self.address, "rack": self.rack, "version": self.version, "live": self.live,
+            "green": self.green, "draining": self.draining, "standby_replicas": self.standby_replicas,
+            "ready_standby_replicas": self.ready_standby_replicas, "num_replicas": self.num_replicas,
+            "in_sync_replicas": self.in_sync_replicas, "num_leader_replicas": self.num_leader_replicas,
+            "active_leader_replicas": self.active_leader_replicas, "leaderless_replicas": self.leaderless_replicas,
+        })
+    }
+}
+
+pub fn leader(id: BucketId, leader: Option<NodeId>) -> proto::BucketLeader {
+    proto::BucketLeader { bucket: Some(id.into()), leader }
+}
+
+pub fn partitions(
+    table_id: TableId,
+    partitions: &BTreeMap<String, PartitionId>,
+) -> impl Iterator<Item = proto::Partition> {
+    partitions.iter().map(move |(name, id)| proto::Partition { table_id, id: *id, name: name.clone() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn error_codes_have_the_protos_numbers() {
+        let codes: Vec<_> = (1..).map_while(|number| proto::ErrorCode::try_from(number).ok()).collect();
+        assert_eq!(codes.len(), ErrorCode::PermissionDenied as usize);
+        for code in codes {
+            assert_eq!(format!("{:?}", ErrorCode::from_number(code as i32)), format!("{code:?}"));
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! Databases and tables.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::placement::Loads;
+use super::{Bucket, ClusterState, Database, TableEntry};
+use crate::model::text::quote;
+use crate::model::{
+    BucketId, Edits, Expiry, FormatLevel, Lifecycle, NodeId, PartitionId, Result, Table, TableChange, TableDescriptor,
+    TableId, TableOptions, TablePath, TypeKind, bail, error, limits,
+};
+use crate::remote_paths;
+
+impl ClusterState {
+    pub(super) fn create_database(&mut self, name: String, database: Database, if_not_exists: bool) -> Result<()> {
+        TablePath::check_name("database", &name)?;
+        match self.databases.contains_key(&name) {
+            true if if_not_exists => Ok(()),
+            true => bail!(DatabaseAlreadyExists, "database {name} already exists"),
+            false => self.store_database(name, database),
+        }
+    }
+
+    pub(super) fn alter_database(
+        &mut self,
+        name: &str,
+        comment: Option<String>,
+        properties: Edits,
+        now_ms: i64,
+    ) -> Result<()> {
+        let mut database = Database { modified_ms: now_ms, ..self.database(name)?.clone() };
+        database.comment = comment.unwrap_or(database.comment);
+        properties.apply(&mut database.custom_properties);
+        self.store_database(name.into(), database)
+    }
+
+    fn store_database(&mut self, name: String, database: Database) -> Result<()> {
+        let properties = database.custom_properties.iter().map(|(key, value)| key.len() + value.len());
+        if database.comment.len() + properties.sum::<usize>() > limits::PROPERTY_BYTES {
+            bail!(TooLarge, "a database's comment and properties may take at most 1 MiB");
+        }
+        self.databases.insert(name, database);
+        Ok(())
+    }
+
+    pub fn database(&self, name: &str) -> Result<&Database> {
+        self.databases.get(name).ok_or_else(|| error!(DatabaseNotExist, "database {} does not exist", quote(name)))
+    }
+
+    pub(super) fn drop_database(&mut self, name: &str, if_exists: bool, cascade: bool) -> Result<()> {
+        if !if_exists {
+            self.database(name)?;
+        }
+        if name == TablePath::DEFAULT_DATABASE {
+            bail!(InvalidRequest, "the default database {name} cannot be dropped");
+        }
+        let tables: Vec<_> =
+            self.tables.values().filter(|t| t.table.path.database == name).map(|t| t.table.id).collect();
+        if !tables.is_empty() && !cascade {
+            bail!(DatabaseNotEmpty, "database {name} still has tables; drop them first, or cascade");
+        }
+        tables.into_iter().for_each(|table| self.remove_table(table));
+        self.databases.remove(name);
+        Ok(())
+    }
+
+    pub(super) fn create_table(
+        &mut self,
+        path: TablePath,
+        descriptor: TableDescriptor,
+        if_not_exists: bool,
+        now_ms: i64,
+    ) -> Result<()> {
+        self.database(&path.database)?;
+        match self.table(&path) {
+            Ok(_) if if_not_exists => return Ok(()),
+            Ok(_) => bail!(TableAlreadyExists, "table {path} already exists"),
+            Err(_) => {}
+        }
+        let mut table = Table::new(0, path, 1, descriptor)?;
+        (table.history.created_ms, table.history.modified_ms) = (now_ms, now_ms);
+        self.check_enough_servers(&table)?;
+        table.id = self.next_id();
+        let table = Arc::new(table);
+        self.tables.insert(
+            table.id,
+            Arc::new(TableEntry { table: table.clone(), partitions: BTreeMap::new(), expiry: Expiry::default() }),
+        );
+        if !table.is_partitioned() {
+            self.add_buckets(&table, 0, self.placeable_servers().collect(), Lifecycle::default());
+        }
+        self.follow_options(&table, now_ms);
+        Ok(())
+    }
+
+    /// What fails here for want of servers is tried again by the coordinator.
+    fn follow_options(&mut self, table: &Table, now_ms: i64) {
+        if table.options.lake {
+            self.lakes.entry(table.id).or_default().nudges += 1;
+        }
+        let _ = self.advance_partitions(table.id, now_ms);
+    }
+
+    pub(super) fn check_enough_servers(&self, table: &Table) -> Result<()> {
+        let (needed, live) = (replicas_of(table), self.placeable_servers().count());
+        if live < needed {
+            bail!(
+                InvalidReplicationFactor,
+                "table {} needs {needed} replicas, but {live} servers are live; start more or ask for fewer replicas",
+                table.path
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn add_buckets(
+        &mut self,
+        table: &Table,
+        partition: PartitionId,
+        servers: Vec<NodeId>,
+        lifecycle: Lifecycle,
+    ) {
+        let mut loads = Loads::new(self, servers);
+        let placed: Vec<_> =
+            (0..table.descriptor.bucket_count).map(|_| loads.place(Vec::new(), replicas_of(table))).collect();
+        for (bucket, replicas) in (0..).zip(placed) {
+            let id = BucketId { table: table.id, partition, bucket };
+            let mut bucket = Bucket::new(replicas, u64::from(self.generation) << 32);
+            bucket.state.lifecycle = lifecycle;
+            self.buckets.insert(id, Arc::new(bucket));
+            self.change(id, |_, _| Ok(())).expect("the bucket exists");
+        }
+    }
+
+    pub(super) fn alter_table(&mut self, path: &TablePath, mut change: TableChange, now_ms: i64) -> Result<()> {
+        let before = &self.table(path)?.table;
+        let (key, options) = (TableOptions::HISTORICAL, &change.options);
+        let is_named = options.set.contains_key(key) || options.reset.iter().any(|reset| reset == key);
+        let was_paused = self.lakes.get(&before.id).is_some_and(|lake| lake.historical_paused);
+        let keeps_historical =
+            !is_named && (before.options.historical || was_paused) && self.format_level >= FormatLevel::SECOND;
+        let mut table = before.altered(change.clone(), now_ms)?;
+        if keeps_historical && was_paused && table.options.lake {
+            change.options.set.insert(key.into(), "true".into());
+            table = before.altered(change, now_ms)?;
+        }
+        let table = Arc::new(table);
+        if replicas_of(&table) > replicas_of(before) {
+            self.check_enough_servers(&table)?;
+        }
+        self.entry_mut(table.id).table = table.clone();
+        if let Some(lake) = self.lakes.get_mut(&table.id) {
+            lake.historical_paused = keeps_historical && !table.options.lake;
+        }
+        // Replicas learn their table's options with their next order.
+        self.change_each(|bucket, _| bucket.table == table.id, |bucket| bucket.state.bucket_epoch += 1);
+        self.follow_options(&table, now_ms);
+        Ok(())
+    }
+
+    pub(super) fn drop_table(&mut self, path: &TablePath, if_exists: bool) -> Result<()> {
+        match self.table(path) {
+            Ok(entry) => self.remove_table(entry.table.id),
+            Err(missing) if !if_exists => return Err(missing),
+            Err(_) => {}
+        }
+        Ok(())
+    }
+
+    fn remove_table(&mut self, table: TableId) {
+        self.tables.remove(&table);
+        self.lakes.remove(&table);
+        self.last_row_ids.remove(&table);
+        self.buckets.retain(|id, _| id.table != table);
+        self.garbage.insert(remote_paths::table_prefix(table));
+    }
+
+    pub(super) fn entry_mut(&mut self, table: TableId) -> &mut TableEntry {
+        Arc::make_mut(self.tables.get_mut(&table).expect("the table exists"))
+    }
+
+    pub(super) fn reserve_ids(&mut self, table: TableId, count: u32) -> Result<i64> {
+        self.table_by_id(table)?;
+        let last = self.last_row_ids.entry(table).or_default();
+        let first = last.saturating_add(1);
+        *last = last
+            .checked_add(count.into())
+            .ok_or_else(|| error!(InvalidRecord, "the auto-increment column has run out of values"))?;
+        Ok(first)
+    }
+
+    /// Nobody knows how many values were handed out after the backup, so leave a wide gap.
+    pub(super) fn skip_row_ids_after_restore(&mut self) {
+        for table in self.tables.values().map(|entry| &entry.table) {
+            let Some(column) = table.auto_increment else { continue };
+            let gap = if table.columns()[column].data_type.kind == TypeKind::Int { 1 << 27 } else { 1 << 48 };
+            let last = self.last_row_ids.entry(table.id).or_default();
+            *last = last.saturating_add(gap);
+        }
+    }
+
+    pub(super) fn replication_factor(&self, id: BucketId) -> usize {
+        replicas_of(&self.tables[&id.table].table)
+    }
+}
+
+pub(super) fn replicas_of(table: &Table) -> usize {
+    table.options.replication_factor.unwrap_or(1) as usize
+}

@@ -1,0 +1,23 @@
+//! The coordinator's decisions, as plain deterministic code: the replicated state and the
+//! commands that change it, elections, placement, and health counts.
+
+mod catalogue;
+mod command;
+mod election;
+pub mod health;
+mod lakes;
+mod leases;
+pub mod logs;
+mod partitions;
+mod placement;
+pub mod planner;
+mod requests;
+mod sessions;
+mod state;
+#[cfg(test)]
+mod tests;
+
+pub use command::{BucketCommand, Command, IsrProposal, Outcome, Registration};
+pub use election::Bucket;
+pub use lakes::{LakeMark, TieringReport};
+pub use state::{ClusterState, Database, Reports, TableEntry};

@@ -1,0 +1,447 @@
+//! A partition's life. Without a lake, one that expires or is dropped is deleted. With one it is frozen,
+//! sealed once the lake holds all of it, and retired once its leaders have confirmed that they serve no
+//! more. Only then do its readers and writers go to the historical partition.
+
+use std::sync::Arc;
+
+use super::catalogue::replicas_of;
+use super::{Bucket, ClusterState, TableEntry};
+use crate::model::text::quote;
+use crate::model::{
+    BucketId, FormatLevel, HISTORICAL, Lifecycle, Offset, PartitionId, Result, Stage, Table, TableId, TableOptions,
+    TablePath, bail, error, limits,
+};
+use crate::remote_paths;
+
+/// What the clock and a table's options call for.
+#[derive(Default, PartialEq)]
+struct Due {
+    horizon: Option<u64>,
+    create: Vec<String>,
+    end: Vec<String>,
+}
+
+impl TableEntry {
+    pub fn partition_name(&self, partition: PartitionId) -> Option<&String> {
+        self.partitions.iter().find(|(_, id)| **id == partition).map(|(name, _)| name)
+    }
+
+    fn partition_id(&self, name: &str) -> Result<PartitionId> {
+        let path = &self.table.path;
+        match self.partitions.get(name) {
+            _ if name == HISTORICAL => {
+                bail!(InvalidPartition, "{HISTORICAL} comes and goes with {}", TableOptions::HISTORICAL)
+            }
+            Some(id) => Ok(*id),
+            None if self.expiry.retired.contains_key(name) => {
+                bail!(PartitionNotExist, "partition {name} of {path} is retired, and only in the lake")
+            }
+            None => bail!(PartitionNotExist, "table {path} has no partition {}", quote(name)),
+        }
+    }
+}
+
+impl ClusterState {
+    pub(super) fn create_partition(&mut self, path: &TablePath, name: String, if_not_exists: bool) -> Result<()> {
+        let entry = self.table(path)?;
+        let table = entry.table.clone();
+        table.check_partition_name(&name)?;
+        match entry.partitions.contains_key(&name) {
+            true if if_not_exists => Ok(()),
+            true => bail!(PartitionAlreadyExists, "partition {name} of {path} already exists"),
+            false
+                if entry.expiry.retired.contains_key(&name)
+                    && !table.is_past_horizon(&entry.expiry, &name)
+                    && !table.options.historical =>
+            {
+                bail!(
+                    InvalidPartition,
+                    "partition {name} of {path} is only in the lake, and new rows would mix with those; \
+                 `tabletd partition drop {path} {name} --from-lake` deletes them and frees the name"
+                )
+            }
+            false if table.is_expired(&entry.expiry, &name) => Err(table.expired(&name)),
+            false => self.add_partition(&table, name),
+        }
+    }
+
+    fn add_partition(&mut self, table: &Table, name: String) -> Result<()> {
+        let entry = &self.tables[&table.id];
+        if (entry.partitions.len() + 1) * table.descriptor.bucket_count as usize > limits::BUCKETS_PER_TABLE {
+            bail!(
+                TooLarge,
+                "table {} would have more than {} buckets; drop partitions first",
+                table.path,
+                limits::BUCKETS_PER_TABLE
+            );
+        }
+        // Writers must be able to roll over to a new partition while a server is being restarted.
+        let mut servers: Vec<_> = self.placeable_servers().collect();
+        let absent = self.servers.iter().filter(|(id, s)| !s.draining && !servers.contains(id)).map(|(id, _)| *id);
+        servers.extend(absent.take(replicas_of(table).saturating_sub(servers.len())).collect::<Vec<_>>());
+        if servers.len() < replicas_of(table) {
+            self.check_enough_servers(table)?;
+        }
+        let (partition, lifecycle) =
+            (self.next_id(), Lifecycle { historical: name == HISTORICAL, ..Default::default() });
+        self.entry_mut(table.id).partitions.insert(name, partition);
+        self.add_buckets(table, partition, servers, lifecycle);
+        Ok(())
+    }
+
+    pub(super) fn drop_partition(&mut self, path: &TablePath, name: &str, if_exists: bool) -> Result<()> {
+        let (entry, spares_lake) = (self.table(path)?, self.format_level >= FormatLevel::SECOND);
+        if name != HISTORICAL {
+            entry.table.check_partition_name(name)?;
+        }
+        if if_exists
+            && !entry.partitions.contains_key(name)
+            && (spares_lake || !entry.expiry.retired.contains_key(name))
+        {
+            return Ok(());
+        }
+        let (table, partition) = (entry.table.id, entry.partition_id(name)?);
+        if spares_lake && (entry.table.options.lake || entry.expiry.frozen.contains(&partition)) {
+            self.freeze_partition(table, partition);
+        } else {
+            self.discard_partition(table, partition, name.into());
+        }
+        Ok(())
+    }
+
+    /// Ends a partition without tiering the rest of it.
+    fn discard_partition(&mut self, table: TableId, partition: PartitionId, name: String) {
+        self.remove_partition(table, partition);
+        match self.lakes.get(&table) {
+            Some(_) if self.format_level < FormatLevel::SECOND => self.erase_from_lake(table, partition, name),
+            // Epochs and ids come from one counter, so a later partition has never met a tierer.
+            Some(lake) if lake.tierer.is_some() || partition < lake.epoch => self.leave_to_lake(table, partition, name),
+            _ => {}
+        }
+    }
+
+    fn erase_from_lake(&mut self, table: TableId, partition: PartitionId, name: String) {
+        self.lakes.entry(table).or_default().nudges += 1;
+        self.entry_mut(table).expiry.dropped.insert(partition, name);
+    }
+
+    /// The name is never created again, since new rows would mix with those that the lake has.
+    fn leave_to_lake(&mut self, table: TableId, partition: PartitionId, name: String) {
+        let snapshot = self.lakes.get(&table).map_or(0, |lake| lake.snapshot);
+        let expiry = &mut self.entry_mut(table).expiry;
+        expiry.lake_snapshot = snapshot;
+        expiry.retired.insert(name, partition);
+    }
+
+    pub(super) fn drop_from_lake(&mut self, path: &TablePath, name: String, if_exists: bool) -> Result<()> {
+        let entry = self.table(path)?.clone();
+        let TableEntry { table, partitions, expiry } = &*entry;
+        table.check_partition_name(&name)?;
+        if !table.options.lake {
+            bail!(InvalidConfig, "nothing can be dropped from a lake of {path} without {}=true", TableOptions::LAKE);
+        }
+        let partition = match entry.partition_id(&name) {
+            Ok(partition) => {
+                self.remove_partition(table.id, partition);
+                partition
+            }
+            Err(missing) if !table.is_expired(expiry, &name) => return if if_exists { Ok(()) } else { Err(missing) },
+            // Changes that it has yet to tier would bring rows back.
+            Err(_) if partitions.contains_key(HISTORICAL) => bail!(
+                InvalidPartition,
+                "{HISTORICAL} serves partition {name} of {path}; delete its rows, or first set {}=false",
+                TableOptions::HISTORICAL
+            ),
+            Err(_) => self.entry_mut(table.id).expiry.retired.remove(&name).unwrap_or_else(|| self.next_id()),
+        };
+        self.erase_from_lake(table.id, partition, name);
+        Ok(())
+    }
+
+    /// At the first format level, partitions that end while their lake is off are to be erased once it is on.
+    pub(super) fn spare_partitions_in_idle_lakes(&mut self) {
+        let idle = Vec::from_iter(self.tables.values().filter(|entry| !entry.table.options.lake).cloned());
+        for entry in idle {
+            // A name that is live again has been promised an empty start.
+            for (partition, name) in
+                entry.expiry.dropped.iter().filter(|(_, name)| !entry.partitions.contains_key(*name))
+            {
+                self.entry_mut(entry.table.id).expiry.dropped.remove(partition);
+                self.leave_to_lake(entry.table.id, *partition, name.clone());
+            }
+        }
+    }
+
+    /// After a restore: the lake has these partitions, of which some may have been created since the backup.
+    pub fn learn_lake_partitions(&mut self, table: TableId, names: Vec<String>) {
+        for name in names {
+            let TableEntry { table: known, partitions, expiry } = &*self.tables[&table];
+            let is_erased = expiry.dropped.values().any(|dropped| *dropped == name);
+            if !partitions.contains_key(&name) && !known.is_expired(expiry, &name) && !is_erased {
+                let partition = self.next_id();
+                self.leave_to_lake(table, partition, name);
+            }
+        }
+    }
+
+    fn remove_partition(&mut self, table: TableId, partition: PartitionId) {
+        let entry = self.entry_mut(table);
+        entry.partitions.retain(|_, id| *id != partition);
+        entry.expiry.frozen.remove(&partition);
+        self.buckets.retain(|id, _| (id.table, id.partition) != (table, partition));
+        self.garbage.insert(remote_paths::partition_prefix(table, partition));
+    }
+
+    pub fn buckets_of_partition(
+        &self,
+        table: TableId,
+        partition: PartitionId,
+    ) -> impl Iterator<Item = (&BucketId, &Arc<Bucket>)> {
+        self.buckets.range(BucketId { table, partition, bucket: 0 }..=BucketId { table, partition, bucket: u32::MAX })
+    }
+
+    fn due(&self, TableEntry { table, partitions, expiry }: &TableEntry, now_ms: i64) -> Due {
+        let Some(rule) = &table.options.auto_partition else { return Due::default() };
+        // What has been left to the lake stays there, even if the retention is raised.
+        let horizon = rule.horizon(now_ms).max(if self.lakes.contains_key(&table.id) { expiry.horizon } else { 0 });
+        let is_over = |name: &str| match name {
+            HISTORICAL => !table.options.historical,
+            _ => rule.period(name).is_ok_and(|period| period < horizon),
+        };
+        let wanted = table.options.historical.then(|| HISTORICAL.to_owned()).into_iter().chain(rule.upcoming(now_ms));
+        let open = partitions.iter().filter(|(_, id)| !expiry.frozen.contains(id)).map(|(name, _)| name);
+        Due {
+            horizon: Some(horizon).filter(|horizon| *horizon != expiry.horizon),
+            create: wanted
+                .filter(|name| !partitions.contains_key(name) && !is_over(name) && !expiry.retired.contains_key(name))
+                .collect(),
+            end: open.filter(|name| is_over(name)).cloned().collect(),
+        }
+    }
+
+    /// The tables on which [`super::Command::AdvancePartitions`] has something to do.
+    pub fn tables_to_advance(&self, now_ms: i64) -> Vec<TableId> {
+        self.tables.iter().filter(|(_, entry)| self.due(entry, now_ms) != Due::default()).map(|(id, _)| *id).collect()
+    }
+
+    /// A partition that cannot be created yet is left for the next time.
+    pub(super) fn advance_partitions(&mut self, id: TableId, now_ms: i64) -> Result<()> {
+        let entry = self.table_by_id(id)?.clone();
+        let Due { horizon, create, end } = self.due(&entry, now_ms);
+        if let Some(horizon) = horizon {
+            self.entry_mut(id).expiry.horizon = horizon;
+        }
+        for name in end {
+            match entry.partitions[&name] {
+                partition if entry.table.options.lake || name == HISTORICAL => self.freeze_partition(id, partition),
+                partition => self.discard_partition(id, partition, name),
+            }
+        }
+        create.into_iter().try_for_each(|name| self.add_partition(&entry.table, name))
+    }
+
+    pub(super) fn retire_partition(&mut self, path: &TablePath, name: &str, now_ms: i64) -> Result<()> {
+        let entry = self.table(path)?;
+        let Some(rule) = entry.table.options.auto_partition.as_ref().filter(|_| entry.table.options.lake) else {
+            bail!(
+                InvalidPartition,
+                "only a table with auto-partitioning and {}=true can retire partitions",
+                TableOptions::LAKE
+            );
+        };
+        if entry.expiry.retired.contains_key(name) {
+            return Ok(());
+        }
+        let (table, partition) = (entry.table.id, entry.partition_id(name)?);
+        if rule.period(name)? >= rule.current(now_ms) {
+            bail!(InvalidPartition, "partition {name} is not in the past");
+        }
+        self.freeze_partition(table, partition);
+        Ok(())
+    }
+
+    fn freeze_partition(&mut self, table: TableId, partition: PartitionId) {
+        if self.entry_mut(table).expiry.frozen.insert(partition) {
+            self.set_stage(table, partition, Stage::Frozen);
+            self.lakes.entry(table).or_default().nudges += 1;
+        }
+    }
+
+    fn set_stage(&mut self, table: TableId, partition: PartitionId, stage: Stage) {
+        self.change_each(
+            |id, _| (id.table, id.partition) == (table, partition),
+            |bucket| bucket.state.lifecycle.stage = stage,
+        );
+    }
+
+    fn frozen_name(&self, table: TableId, partition: PartitionId) -> Result<String> {
+        let entry = self.table_by_id(table)?;
+        let name = entry.partition_name(partition).filter(|_| entry.expiry.frozen.contains(&partition));
+        name.cloned().ok_or_else(|| error!(PartitionNotExist, "partition {partition} is not being retired"))
+    }
+
+    pub(super) fn seal_partition(&mut self, table: TableId, partition: PartitionId) -> Result<()> {
+        self.frozen_name(table, partition)?;
+        self.set_stage(table, partition, Stage::Sealed);
+        Ok(())
+    }
+
+    /// Whether the lake holds the partition up to these offsets, one for each bucket.
+    pub fn is_tiered(&self, table: TableId, partition: PartitionId, offsets: &[Offset]) -> bool {
+        self.buckets_of_partition(table, partition).all(|(id, bucket)| {
+            let Lifecycle { tiered_offset, retier, .. } = bucket.state.lifecycle;
+            retier == 0 && offsets.get(id.bucket as usize).is_some_and(|offset| *offset <= tiered_offset)
+        })
+    }
+
+    pub(super) fn finish_retirement(
+        &mut self,
+        table: TableId,
+        partition: PartitionId,
+        final_offsets: &[Offset],
+    ) -> Result<()> {
+        let name = self.frozen_name(table, partition)?;
+        let sealed = self.buckets_of_partition(table, partition).all(|(_, b)| b.state.lifecycle.stage == Stage::Sealed);
+        if !sealed || !self.is_tiered(table, partition, final_offsets) {
+            bail!(InvalidUpdateVersion, "partition {name} is not sealed, or not all in the lake");
+        }
+        self.remove_partition(table, partition);
+        let snapshot = self.lakes.get(&table).map_or(0, |lake| lake.snapshot);
+        let expiry = &mut self.entry_mut(table).expiry;
+        expiry.lake_snapshot = snapshot;
+        if name != HISTORICAL {
+            expiry.retired.insert(name, partition);
+        } else if let Some(table) = Some(self.tables[&table].table.clone()).filter(|table| table.options.historical) {
+            // It was switched on again meanwhile. If this fails, the clock tries again.
+            let _ = self.add_partition(&table, name);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{Command, LakeMark, Registration, TieringReport};
+    use super::*;
+    use crate::model::{Edits, ErrorCode, TableChange};
+
+    const DAY_MS: i64 = 86_400_000;
+    /// 2026-03-10, at noon.
+    const NOW_MS: i64 = 1_773_144_000_000;
+
+    fn cluster(options: &[(&str, &str)]) -> (ClusterState, TableId) {
+        let mut cluster = ClusterState::new("c".into());
+        cluster
+            .apply(Command::Register(Registration {
+                server: 1,
+                format_version: FormatLevel::NEWEST,
+                ..Default::default()
+            }))
+            .unwrap();
+        let mut descriptor = Table::example("id INT, day STRING", &["id", "day"], &[]).unwrap().descriptor;
+        (descriptor.partition_key, descriptor.bucket_key) = (vec!["day".into()], vec!["id".into()]);
+        let usual = [("table.auto-partition.enabled", "true"), ("table.auto-partition.num-retention", "3")];
+        descriptor.options.extend(usual.iter().chain(options).map(|(key, value)| (key.to_string(), value.to_string())));
+        cluster.apply(Command::CreateTable { path: path(), descriptor, if_not_exists: false, now_ms: NOW_MS }).unwrap();
+        let table = cluster.table(&path()).unwrap().table.id;
+        (cluster, table)
+    }
+
+    fn path() -> TablePath {
+        "t".parse().unwrap()
+    }
+
+    fn create(cluster: &mut ClusterState, name: &str) -> Result<()> {
+        cluster.apply(Command::CreatePartition { path: path(), name: name.into(), if_not_exists: true }).map(drop)
+    }
+
+    fn names(cluster: &ClusterState) -> Vec<&str> {
+        cluster.table(&path()).unwrap().partitions.keys().map(String::as_str).collect()
+    }
+
+    fn alter(cluster: &mut ClusterState, key: &str, value: &str) {
+        let options = Edits { set: [(key.into(), value.into())].into(), reset: Vec::new() };
+        let change = TableChange { options, ..Default::default() };
+        cluster.apply(Command::AlterTable { path: path(), change, now_ms: NOW_MS + DAY_MS }).unwrap();
+    }
+
+    #[test]
+    fn without_a_lake_an_expired_day_is_dropped() {
+        let (mut cluster, table) = cluster(&[]);
+        create(&mut cluster, "20260307").unwrap();
+        assert!(create(&mut cluster, "20260306").unwrap_err().message.contains(TableOptions::HISTORICAL));
+        assert_eq!(
+            (names(&cluster), cluster.tables_to_advance(NOW_MS)),
+            (vec!["20260307", "20260310", "20260311"], vec![])
+        );
+        cluster.apply(Command::AdvancePartitions { table, now_ms: NOW_MS + DAY_MS }).unwrap();
+        assert_eq!(names(&cluster), ["20260310", "20260311", "20260312"]);
+    }
+
+    #[test]
+    fn with_a_lake_it_goes_only_once_tiered_and_sealed_and_never_comes_back() {
+        let (mut cluster, table) = cluster(&[(TableOptions::LAKE, "true"), (TableOptions::HISTORICAL, "true")]);
+        create(&mut cluster, "20260307").unwrap();
+        cluster.apply(Command::AdvancePartitions { table, now_ms: NOW_MS + DAY_MS }).unwrap();
+        let partition = cluster.tables[&table].partitions["20260307"];
+        let finish = |cluster: &mut ClusterState| {
+            cluster.apply(Command::FinishRetirement { table, partition, final_offsets: vec![9] }).is_ok()
+        };
+        let report = |cluster: &mut ClusterState, epoch, offset| {
+            let marks = vec![LakeMark { bucket: BucketId { table, partition, bucket: 0 }, offset, retier: 0 }];
+            let report =
+                TieringReport { table, epoch, snapshot: offset, marks, cleared: Vec::new(), trouble: String::new() };
+            cluster.apply(Command::ReportTiering(report)).map(drop).map_err(|error| error.code)
+        };
+        let epoch = cluster.lakes[&table].epoch;
+        cluster.apply(Command::SealPartition { table, partition }).unwrap();
+        assert_eq!((report(&mut cluster, epoch, 8), finish(&mut cluster)), (Ok(()), false));
+        assert_eq!(
+            (report(&mut cluster, epoch - 1, 9), finish(&mut cluster)),
+            (Err(ErrorCode::FencedLeaderEpoch), false)
+        );
+        assert_eq!((report(&mut cluster, epoch, 9), finish(&mut cluster)), (Ok(()), true));
+        assert_eq!(cluster.tables[&table].expiry.lake_snapshot, 9);
+        alter(&mut cluster, "table.auto-partition.num-retention", "30");
+        assert!(create(&mut cluster, "20260307").is_err() && create(&mut cluster, "20260301").is_err());
+
+        alter(&mut cluster, TableOptions::LAKE, "false");
+        let entry = &cluster.tables[&table];
+        assert!(entry.expiry.frozen.contains(&entry.partitions[HISTORICAL]) && cluster.lakes[&table].tierer.is_some());
+        cluster.apply(Command::AdvancePartitions { table, now_ms: NOW_MS + 31 * DAY_MS }).unwrap();
+        assert_eq!(Vec::from_iter(cluster.tables[&table].expiry.retired.keys()), ["20260307", "20260310"]);
+    }
+
+    fn expiry(cluster: &ClusterState) -> (Vec<&String>, Vec<&String>) {
+        let expiry = &cluster.table(&path()).unwrap().expiry;
+        (expiry.retired.keys().collect(), expiry.dropped.values().collect())
+    }
+
+    #[test]
+    fn a_day_that_expires_while_the_lake_is_off_stays_in_it_at_either_level() {
+        for level in [FormatLevel::FIRST, FormatLevel::SECOND] {
+            let (mut cluster, _) = cluster(&[(TableOptions::LAKE, "true")]);
+            cluster.format_level = level;
+            create(&mut cluster, "20260307").unwrap();
+            alter(&mut cluster, TableOptions::LAKE, "false");
+            assert_eq!(
+                expiry(&cluster).1.len(),
+                usize::from(level == FormatLevel::FIRST),
+                "as the first release has it"
+            );
+            cluster.apply(Command::RaiseFormatLevel(FormatLevel::SECOND)).unwrap();
+            assert_eq!(expiry(&cluster), (vec![&"20260307".to_owned()], vec![]));
+        }
+    }
+
+    #[test]
+    fn a_partition_that_never_met_the_lake_can_be_made_again() {
+        let (mut cluster, _) = cluster(&[(TableOptions::LAKE, "true")]);
+        alter(&mut cluster, TableOptions::LAKE, "false");
+        create(&mut cluster, "20260320").unwrap();
+        for (name, is_free) in [("20260320", true), ("20260310", false)] {
+            cluster.apply(Command::DropPartition { path: path(), name: name.into(), if_exists: false }).unwrap();
+            assert_eq!(create(&mut cluster, name).is_ok(), is_free, "{name}");
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! The rules for what is newly asked of a table, applied before the request enters the Raft log. They may grow
+//! stricter, unlike those of [`Table::new`] and [`Table::altered`], which also judge what is stored and replayed.
+
+use super::options::Options;
+use super::text::quote;
+use super::{
+    AutoPartition, DeleteBehavior, Edits, ErrorCode, FormatLevel, MergeEngine, Result, Table, TableChange,
+    TableDescriptor, TableOptions, bail, time_zone,
+};
+
+/// Fluss passes the custom properties with this prefix on to the lake.
+const PAIMON_PREFIX: &str = "paimon.";
+
+/// How every lake is written.
+const PAIMON_OPTIONS: [(&str, &str); 4] = [
+    ("paimon.changelog-producer", "none"),
+    ("paimon.deletion-vectors.enabled", "false"),
+    ("paimon.file.format", "parquet"),
+    ("paimon.merge-engine", "deduplicate"),
+];
+
+impl TableDescriptor {
+    /// The new table as it is to be stored.
+    pub fn admitted(mut self, replication_factor: u32, level: FormatLevel) -> Result<Self> {
+        check_paimon_options(&self.custom_properties)?;
+        if let Some(zone) = self.options.get_mut(AutoPartition::TIME_ZONE)
+            && let Some(respelled) = time_zone::respelled(zone.trim())
+        {
+            if time_zone::named(&respelled).is_none() {
+                level.require(FormatLevel::SECOND, "a time zone that is an offset, not a name,")?;
+            }
+            *zone = respelled;
+        }
+        if TableOptions::name_a_merge_engine(&self.options) {
+            mark_chosen_ignore(&mut self.options);
+        }
+        Ok(self.with_defaults(replication_factor))
+    }
+}
+
+impl TableChange {
+    /// The change as it is to be logged.
+    pub fn admitted(mut self, table: &Table, level: FormatLevel) -> Result<Self> {
+        check_paimon_options(&self.custom_properties.set).map_err(|e| e.with_code(ErrorCode::InvalidAlter))?;
+        let Edits { set, reset } = &self.options;
+        if set.keys().chain(reset).any(|key| key == TableOptions::DELETE_BEHAVIOR) {
+            level.require(FormatLevel::SECOND, "altering table.delete.behavior")?;
+        }
+        if table.options.merge_engine != MergeEngine::LastRow {
+            mark_chosen_ignore(&mut self.options.set);
+        }
+        Ok(self)
+    }
+}
+
+fn mark_chosen_ignore(options: &mut Options) {
+    if let Some(behavior) = options.get_mut(TableOptions::DELETE_BEHAVIOR)
+        && behavior.trim().eq_ignore_ascii_case(DeleteBehavior::CHOSEN_IGNORE)
+    {
+        *behavior = DeleteBehavior::CHOSEN_IGNORE.into();
+    }
+}
+
+fn check_paimon_options(properties: &Options) -> Result<()> {
+    for (key, value) in properties.iter().filter(|(key, _)| key.starts_with(PAIMON_PREFIX)) {
+        match PAIMON_OPTIONS.iter().find(|(known, _)| known == key) {
+            Some((_, only)) if value.trim().eq_ignore_ascii_case(only) => {}
+            Some((_, only)) => bail!(InvalidConfig, "{key}={} is not supported; only {only} is", quote(value)),
+            None => bail!(InvalidConfig, "the lake option {} is not supported; leave it out", quote(key)),
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn setting(key: &str, value: &str) -> Edits {
+        Edits { set: [(key.into(), value.into())].into(), reset: Vec::new() }
+    }
+
+    #[test]
+    fn a_table_that_was_stored_with_a_paimon_option_opens_and_can_be_altered() {
+        let mut stored = Table::example("id INT", &["id"], &[]).unwrap();
+        stored.descriptor.custom_properties.insert("paimon.file.format".into(), "orc".into());
+        let table: Table = serde_json::from_value(serde_json::to_value(stored).unwrap()).unwrap();
+        let alter = |change: TableChange| table.altered(change.admitted(&table, FormatLevel::FIRST)?, 0);
+
+        let altered = alter(TableChange { options: setting(TableOptions::LAKE, "true"), ..Default::default() });
+        assert_eq!(altered.unwrap().descriptor.custom_properties["paimon.file.format"], "orc");
+        let custom_properties = Edits { reset: vec!["paimon.file.format".into()], ..Default::default() };
+        let cleaned = alter(TableChange { custom_properties, ..Default::default() });
+        assert!(cleaned.unwrap().descriptor.custom_properties.is_empty());
+
+        let logged = TableChange { custom_properties: setting("paimon.bucket", "9"), ..Default::default() };
+        assert!(alter(logged.clone()).is_err());
+        assert!(table.altered(logged, 0).is_ok(), "a change that is in the Raft log must replay as it did");
+    }
+}

@@ -1,0 +1,52 @@
+//! The vocabulary of the product: ids, types, values, schemas, tables and errors.
+
+mod admission;
+mod alter;
+mod auto_partition;
+mod bucket_state;
+mod data_type;
+mod errors;
+mod format_level;
+mod ids;
+pub mod json;
+mod lost;
+mod options;
+mod partition;
+mod safeguard;
+mod schema;
+mod table;
+pub mod text;
+mod time_zone;
+mod type_syntax;
+mod value;
+mod write_checks;
+
+pub use alter::{Edits, TableChange};
+pub use auto_partition::{AutoPartition, Expiry, HISTORICAL, Original};
+pub use bucket_state::{BucketState, Lifecycle, ReplicaReport, ReplicaStatus, SnapshotRef, Stage};
+pub use data_type::{DataType, Field, TypeKind};
+pub use errors::{Error, ErrorCode, IoContext, Result};
+pub use format_level::FormatLevel;
+pub use ids::{BucketId, Epoch, NodeId, Offset, PartitionId, SessionId, TableId, TablePath};
+pub use lost::{LostOffsets, Remains};
+pub use options::{Aggregate, ArrowCompression, DeleteBehavior, MergeEngine, TableOptions, nearest};
+pub use safeguard::Safeguard;
+pub use schema::{Schema, position};
+pub use table::{History, Table, TableDescriptor};
+pub use value::Value;
+
+pub use crate::{bail, error};
+
+/// The stated limits. A request past one is refused before it changes anything.
+pub mod limits {
+    pub const ROW_BYTES: usize = 16 << 20;
+    pub const KEY_BYTES: usize = 64 << 10;
+    pub const REQUEST_BYTES: usize = 100 << 20;
+    pub const COLUMNS: usize = 4096;
+    pub const TYPE_DEPTH: usize = 32;
+    pub const NAME_CHARS: usize = 200;
+    pub const BUCKETS_PER_PARTITION: u32 = 4096;
+    pub const BUCKETS_PER_TABLE: usize = 32_768;
+    /// Of the comments, options and custom properties of one table or database.
+    pub const PROPERTY_BYTES: usize = 1 << 20;
+}

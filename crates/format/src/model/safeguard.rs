@@ -1,0 +1,38 @@
+//! Safeguards that a test can switch off, to show that its checks notice. Only builds with the
+//! `sabotage` feature can; in any other, [`Safeguard::is_off`] is a constant.
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Safeguard {
+    /// Without it, a follower's log is compared with its leader's by length alone.
+    EpochTruncation,
+    /// Without it, a leader answers reads with neither a lease nor its followers' word.
+    ReadConfirmation,
+    /// Without it, every batch counts as new.
+    DuplicateDetection,
+}
+
+#[cfg(feature = "sabotage")]
+thread_local! {
+    static OFF: std::cell::Cell<Option<Safeguard>> = const { std::cell::Cell::new(None) };
+}
+
+#[cfg(feature = "sabotage")]
+impl Safeguard {
+    /// For the rest of this thread's life. The variable `SABOTAGE` does it for a whole process.
+    pub fn switch_off(self) {
+        OFF.set(Some(self));
+    }
+
+    pub fn is_off(self) -> bool {
+        static NAMED: std::sync::LazyLock<Option<String>> = std::sync::LazyLock::new(|| std::env::var("SABOTAGE").ok());
+        OFF.get() == Some(self) || NAMED.as_ref().is_some_and(|name| *name == format!("{self:?}"))
+    }
+}
+
+#[cfg(not(feature = "sabotage"))]
+impl Safeguard {
+    #[inline]
+    pub const fn is_off(self) -> bool {
+        false
+    }
+}
