@@ -4,15 +4,19 @@
 
 mod actors;
 mod cli;
+mod coordination;
 mod kv;
 mod lake;
 mod log;
 mod node;
+mod peers;
 mod proto;
 mod quorum;
 mod remote;
 mod rpc;
 mod runtime;
+mod service;
+mod store;
 mod wire;
 
 use tabletd_client as client;

@@ -6,15 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix::prelude::*;
+use dashmap::DashMap;
 use futures::channel::mpsc;
 use futures::{StreamExt, future, stream};
 
-use super::bucket::Event;
-use super::{Host, ask};
+use super::messages::Registry;
 use crate::client::transport::{self, REPLY_BYTES_MAX};
 use crate::model::{BucketId, NodeId, Result, SessionId, error};
-use crate::proto::follow_request::{Hello, Position};
+use crate::peers::Membership;
+use crate::proto::follow_request::{self, Hello};
 use crate::proto::{FollowRequest, replication_client::ReplicationClient};
+use crate::replica::{Input, Position, Request};
 use crate::wire;
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
@@ -22,16 +24,38 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 #[derive(Message)]
 #[rtype(result = "()")]
 pub enum Fetch {
-    Send(Position),
+    Send(BucketId, Position),
     Forget(BucketId),
 }
 
-pub struct Fetcher {
+/// One actor for each leader, started when it is first followed.
+pub struct Fetchers {
+    membership: Arc<Membership>,
+    registry: Registry,
+    running: DashMap<NodeId, Addr<Fetcher>>,
+}
+
+impl Fetchers {
+    pub fn new(membership: Arc<Membership>, registry: Registry) -> Self {
+        Self { membership, registry, running: DashMap::new() }
+    }
+
+    pub(super) fn send(&self, leader: NodeId, message: Fetch) {
+        let start = || {
+            let (membership, registry) = (self.membership.clone(), self.registry.clone());
+            Fetcher { leader, membership, registry, buckets: HashSet::new(), stream: None }.start()
+        };
+        self.running.entry(leader).or_insert_with(start).do_send(message);
+    }
+}
+
+struct Fetcher {
     leader: NodeId,
-    host: Arc<Host>,
+    membership: Arc<Membership>,
+    registry: Registry,
     buckets: HashSet<BucketId>,
     /// Set while a stream is open, being opened, or waiting to be opened again.
-    stream: Option<(mpsc::UnboundedSender<Position>, SpawnHandle)>,
+    stream: Option<(mpsc::UnboundedSender<follow_request::Position>, SpawnHandle)>,
 }
 
 impl Actor for Fetcher {
@@ -43,13 +67,15 @@ impl Handler<Fetch> for Fetcher {
 
     fn handle(&mut self, message: Fetch, ctx: &mut Context<Self>) {
         match message {
-            Fetch::Send(position) => {
-                self.buckets.insert(wire::bucket_id(position.bucket));
+            Fetch::Send(id, position) => {
+                self.buckets.insert(id);
                 if self.stream.is_none() {
                     self.connect(ctx);
                 }
                 // If the stream has failed, every bucket starts over on the next one.
-                self.stream.iter().for_each(|(positions, _)| drop(positions.unbounded_send(position)));
+                self.stream
+                    .iter()
+                    .for_each(|(positions, _)| drop(positions.unbounded_send(wire::sent_position(id, position))));
             }
             Fetch::Forget(id) => {
                 self.buckets.remove(&id);
@@ -62,29 +88,25 @@ impl Handler<Fetch> for Fetcher {
 }
 
 impl Fetcher {
-    pub fn new(leader: NodeId, host: Arc<Host>) -> Self {
-        Self { leader, host, buckets: HashSet::new(), stream: None }
-    }
-
     fn connect(&mut self, ctx: &mut Context<Self>) {
         let (positions, outgoing) = mpsc::unbounded();
-        let (host, leader) = (self.host.clone(), self.leader);
+        let (membership, registry, leader) = (self.membership.clone(), self.registry.clone(), self.leader);
         let stream = async move {
-            let terms = Terms::now(&host, leader);
+            let basis = Basis::now(&membership, leader);
             tokio::select! {
-                Err(error) = follow(&host, leader, &terms, outgoing) => tracing::debug!("the stream from server {leader} ended: {error}"),
-                () = terms.changed(&host, leader) => return,
+                Err(error) = follow(&membership, &registry, leader, &basis, outgoing) => tracing::debug!("the stream from server {leader} ended: {error}"),
+                () = basis.changed(&membership, leader) => return,
             }
             // Buckets are not made to start over until the leader can be reached.
-            let reachable = async { while !terms.is_reachable().await {} };
-            future::select(std::pin::pin!(reachable), std::pin::pin!(terms.changed(&host, leader))).await;
+            let reachable = async { while !basis.is_reachable().await {} };
+            future::select(std::pin::pin!(reachable), std::pin::pin!(basis.changed(&membership, leader))).await;
         };
         let stream = ctx.spawn(stream.into_actor(self).map(|(), this, ctx| {
             this.connect(ctx);
             this.buckets
                 .iter()
-                .filter_map(|id| this.host.bucket(*id))
-                .for_each(|bucket| bucket.do_send(Event::Reconnected));
+                .filter_map(|id| this.registry.get(*id))
+                .for_each(|bucket| bucket.tell(Input::Reconnected));
         }));
         self.stream = Some((positions, stream));
     }
@@ -92,19 +114,19 @@ impl Fetcher {
 
 /// A stream is for one address of the leader and one session of ours.
 #[derive(PartialEq)]
-struct Terms {
+struct Basis {
     address: Option<String>,
     session: SessionId,
 }
 
-impl Terms {
-    fn now(host: &Host, leader: NodeId) -> Self {
-        Self { address: host.routes.address(leader, true), session: host.lease.borrow().session }
+impl Basis {
+    fn now(membership: &Membership, leader: NodeId) -> Self {
+        Self { address: membership.routes.address(leader, true), session: membership.session() }
     }
 
-    async fn changed(&self, host: &Host, leader: NodeId) {
-        let (mut routes, mut lease) = (host.routes.changes(), host.lease.subscribe());
-        while Self::now(host, leader) == *self {
+    async fn changed(&self, membership: &Membership, leader: NodeId) {
+        let (mut routes, mut lease) = (membership.routes.changes(), membership.lease.subscribe());
+        while Self::now(membership, leader) == *self {
             future::select(std::pin::pin!(routes.changed()), std::pin::pin!(lease.changed())).await;
         }
     }
@@ -119,25 +141,27 @@ impl Terms {
 }
 
 async fn follow(
-    host: &Host,
+    membership: &Membership,
+    registry: &Registry,
     leader: NodeId,
-    terms: &Terms,
-    positions: mpsc::UnboundedReceiver<Position>,
+    basis: &Basis,
+    positions: mpsc::UnboundedReceiver<follow_request::Position>,
 ) -> Result<()> {
-    let address = terms.address.as_ref().ok_or_else(|| error!(Unavailable, "its address is unknown"))?;
+    let address = basis.address.as_ref().ok_or_else(|| error!(Unavailable, "its address is unknown"))?;
     let hello = Hello {
-        cluster_id: host.dir.cluster_id(),
+        cluster_id: membership.dir.cluster_id(),
         leader_id: leader,
-        follower_id: host.id,
-        follower_session_id: terms.session,
+        follower_id: membership.id(),
+        follower_session_id: basis.session.0,
     };
     let requests = positions.ready_chunks(4096).map(|positions| FollowRequest { hello: None, positions });
     let requests = stream::iter([FollowRequest { hello: Some(hello), positions: Vec::new() }]).chain(requests);
     let mut client = ReplicationClient::new(transport::channel(address)?).max_decoding_message_size(REPLY_BYTES_MAX);
     let mut frames = client.follow(requests).await?.into_inner();
     while let Some(frame) = frames.message().await? {
-        let deliver = |update: crate::proto::follow_response::Update| {
-            Some(ask(&host.bucket(wire::bucket_id(update.bucket))?, |reply| Event::Replicate(update, reply)))
+        let deliver = |update| {
+            let (id, update) = wire::update(update);
+            Some(registry.get(id)?.ask::<()>(Request::Update(update)))
         };
         future::join_all(frame.updates.into_iter().filter_map(deliver)).await;
     }

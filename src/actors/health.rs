@@ -8,7 +8,7 @@ use std::sync::Arc;
 use actix::prelude::*;
 use tokio::sync::{Notify, watch};
 
-use super::{Reply, answer, ask};
+use super::messages::{Reply, answer, ask};
 use crate::cluster::health::Health;
 use crate::cluster::health::ServerHealth;
 use crate::cluster::{ClusterState, Reports};

@@ -9,33 +9,26 @@ use std::time::Duration;
 use actix::prelude::*;
 use tokio_util::sync::CancellationToken;
 
-use super::bucket::{Bucket, Event};
-use super::{Reply, answer, ask};
-use crate::model::{BucketId, Epoch, Error, Result, error};
+use super::messages::{BucketAddress, Reply, answer};
+use crate::model::{BucketId, Error, LeaderEpoch, Result, error};
+use crate::replica::Lane;
 
 const HOT_AT_ONCE: usize = 64;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Lane {
-    /// The rows have to be opened, or restored, and replayed.
-    Cold,
-    Hot,
-}
 
 #[derive(Message)]
 #[rtype(result = "()")]
 pub enum Transition {
     MakeLeader {
         id: BucketId,
-        epoch: Epoch,
-        bucket: Addr<Bucket>,
+        epoch: LeaderEpoch,
+        bucket: BucketAddress,
         lane: Lane,
         reply: Reply<()>,
     },
     /// The bucket has had a newer order, or has been stopped.
     Cancel {
         id: BucketId,
-        epoch: Epoch,
+        epoch: LeaderEpoch,
     },
     /// Answers with the numbers of running and of queued transitions.
     Count(Reply<(usize, usize)>),
@@ -48,8 +41,8 @@ pub enum Transition {
 
 struct Job {
     id: BucketId,
-    epoch: Epoch,
-    bucket: Addr<Bucket>,
+    epoch: LeaderEpoch,
+    bucket: BucketAddress,
     lane: Lane,
     token: CancellationToken,
     waiters: Vec<Reply<()>>,
@@ -88,7 +81,7 @@ impl TransitionSupervisor {
                 let next = self.queued.iter().position(|job| job.lane == lane && !self.running.contains_key(&job.id));
                 let Some(job) = next.and_then(|index| self.queued.remove(index)) else { break };
                 let (id, epoch, token) = (job.id, job.epoch, job.token.clone());
-                let outcome = ask(&job.bucket, |reply| Event::MakeLeader { epoch, token, reply });
+                let outcome = job.bucket.make_leader(epoch, token);
                 self.running.insert(id, job);
                 ctx.spawn(outcome.into_actor(self).map(move |outcome, this, ctx| {
                     this.running.remove(&id).expect("it was running").resolve(&outcome);

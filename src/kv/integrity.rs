@@ -3,17 +3,19 @@
 use std::path::Path;
 
 use rocksdb::{DB, Options};
+use tabletd_core::Fault;
+use tabletd_core::rows::RowOps;
 
 use super::{Engine, Tablet};
 use crate::model::{IoContext, Result};
 use crate::runtime::files;
 
-pub fn check_whole(engine: &Engine, checkpoint: &Path) -> Result<()> {
+pub fn check_whole(engine: &Engine, checkpoint: &Path) -> Result<(), Fault> {
     check_files(engine, checkpoint, &files::list(checkpoint)?)
 }
 
 /// Costs only as much as the named files are large, unless one of them is damaged.
-pub fn check_files(engine: &Engine, checkpoint: &Path, names: &[String]) -> Result<()> {
+pub fn check_files(engine: &Engine, checkpoint: &Path, names: &[String]) -> Result<(), Fault> {
     let tablet = Tablet::open_read_only(engine, checkpoint)?;
     let is_table = |name: &&String| name.ends_with(".sst");
     // The bindings have no call that checks single files. A repair reads each one through, and moves
@@ -33,8 +35,10 @@ pub fn check_files(engine: &Engine, checkpoint: &Path, names: &[String]) -> Resu
 
 #[cfg(test)]
 mod tests {
+    use tabletd_core::FaultKind;
+    use tabletd_core::rows::Edits;
+
     use super::*;
-    use crate::model::ErrorCode;
     use crate::record::{ChangeBatchBuilder, Op};
     use crate::runtime::MemoryBudget;
 
@@ -44,9 +48,11 @@ mod tests {
         let (mut tablet, mut changes) =
             (Tablet::open(&engine, &root.path().join("kv")).unwrap(), ChangeBatchBuilder::with_capacity(0));
         (0..100u8).for_each(|key| _ = changes.push(Op::Insert, &[key], &[key; 500]));
-        tablet.apply([&changes.finish(1, 0, 0, 0, None)], true).unwrap();
+        tablet
+            .apply(&Edits::of(tablet.applied(), [&changes.finish(1, 0, Default::default(), 0, None)]).unwrap())
+            .unwrap();
         let checkpoint = root.path().join("checkpoint");
-        tablet.reader().checkpoint(&engine, &checkpoint).unwrap();
+        tablet.reader().checkpoint(&checkpoint).unwrap();
         assert_eq!(check_whole(&engine, &checkpoint), Ok(()));
 
         let mut names = files::list(&checkpoint).unwrap();
@@ -56,6 +62,6 @@ mod tests {
         bytes[20_000] ^= 1;
         std::fs::write(rows, bytes).unwrap();
         assert_eq!(check_files(&engine, &checkpoint, &names), Ok(()));
-        assert_eq!(check_whole(&engine, &checkpoint).unwrap_err().code, ErrorCode::Damaged);
+        assert_eq!(check_whole(&engine, &checkpoint).unwrap_err().kind, FaultKind::RowsCorrupt);
     }
 }

@@ -1,15 +1,16 @@
-//! A bucket's rows: the RocksDB tablet, the merging of writes into it, and its snapshots.
+//! A bucket's rows: the RocksDB tablet and its snapshots.
 
+mod downloads;
 mod engine;
+mod faults;
 pub mod integrity;
-mod merge;
-mod pending;
 mod row_cache;
 pub mod snapshot;
 mod tablet;
+mod tablet_reader;
 
+pub use downloads::Downloads;
 pub use engine::Engine;
-pub use merge::{LakeAnswers, Merged, merge};
-pub use pending::Pending;
-pub use tablet::{Applied, Page, Tablet, TabletReader, classify};
-pub use tabletd_core::rows::{CheckedAppend, CheckedWrite, Ids, WriteMode, aggregate, historical, key_only_batch};
+pub use faults::classify;
+pub use tablet::Tablet;
+pub use tablet_reader::{Page, TabletReader};

@@ -6,9 +6,9 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use tabletd_core::log::LogSummary;
+use tabletd_core::rows::Applied;
 
-use super::Applied;
-use crate::log::LogSummary;
 use crate::model::{BucketId, ErrorCode, FormatLevel, IoContext, Offset, Result, SnapshotRef, bail, error};
 use crate::remote::{Fingerprint, Remote};
 use crate::remote_paths;

@@ -18,7 +18,7 @@ use super::store::Store;
 use super::tasks::blocking;
 use super::view::View;
 use super::{Position, check_table, compaction, java_reader, outward, schema, snapshots};
-use crate::model::{BucketId, Epoch, Offset, PartitionId, Result};
+use crate::model::{BucketId, Offset, PartitionId, Result, TieringEpoch};
 use crate::runtime::now_ms;
 
 const SNAPSHOT_VERSION: i32 = 3;
@@ -36,7 +36,7 @@ pub struct Committer {
     store: Store,
     columns: Arc<Columns>,
     schema_id: i64,
-    epoch: Epoch,
+    epoch: TieringEpoch,
     /// Tells this committer's snapshots from those of any other.
     user: String,
     view: View,
@@ -48,7 +48,7 @@ pub struct Committer {
 }
 
 impl Committer {
-    pub(super) async fn open(store: Store, epoch: Epoch, retention: Retention) -> Result<Self> {
+    pub(super) async fn open(store: Store, epoch: TieringEpoch, retention: Retention) -> Result<Self> {
         check_table(&store.table)?;
         let view = View::default().latest(&store).await?;
         let mut position = Position::default();

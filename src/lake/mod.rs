@@ -4,6 +4,7 @@
 //! names those in a new snapshot (`view`, `manifest`, `snapshots`); `compaction` and `expiry` keep the
 //! table small. Reads (`reader`) copy the files that they need into a local RocksDB (`cache`).
 
+mod access;
 mod buffer;
 mod cache;
 mod columns;
@@ -15,6 +16,7 @@ mod java_reader;
 mod keys;
 mod manifest;
 mod reader;
+mod round;
 mod schema;
 mod snapshots;
 mod store;
@@ -27,15 +29,17 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use access::{LakeAccess, LakeSettings, Place};
 use bytes::Bytes;
 pub use committer::Committer;
+pub use round::Round;
 pub use schema::check_table;
 
 use self::expiry::Retention;
 use self::reader::Reader;
 use self::store::Site;
 use crate::kv::Engine;
-use crate::model::{BucketId, Epoch, Error, ErrorCode, Offset, PartitionId, Result, Table, TableId, error};
+use crate::model::{BucketId, Error, ErrorCode, Offset, PartitionId, Result, Table, TableId, TieringEpoch, error};
 use crate::remote::Remote;
 
 /// A tablet server's access to every lake table.
@@ -98,7 +102,7 @@ impl Lake {
     }
 
     /// Creates the Paimon table or adds the columns that it lacks, and reads the last position.
-    pub async fn committer(&self, table: Arc<Table>, epoch: Epoch) -> Result<Committer> {
+    pub async fn committer(&self, table: Arc<Table>, epoch: TieringEpoch) -> Result<Committer> {
         Committer::open(self.site.store(table), epoch, self.retention).await.map_err(outward)
     }
 

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::store::Store;
 use super::{Position, failure};
-use crate::model::{Epoch, Error, Result, bail, error};
+use crate::model::{Error, Result, TieringEpoch, bail, error};
 
 const EPOCH: &str = "tabletd.epoch";
 const PARENT: &str = "tabletd.parent";
@@ -27,7 +27,11 @@ pub fn path(id: u64) -> String {
     format!("snapshot/snapshot-{id}")
 }
 
-pub fn properties(epoch: Epoch, parent: Option<&Snapshot>, position: &Position) -> Result<HashMap<String, String>> {
+pub fn properties(
+    epoch: TieringEpoch,
+    parent: Option<&Snapshot>,
+    position: &Position,
+) -> Result<HashMap<String, String>> {
     Ok(HashMap::from([
         (EPOCH.into(), epoch.to_string()),
         (PARENT.into(), parent.and_then(Snapshot::uuid).unwrap_or_default().into()),
@@ -51,8 +55,8 @@ pub fn position(snapshot: &Snapshot) -> Result<Position> {
     Ok(Position { snapshot: snapshot.id() as u64, offsets, partitions })
 }
 
-pub fn check_epoch(snapshot: &Snapshot, epoch: Epoch) -> Result<()> {
-    let found: Epoch = parsed(snapshot, EPOCH)?;
+pub fn check_epoch(snapshot: &Snapshot, epoch: TieringEpoch) -> Result<()> {
+    let found: TieringEpoch = parsed(snapshot, EPOCH)?;
     if found > epoch {
         bail!(FencedLeaderEpoch, "the committer of epoch {epoch} has been replaced by that of epoch {found}");
     }
@@ -101,7 +105,7 @@ pub async fn latest(store: &Store) -> Result<Option<Snapshot>> {
 }
 
 /// Succeeds only if `snapshot` has become the one that follows its parent.
-pub async fn append(store: &Store, snapshot: &Snapshot, epoch: Epoch) -> Result<()> {
+pub async fn append(store: &Store, snapshot: &Snapshot, epoch: TieringEpoch) -> Result<()> {
     let id = snapshot.id() as u64;
     if !parent_exists(store, snapshot).await? {
         return Err(overtaken(store, epoch).await);
@@ -122,7 +126,7 @@ pub async fn append(store: &Store, snapshot: &Snapshot, epoch: Epoch) -> Result<
     Err(overtaken(store, epoch).await)
 }
 
-async fn overtaken(store: &Store, epoch: Epoch) -> Error {
+async fn overtaken(store: &Store, epoch: TieringEpoch) -> Error {
     let fenced = latest(store).await.and_then(|latest| latest.iter().try_for_each(|found| check_epoch(found, epoch)));
     fenced.err().unwrap_or_else(|| error!(Storage, "the table has changed since this committer read it"))
 }

@@ -25,7 +25,7 @@ pub enum Seek {
     Time(i64),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Index {
     /// Base offset, commit time and file position of some batches.
     entries: Vec<(Offset, i64, u64)>,

@@ -2,12 +2,13 @@
 //! thread.
 
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, IoSliceMut};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use rustix::io::{ReadWriteFlags, preadv2};
 
 use super::index::{Index, Seek};
 use crate::model::{IoContext, Offset, Result, bail};
@@ -15,6 +16,7 @@ use crate::record::{BatchHeader, ChangeBatch};
 use crate::runtime::files;
 
 const CHUNK_BYTES: usize = 256 << 10;
+const TAIL_BYTES: u64 = 4 << 20;
 
 /// The verified batches between two positions of one file.
 pub(super) struct Batches<'a> {
@@ -23,11 +25,21 @@ pub(super) struct Batches<'a> {
     pub position: u64,
     end: u64,
     buffer: Bytes,
+    read_at: ReadAt,
+}
+
+type ReadAt = fn(&File, &mut [u8], u64) -> io::Result<()>;
+
+/// Fails where the read would have to wait for the disk.
+fn read_from_page_cache(file: &File, buffer: &mut [u8], position: u64) -> io::Result<()> {
+    let wanted = buffer.len();
+    let read = preadv2(file, &mut [IoSliceMut::new(buffer)], position, ReadWriteFlags::NOWAIT)?;
+    if read == wanted { Ok(()) } else { Err(ErrorKind::WouldBlock.into()) }
 }
 
 impl<'a> Batches<'a> {
     pub fn new(file: &'a File, position: u64, end: u64) -> Self {
-        Self { file, position, end, buffer: Bytes::new() }
+        Self { file, position, end, buffer: Bytes::new(), read_at: File::read_exact_at }
     }
 
     pub fn next(&mut self) -> Result<Option<ChangeBatch>> {
@@ -48,7 +60,7 @@ impl<'a> Batches<'a> {
         let left = (self.end - self.position) as usize;
         if self.buffer.len() < wanted && wanted <= left {
             let mut chunk = vec![0; (wanted + BatchHeader::BYTES).max(CHUNK_BYTES).min(left)];
-            match self.file.read_exact_at(&mut chunk, self.position) {
+            match (self.read_at)(self.file, &mut chunk, self.position) {
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => bail!(Damaged, "the file has been cut short"),
                 other => other?,
             }
@@ -98,15 +110,18 @@ pub struct LogRead {
     /// The open file and the position to start at, if this is the segment being written.
     pub(super) active: Option<(Arc<File>, u64)>,
     /// A lower bound, roughly, on the log that lies after the position sought.
-    pub backlog_bytes: u64,
+    pub(super) backlog_bytes: u64,
     pub(super) seek: Seek,
     pub(super) end: Offset,
 }
 
 impl LogRead {
-    /// Whether the read is of freshly written bytes, which are in the page cache.
-    pub fn is_near_tail(&self) -> bool {
-        self.active.is_some() && self.backlog_bytes <= 4 << 20
+    /// Like [`Self::run`], for freshly written bytes. A reader that is far behind is left to a job even if its
+    /// pages are cached, since it would keep the actor busy.
+    pub(super) fn run_from_page_cache(&self, max_bytes: usize) -> Option<Vec<ChangeBatch>> {
+        let (file, position) = self.active.as_ref().filter(|_| self.backlog_bytes <= TAIL_BYTES)?;
+        let batches = Batches { read_at: read_from_page_cache, ..Batches::new(file, *position, self.size_bytes) };
+        self.collect(batches, max_bytes).ok()
     }
 
     /// Whole batches from the one sought, until `max_bytes` is reached: at least one, if any.
@@ -123,7 +138,10 @@ impl LogRead {
                 ),
             },
         };
-        let mut batches = Batches::new(&file, position, self.size_bytes);
+        self.collect(Batches::new(&file, position, self.size_bytes), max_bytes)
+    }
+
+    fn collect(&self, mut batches: Batches, max_bytes: usize) -> Result<Vec<ChangeBatch>> {
         let (mut found, mut found_bytes) = (Vec::new(), 0);
         while let Some(batch) = batches.next().map_err(|e| e.context(self.path.display()))? {
             let (end, size_bytes) = (batch.header.end_offset(), batch.header.size_bytes);

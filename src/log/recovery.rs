@@ -9,11 +9,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use tabletd_core::log::{LogOps, LogSummary, damage};
 
 use super::index::{Extent, Index};
 use super::reader::Batches;
 use super::syncs::{self, Syncs};
-use super::{Log, LogSummary, Sealed, damage, file_path};
+use super::trimmed::recorded_time;
+use super::{Log, Sealed, file_path};
 use crate::model::{Error, ErrorCode, IoContext, Offset, Result, bail};
 use crate::runtime::files;
 
@@ -78,6 +80,7 @@ impl Log {
             unsynced_files: Vec::new(),
             syncs,
             summary,
+            time_before_start_ms: recorded_time(&file_path(dir, bases[0], "summary")).unwrap_or(0),
         })
     }
 

@@ -25,7 +25,7 @@ impl Syncs {
         Arc::new(Self { dir: dir.into(), turn: Mutex::new(()), failure: OnceLock::new() })
     }
 
-    pub fn failure(&self) -> Option<&Error> {
+    fn failure(&self) -> Option<&Error> {
         self.failure.get()
     }
 

@@ -1,14 +1,27 @@
 use std::fs;
 
 use super::*;
-use crate::model::ErrorCode;
+use crate::model::{ErrorCode, LeaderEpoch, LostOffsets};
 use crate::record::{ChangeBatchBuilder, Op, WriterSequence};
+use crate::runtime::files;
 
 /// Batch number `n` of writer 7: one record at offset `n`, committed at time `10 * n`.
 fn batch(n: u64) -> ChangeBatch {
     let mut builder = ChangeBatchBuilder::with_capacity(0);
     builder.push(Op::Insert, &n.to_le_bytes(), b"a row");
-    builder.finish(1, n, n / 10, 10 * n as i64, Some(WriterSequence::new(7, n as i32)))
+    builder.finish(1, n, LeaderEpoch(n / 10), 10 * n as i64, Some(WriterSequence::new(7, n as i32)))
+}
+
+fn roll(log: &mut Log) {
+    let segment = log.plan_roll().run().unwrap();
+    log.finish_roll(segment);
+}
+
+fn append(log: &mut Log, n: u64) {
+    if log.is_segment_full() {
+        roll(log);
+    }
+    log.append(&batch(n)).unwrap();
 }
 
 const BATCH_BYTES: u64 = 78;
@@ -22,7 +35,7 @@ impl Fixture {
     fn new(batches: u64, per_segment: u64) -> Self {
         let fixture = Self { root: tempfile::tempdir().unwrap(), segment_bytes: per_segment * BATCH_BYTES };
         let mut log = fixture.open(0).unwrap();
-        (0..batches).for_each(|n| log.append(&batch(n)).unwrap());
+        (0..batches).for_each(|n| append(&mut log, n));
         assert_eq!(batch(0).bytes.len() as u64, BATCH_BYTES);
         fixture
     }
@@ -57,7 +70,7 @@ fn assert_whole(log: &mut Log, end: Offset) {
     assert_eq!(offsets(log, log.start()).unwrap(), Vec::from_iter(log.start()..end));
     let judge = |sequence| log.summary().writers.judge(WriterSequence::new(7, sequence), false).unwrap();
     assert_eq!((judge(end as i32 - 1), judge(end as i32)), (Some(end - 1..end), None));
-    assert_eq!(log.summary().epochs.last(), Some((end - 1) / 10));
+    assert_eq!(log.summary().epochs.last(), Some((end - 1) / 10).map(LeaderEpoch));
 }
 
 #[test]
@@ -69,7 +82,7 @@ fn a_tail_cut_at_any_byte_or_zero_filled_loses_only_that_batch() {
             fs::write(fixture.file(5, "segment"), [&whole[..kept], &vec![0; zeros]].concat()).unwrap();
             let mut log = fixture.open(7).unwrap();
             assert_whole(&mut log, 7);
-            log.append(&batch(7)).unwrap();
+            append(&mut log, 7);
             assert_eq!(fs::read(fixture.file(5, "segment")).unwrap(), whole);
         }
     }
@@ -121,9 +134,9 @@ fn reads_seek_by_offset_and_by_time() {
     let log = (log.open(0).unwrap(), log);
     for n in [0, 1, 999, 1000, 1517, 2499] {
         assert_eq!(log.0.read(n, 2500).unwrap().unwrap().run(1).unwrap()[0].header.base_offset, n);
-        assert_eq!(log.0.read_from_time(10 * n as i64 - 9, 2500).run(1).unwrap()[0].header.base_offset, n);
+        assert_eq!(log.0.plan_read_from_time(10 * n as i64 - 9, 2500).run(1).unwrap()[0].header.base_offset, n);
     }
-    assert!(log.0.read_from_time(25_000, 2500).run(1).unwrap().is_empty());
+    assert!(log.0.plan_read_from_time(25_000, 2500).run(1).unwrap().is_empty());
     assert_eq!(log.0.read(0, 3).unwrap().unwrap().run(1 << 20).unwrap().len(), 3);
     assert_eq!(log.0.read(2501, 2600).err().unwrap().code, ErrorCode::OffsetOutOfRange);
 }
@@ -132,9 +145,10 @@ fn reads_seek_by_offset_and_by_time() {
 fn a_wholly_trimmed_log_still_knows_its_end_and_writers() {
     let fixture = Fixture::new(12, 5);
     let mut log = fixture.open(0).unwrap();
-    assert_eq!(log.expire_before(95).unwrap(), 10);
-    assert_eq!(log.expire_before(1000).unwrap(), 12);
-    log.trim(12).unwrap()().unwrap();
+    roll(&mut log);
+    assert_eq!(log.sealed().last(), Some((12, 110)));
+    log.plan_trim(12).run().unwrap();
+    assert_eq!([&log, &fixture.open(12).unwrap()].map(Log::time_before_start_ms), [110; 2]);
     let mut log = fixture.open(12).unwrap();
     assert_eq!(log.start(), 12);
     assert_whole(&mut log, 12);

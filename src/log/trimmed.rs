@@ -4,16 +4,10 @@ use std::fs;
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
-use super::{Log, LogRead, LogSummary, file_path};
-use crate::model::{IoContext, Result};
+use tabletd_core::log::LogSummary;
 
-impl Log {
-    /// What a replica needs to begin its own log where this one starts.
-    pub fn summary_at_start(&self) -> LogSummary {
-        let last_time_ms = recorded_time(&file_path(&self.dir, self.start(), "summary")).unwrap_or(0);
-        LogSummary { last_time_ms, ..self.summary.rewound(self.start()) }
-    }
-}
+use super::reader::LogRead;
+use crate::model::{IoContext, Result};
 
 impl LogRead {
     /// No batch before the segment to be read is later than this. The segment must not begin at offset 0.
@@ -28,7 +22,7 @@ impl LogRead {
     }
 }
 
-fn recorded_time(summary: &Path) -> Option<i64> {
+pub(super) fn recorded_time(summary: &Path) -> Option<i64> {
     let summary = LogSummary::decode(&fs::read(summary).ok()?).ok()?;
     Some(summary.last_time_ms).filter(|time_ms| *time_ms > 0)
 }

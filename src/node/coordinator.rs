@@ -7,12 +7,12 @@ use std::time::Duration;
 use super::ports::{Addresses, Ports};
 use super::settings::AUTO_JOIN;
 use super::{Settings, Threads, open_remote};
-use crate::actors::coordinator::CoordinatorHandle;
 use crate::client::Coordinators;
 use crate::model::{Error, Result};
 use crate::quorum::Quorum;
 use crate::rpc::{Access, Node};
 use crate::runtime::{DataDir, Role};
+use crate::service::CoordinatorHandle;
 
 pub struct CoordinatorNode {
     pub addresses: Addresses,

@@ -79,9 +79,9 @@ impl DevCluster {
 
     /// Resolves once every server has registered.
     pub fn ready(&self) -> impl Future<Output = ()> + use<> {
-        let servers: Vec<_> = self.servers.iter().map(|server| server.replicas.clone()).collect();
+        let servers: Vec<_> = self.servers.iter().map(|server| server.server.control.clone()).collect();
         async move {
-            while !servers.iter().all(|replicas| replicas.is_ready()) {
+            while !servers.iter().all(|control| control.is_ready()) {
                 tokio::time::sleep(Duration::from_millis(2)).await;
             }
         }

@@ -4,9 +4,13 @@ mod coordinator;
 pub mod dev;
 pub mod first_admin;
 mod ports;
+mod replicas;
 mod security;
 mod server;
+mod session;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 

@@ -2,20 +2,23 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::ports::{Addresses, Ports};
+use super::session::{Profile, Session};
 use super::settings::AUTO_JOIN;
-use super::{Settings, Threads, open_remote};
-use crate::actors::Replicas;
-use crate::actors::session::{Profile, Session};
+use super::{Settings, Threads, open_remote, replicas};
 use crate::client::Coordinators;
 use crate::model::{Error, Result, bail};
+use crate::peers::Membership;
 use crate::rpc::{Access, Node};
 use crate::runtime::{DataDir, Role};
+use crate::service::Server;
 
 pub struct ServerNode {
     pub addresses: Addresses,
-    pub replicas: Replicas,
+    pub server: Server,
+    transition_grace: Duration,
     session: Session,
 }
 
@@ -35,7 +38,8 @@ impl ServerNode {
         let dir = Arc::new(DataDir::open(Path::new(settings.required("dir")?), Role::Server, settings.id()?)?);
         let (ports, remote) = (Ports::bind(settings, 9120)?, open_remote(settings).await?);
         let remote = remote.tending_uploads_of(dir.directory_id);
-        let replicas = Replicas::start(dir, server_settings, remote, coordinators.clone(), threads.arbiters.clone())?;
+        let membership = Membership::new(dir, coordinators.clone());
+        let server = replicas::start(&server_settings, membership, remote, threads.arbiters.clone())?;
         let Addresses { grpc, for_clients, for_peers, for_fluss_clients, .. } = ports.addresses.clone();
         let profile = Profile {
             address: for_clients,
@@ -43,10 +47,17 @@ impl ServerNode {
             peer_address: if peers_are_local { grpc } else { for_peers },
             rack: settings.text("rack").into(),
         };
-        let session = Session::new(replicas.host.clone(), profile)?;
+        let session = Session::new(
+            server.hosted.membership.clone(),
+            server.hosted.disks.clone(),
+            server.monitor.health.clone(),
+            profile,
+            server_settings.sync,
+        )?;
         Ok(Self {
-            addresses: ports.serve(threads, Node::Server(replicas.clone()), coordinators, access)?,
-            replicas,
+            addresses: ports.serve(threads, Node::Server(server.clone()), coordinators, access)?,
+            server,
+            transition_grace: server_settings.transition_grace,
             session,
         })
     }
@@ -61,7 +72,7 @@ impl ServerNode {
         if hand_over {
             self.session.hand_over().await;
         }
-        let closed = self.replicas.close().await;
+        let closed = replicas::close(&self.server, self.transition_grace).await;
         tokio::join!(self.session.end(), closed).1?;
         self.session.mark_clean()
     }

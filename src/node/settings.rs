@@ -7,11 +7,14 @@ use std::time::Duration;
 
 use config::{Config, File, FileFormat, Source, ValueKind};
 
+use super::replicas::ServerSettings;
 use crate::actors::coordinator::CoordinatorSettings;
-use crate::actors::{LakeSettings, ServerSettings};
+use crate::cluster::Policy;
+use crate::lake::LakeSettings;
 use crate::model::text::quote;
 use crate::model::{IoContext, Result, bail, error, nearest};
 use crate::remote::S3Settings;
+use crate::replica::SyncPolicy;
 use crate::runtime::{DiskSettings, MemoryBudget};
 
 pub const AUTO_JOIN: &str = "controller.quorum.auto.join.enable";
@@ -273,9 +276,11 @@ impl Settings {
                 min_free_bytes: self.size("disk.min-free", 1 << 20)?,
                 hang_timeout: self.duration("disk.hang-timeout")?,
             },
-            sync_always: self.read("log.sync", "always or interval", |text| {
-                ["interval", "always"].iter().position(|mode| *mode == text)
-            })? == 1,
+            sync: self.read("log.sync", "always or interval", |text| match text {
+                "always" => Some(SyncPolicy::Always),
+                "interval" => Some(SyncPolicy::Interval),
+                _ => None,
+            })?,
             segment_bytes: self.size("log.segment-size", 1 << 10)?,
             lag_limit: self.duration("replica.lag-limit")?,
             writer_expiry: self.duration("writer.expiry")?,
@@ -295,11 +300,13 @@ impl Settings {
 
     pub fn coordinator(&self) -> Result<CoordinatorSettings> {
         Ok(CoordinatorSettings {
-            session_timeout: self.duration("session.timeout")?,
+            policy: Policy {
+                session_timeout: self.duration("session.timeout")?,
+                leaders_return: self.flag("leader.auto-return")?,
+                moves_at_once: self.count("move.limit")?,
+                offline_retry: self.duration("replica.offline-retry")?,
+            },
             default_replicas: self.count("default.replication.factor")?,
-            leaders_return: self.flag("leader.auto-return")?,
-            moves_at_once: self.count("move.limit")?,
-            offline_retry: self.duration("replica.offline-retry")?,
             backup_interval: self.duration("metadata.backup-interval")?,
         })
     }

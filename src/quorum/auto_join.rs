@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::{Quorum, Voter};
 use crate::client::Coordinators;
 use crate::cluster::ClusterState;
-use crate::model::{Error, ErrorCode, FormatLevel};
+use crate::model::{CoordinatorEpoch, Error, ErrorCode, FormatLevel};
 use crate::proto::{ChangeVoterRequest, quorum_client::QuorumClient};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
@@ -68,7 +68,8 @@ impl Quorum {
         let (mut state, id) = (self.subscribe(), self.me.id);
         loop {
             let is_untrue = |cluster: &Arc<ClusterState>| {
-                cluster.coordinator_epoch > 0 && cluster.coordinator_formats.get(&id) != Some(&FormatLevel::NEWEST)
+                cluster.coordinator_epoch > CoordinatorEpoch(0)
+                    && cluster.coordinator_formats.get(&id) != Some(&FormatLevel::NEWEST)
             };
             let _ = state.wait_for(is_untrue).await;
             let request = &self.introduction(self.me);

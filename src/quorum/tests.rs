@@ -1,3 +1,4 @@
+use crate::model::CoordinatorEpoch;
 use std::time::{Duration, Instant};
 
 use openraft::StorageError;
@@ -46,7 +47,7 @@ async fn a_staged_backup_is_neither_counted_nor_deleted_while_it_may_be_in_use()
     }
     let mut saved = Vec::new();
     for epoch in 1..=12 {
-        state.coordinator_epoch = epoch;
+        state.coordinator_epoch = CoordinatorEpoch(epoch);
         saved.push(super::backup::save(&remote, &state).await.unwrap());
     }
     assert_eq!(remote.list("metadata/").await.unwrap(), [&[staged(99)], &saved[2..]].concat());

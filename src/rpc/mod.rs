@@ -1,4 +1,4 @@
-//! The doors: they translate requests for the actors, and decide nothing.
+//! The doors: they translate requests for the services, and decide nothing.
 
 mod access;
 pub mod fluss;
@@ -11,13 +11,12 @@ use std::time::Duration;
 
 pub use access::Access;
 
-use crate::actors::Replicas;
-use crate::actors::coordinator::CoordinatorHandle;
 use crate::client::Routes;
 use crate::client::{Coordinators, Router};
 use crate::model::NodeId;
 use crate::remote::{Remote, S3Settings};
 use crate::runtime::{MemoryBudget, Metrics};
+use crate::service::{CoordinatorHandle, Server, Service};
 use crate::wire;
 
 /// How long a node keeps retrying a request for its caller.
@@ -27,23 +26,22 @@ const COORDINATOR_BUDGET_BYTES: usize = 2 << 30;
 
 /// What is behind a door.
 #[derive(Clone)]
-#[expect(clippy::large_enum_variant, reason = "there is one for each node")]
 pub enum Node {
-    Server(Replicas),
+    Server(Server),
     Coordinator(CoordinatorHandle),
 }
 
 impl Node {
     fn id(&self) -> NodeId {
         match self {
-            Self::Server(replicas) => replicas.host.id,
+            Self::Server(server) => server.hosted.membership.id(),
             Self::Coordinator(coordinator) => coordinator.quorum.me.id,
         }
     }
 
     fn remote(&self) -> &Remote {
         match self {
-            Self::Server(replicas) => &replicas.host.remote,
+            Self::Server(server) => &server.hosted.remote,
             Self::Coordinator(coordinator) => &coordinator.remote,
         }
     }
@@ -62,12 +60,9 @@ pub struct Doors {
     node: Node,
     /// Where `Admin` calls are forwarded.
     coordinators: Arc<Coordinators>,
-    /// Makes the node a client of its own cluster.
-    router: Arc<Router>,
+    service: Arc<Service>,
     access: Arc<Access>,
     fluss: Arc<FlussSettings>,
-    budget: MemoryBudget,
-    metrics: Metrics,
 }
 
 impl Doors {
@@ -79,19 +74,22 @@ impl Doors {
         access: Arc<Access>,
         fluss: FlussSettings,
     ) -> Self {
-        let (server, routes, budget, metrics) = match &node {
-            Node::Server(Replicas { host, .. }) => {
-                (host.id, host.routes.clone(), host.budget.clone(), host.metrics.clone())
-            }
-            Node::Coordinator(coordinator) => (
-                NodeId::MAX,
-                follow_routes(coordinator),
-                MemoryBudget::new(COORDINATOR_BUDGET_BYTES),
-                Metrics::default(),
-            ),
+        let router = |server, routes| Router::inside(server, own_address, routes, ROUTING_TIMEOUT);
+        let service = match &node {
+            Node::Server(Server { hosted, .. }) => Service {
+                router: router(hosted.membership.id(), hosted.membership.routes.clone()),
+                budget: hosted.budget.clone(),
+                metrics: hosted.metrics.clone(),
+                hosted: Some(hosted.clone()),
+            },
+            Node::Coordinator(coordinator) => Service {
+                router: router(NodeId::MAX, follow_routes(coordinator)),
+                budget: MemoryBudget::new(COORDINATOR_BUDGET_BYTES),
+                metrics: Metrics::default(),
+                hosted: None,
+            },
         };
-        let router = Router::inside(server, own_address, routes, ROUTING_TIMEOUT);
-        Self { node, coordinators, router, access, fluss: Arc::new(fluss), budget, metrics }
+        Self { node, coordinators, service: Arc::new(service), access, fluss: Arc::new(fluss) }
     }
 }
 

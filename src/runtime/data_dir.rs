@@ -34,7 +34,9 @@ pub struct DataDir {
     pub path: PathBuf,
     pub node_id: NodeId,
     pub directory_id: Uuid,
+    /// Buckets read it, so it is never held while the file is written.
     identity: Mutex<Identity>,
+    saving: Mutex<()>,
     _lock: File,
 }
 
@@ -56,7 +58,14 @@ impl DataDir {
             bail!(InvalidConfig, "{dir} belongs to {owner:?} {id}, not to {role:?} {node_id}");
         }
         let directory_id = identity.directory_id;
-        Ok(Self { path: path.into(), node_id, directory_id, identity: Mutex::new(identity), _lock: lock })
+        Ok(Self {
+            path: path.into(),
+            node_id,
+            directory_id,
+            identity: Mutex::new(identity),
+            saving: Mutex::new(()),
+            _lock: lock,
+        })
     }
 
     pub fn cluster_id(&self) -> String {
@@ -78,14 +87,15 @@ impl DataDir {
     }
 
     pub fn raise_format_level(&self, level: FormatLevel) -> Result<()> {
-        let mut identity = self.identity.lock();
+        let _turn = self.saving.lock();
+        let identity = self.identity.lock().clone();
         if level > FormatLevel::NEWEST {
             bail!(UnsupportedVersion, "the cluster uses format {level}; upgrade node {}", self.node_id);
         }
         if level > identity.format_version {
-            let raised = Identity { format_version: level, ..identity.clone() };
+            let raised = Identity { format_version: level, ..identity };
             save(&self.path, &raised)?;
-            *identity = raised;
+            *self.identity.lock() = raised;
         }
         Ok(())
     }
@@ -93,11 +103,12 @@ impl DataDir {
     /// Binds the directory to a cluster, for good.
     pub fn join_cluster(&self, cluster_id: &str) -> Result<()> {
         self.check_cluster(cluster_id)?;
-        let mut identity = self.identity.lock();
+        let _turn = self.saving.lock();
+        let identity = self.identity.lock().clone();
         if identity.cluster_id.is_empty() {
-            let joined = Identity { cluster_id: cluster_id.into(), ..identity.clone() };
+            let joined = Identity { cluster_id: cluster_id.into(), ..identity };
             save(&self.path, &joined)?;
-            *identity = joined;
+            *self.identity.lock() = joined;
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use tokio::sync::watch;
 
 use super::files;
-use crate::model::{Error, Result, bail, error};
+use crate::model::{Error, error};
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -81,15 +81,13 @@ impl Disk {
         self.free_bytes() < self.settings.min_free_bytes
     }
 
-    /// Counts the bytes at once, since a fast writer can go a long way between two measurements.
-    /// Followers get more room, so that they can store whatever a leader as full as they are has taken.
-    pub fn admit(&self, bytes: usize, as_follower: bool) -> Result<()> {
-        if self.free_bytes() < self.settings.min_free_bytes >> u32::from(as_follower) {
-            let limit = bytesize::ByteSize(self.settings.min_free_bytes);
-            bail!(DiskFull, "the server's disk has less than {limit} free; writes resume when space is freed");
-        }
-        let _ = self.free_bytes.fetch_update(Relaxed, Relaxed, |free| Some(free.saturating_sub(bytes as u64)));
-        Ok(())
+    pub fn min_free_bytes(&self) -> u64 {
+        self.settings.min_free_bytes
+    }
+
+    /// Counts bytes at once, since a fast writer can go a long way between two measurements.
+    pub fn note_written(&self, size_bytes: u64) {
+        let _ = self.free_bytes.fetch_update(Relaxed, Relaxed, |free| Some(free.saturating_sub(size_bytes)));
     }
 
     pub fn is_hung(&self) -> bool {

@@ -48,8 +48,8 @@ impl Metrics {
     }
 
     /// A whole request has failed, or one bucket of it.
-    pub fn error(&self, door: &str, method: &str, code: impl std::fmt::Debug) {
-        let labels = [("door", door.into()), ("method", method.into()), ("code", format!("{code:?}"))];
+    pub fn error(&self, door: &str, method: &str, code: String) {
+        let labels = [("door", door.into()), ("method", method.into()), ("code", code)];
         self.request_errors.get_or_create(&labels).inc();
     }
 }

@@ -1,6 +1,7 @@
 //! What every part of a node shares: memory, open files, metrics, credentials, worker threads,
 //! the data directory and its disk.
 
+mod background;
 mod budget;
 mod cgroup;
 mod data_dir;
@@ -16,11 +17,12 @@ mod workers;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
+pub use background::Background;
 pub use budget::{MemoryBudget, Permit, Pool};
 pub use data_dir::{DataDir, Role};
 pub use disk::{Disk, DiskSettings};
 pub use metrics::Metrics;
-pub use open_files::OpenFiles;
+pub use open_files::{FilesFor, OpenFiles};
 pub use tls::{Tls, TlsConfigs, TlsSettings};
 pub use users::{Login, Privilege, Users};
 pub use workers::Workers;

@@ -17,6 +17,13 @@ const STANDBYS_LEAVE: u64 = 4;
 const STANDBYS_CLOSE_AT: u64 = 3;
 const LEADERS_LEAVE: u64 = 2;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum FilesFor {
+    /// Or any log.
+    Leader,
+    Standby,
+}
+
 pub struct OpenFiles {
     /// The last measurement, and what has been admitted since.
     used: AtomicU64,
@@ -59,9 +66,9 @@ impl OpenFiles {
     }
 
     /// Counts the files at once, since thousands may be opened between two measurements.
-    pub fn admit(&self, files: u64, for_standby: bool) -> Result<()> {
+    pub fn admit(&self, files: u64, purpose: FilesFor) -> Result<()> {
         let limit = Self::limit();
-        let ceiling = less_reserves(limit, if for_standby { STANDBYS_LEAVE } else { LEADERS_LEAVE });
+        let ceiling = less_reserves(limit, if purpose == FilesFor::Standby { STANDBYS_LEAVE } else { LEADERS_LEAVE });
         if self.used.fetch_update(Relaxed, Relaxed, |used| Some(used + files).filter(|used| *used <= ceiling)).is_err()
         {
             bail!(Overloaded, "the server is near its limit of {limit} open files; raise the limit, or add servers");

@@ -20,6 +20,7 @@
 //! It routes, batches and pipelines, and its retries cannot duplicate. The hidden items are for the command line
 //! and the servers, which go through it too; they are not part of its API.
 
+mod calls;
 mod changes;
 mod connection;
 mod coordinators;
@@ -55,7 +56,7 @@ pub use coordinators::Coordinators;
 pub use options::ClientOptions;
 pub use reads::Scan;
 #[doc(hidden)]
-pub use router::Router;
+pub use router::{Route, Router};
 #[doc(hidden)]
 pub use rows::RowWrite;
 pub use writer::Writer;

@@ -225,6 +225,9 @@ impl Routes {
     /// Whether the server may join an ISR under this session.
     pub fn is_live(&self, id: NodeId, session: SessionId) -> bool {
         let known = self.known.read();
-        known.servers.get(&id).is_some_and(|server| !server.shutting_down && [0, session].contains(&server.session_id))
+        known
+            .servers
+            .get(&id)
+            .is_some_and(|server| !server.shutting_down && [0, session.0].contains(&server.session_id))
     }
 }

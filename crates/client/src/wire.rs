@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use crate::model::text::quote;
 use crate::model::{
-    BucketId, BucketState, DataType, Error, ErrorCode, Expiry, Field, HISTORICAL, History, Lifecycle, LostOffsets,
-    NodeId, PartitionId, Remains, ReplicaReport, ReplicaStatus, Result, Schema, SnapshotRef, Stage, Table,
-    TableDescriptor, TableId, bail,
+    BucketEpoch, BucketId, BucketState, DataType, Error, ErrorCode, Expiry, Field, HISTORICAL, History, LeaderEpoch,
+    Lifecycle, LostOffsets, NodeId, PartitionId, Remains, ReplicaReport, ReplicaStatus, Result, Schema, SessionId,
+    SnapshotRef, Stage, Table, TableDescriptor, TableId, bail,
 };
 use crate::proto::describe_replicas_response as described;
 use crate::proto::{self, replica_report::Status};
@@ -152,7 +152,15 @@ impl From<Lifecycle> for proto::Lifecycle {
     fn from(
         Lifecycle { historical, stage, tiered_offset, lake_snapshot, retier, untended, leased_offset }: Lifecycle,
     ) -> Self {
-        Self { historical, stage: stage as i32, tiered_offset, lake_snapshot, retier, untended, leased_offset }
+        Self {
+            historical,
+            stage: stage as i32,
+            tiered_offset,
+            lake_snapshot,
+            retier: retier.0,
+            untended,
+            leased_offset,
+        }
     }
 }
 
@@ -161,19 +169,19 @@ impl From<proto::Lifecycle> for Lifecycle {
         proto::Lifecycle { historical, stage, tiered_offset, lake_snapshot, retier, untended, leased_offset }: proto::Lifecycle,
     ) -> Self {
         let stage = [Stage::Open, Stage::Frozen].get(stage as usize).copied().unwrap_or(Stage::Sealed);
-        Self { historical, stage, tiered_offset, lake_snapshot, retier, untended, leased_offset }
+        Self { historical, stage, tiered_offset, lake_snapshot, retier: BucketEpoch(retier), untended, leased_offset }
     }
 }
 
 impl From<SnapshotRef> for proto::Snapshot {
     fn from(SnapshotRef { id, leader_epoch, offset, size_bytes }: SnapshotRef) -> Self {
-        Self { id, leader_epoch, offset, size_bytes }
+        Self { id, leader_epoch: leader_epoch.0, offset, size_bytes }
     }
 }
 
 impl From<proto::Snapshot> for SnapshotRef {
     fn from(proto::Snapshot { id, leader_epoch, offset, size_bytes }: proto::Snapshot) -> Self {
-        Self { id, leader_epoch, offset, size_bytes }
+        Self { id, leader_epoch: LeaderEpoch(leader_epoch), offset, size_bytes }
     }
 }
 
@@ -183,18 +191,18 @@ pub fn bucket_state(id: BucketId, state: &BucketState) -> proto::BucketState {
         bucket: Some(id.into()),
         replicas: state.replicas,
         leader: state.leader,
-        leader_session_id: state.leader_session,
+        leader_session_id: state.leader_session.0,
         isr: state.isr,
         standby_replicas: state.standby.into_iter().collect(),
-        leader_epoch: state.leader_epoch,
-        bucket_epoch: state.bucket_epoch,
+        leader_epoch: state.leader_epoch.0,
+        bucket_epoch: state.bucket_epoch.0,
         min_in_sync: state.min_in_sync,
         eligible_replicas: state.eligible,
         offline_replicas: state.offline,
         joining_replicas: state.joining,
         step_down: state.step_down,
         accept_loss: state.accept_loss,
-        forced_epoch: state.forced_epoch,
+        forced_epoch: state.forced_epoch.map(|epoch| epoch.0),
         snapshots: state.snapshots.into_iter().map(Into::into).collect(),
         lifecycle: Some(state.lifecycle.into()),
     }
@@ -219,17 +227,17 @@ impl TryFrom<proto::BucketState> for BucketState {
             },
             replicas: state.replicas,
             leader: state.leader,
-            leader_session: state.leader_session_id,
+            leader_session: SessionId(state.leader_session_id),
             standby: state.standby_replicas.first().copied(),
             isr: state.isr,
             eligible: state.eligible_replicas,
             offline: state.offline_replicas,
             joining: state.joining_replicas,
-            leader_epoch: state.leader_epoch,
-            bucket_epoch: state.bucket_epoch,
+            leader_epoch: LeaderEpoch(state.leader_epoch),
+            bucket_epoch: BucketEpoch(state.bucket_epoch),
             step_down: state.step_down,
             accept_loss: state.accept_loss,
-            forced_epoch: state.forced_epoch,
+            forced_epoch: state.forced_epoch.map(LeaderEpoch),
             snapshots: state.snapshots.into_iter().map(Into::into).collect(),
             lifecycle: state.lifecycle.unwrap_or_default().into(),
         })
@@ -246,7 +254,7 @@ pub fn lost_offsets(spans: &[proto::OffsetSpan]) -> LostOffsets {
 
 impl From<&Remains> for described::Remains {
     fn from(Remains { last_epoch, end, lost }: &Remains) -> Self {
-        Self { last_batch_epoch: *last_epoch, log_end: *end, lost: offset_spans(lost) }
+        Self { last_batch_epoch: (*last_epoch).map(|epoch| epoch.0), log_end: *end, lost: offset_spans(lost) }
     }
 }
 
@@ -265,7 +273,7 @@ pub fn report(
     ReplicaReport { leader_epoch, status, reason, broken_snapshot }: ReplicaReport,
 ) -> proto::ReplicaReport {
     let status = STATUSES.iter().find(|(own, _)| *own == status).map_or(0, |(_, status)| *status as i32);
-    proto::ReplicaReport { bucket: Some(id.into()), leader_epoch, status, reason, broken_snapshot }
+    proto::ReplicaReport { bucket: Some(id.into()), leader_epoch: leader_epoch.0, status, reason, broken_snapshot }
 }
 
 impl From<proto::ReplicaReport> for ReplicaReport {
@@ -273,7 +281,7 @@ impl From<proto::ReplicaReport> for ReplicaReport {
         let status =
             STATUSES.iter().find(|(_, status)| *status == report.status()).map(|(own, _)| *own).unwrap_or_default();
         Self {
-            leader_epoch: report.leader_epoch,
+            leader_epoch: LeaderEpoch(report.leader_epoch),
             status,
             reason: report.reason,
             broken_snapshot: report.broken_snapshot,

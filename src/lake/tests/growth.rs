@@ -1,12 +1,13 @@
 //! What must not grow with the number of commits or the amount of data.
 
 use super::*;
+use crate::model::TieringEpoch;
 
 #[tokio::test]
 async fn files_and_requests_stay_flat_and_a_large_bucket_is_not_rewritten() {
     let (fixture, table) = (Fixture::new(), notes());
     let (lake, requests) = fixture.watched_lake(1 << 30, 64 << 20);
-    let mut committer = lake.committer(table.clone(), 1).await.unwrap();
+    let mut committer = lake.committer(table.clone(), TieringEpoch(1)).await.unwrap();
     let noise = |id: i64| format!("{:032x}", (id as u128 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835));
     let bulk: Vec<_> = (0..20_000).map(|id| Row::new(&table, &[id.into(), noise(id).into()])).collect();
     round(&mut committer, &bulk, 0).await;
@@ -34,7 +35,7 @@ async fn snapshots_stay_for_their_grace() {
     let fixture = Fixture::new();
     let mut lake = fixture.lake();
     lake.retention.grace = Retention::DEFAULT.grace;
-    let mut committer = lake.committer(notes(), 1).await.unwrap();
+    let mut committer = lake.committer(notes(), TieringEpoch(1)).await.unwrap();
     for end in 1..=6 {
         round(&mut committer, &[], end).await;
     }
@@ -45,7 +46,7 @@ async fn snapshots_stay_for_their_grace() {
 async fn a_commit_larger_than_memory_is_uploaded_as_it_goes() {
     let fixture = Fixture::new();
     let (lake, requests) = fixture.watched_lake(1 << 30, 64 << 10);
-    let mut committer = lake.committer(notes(), 1).await.unwrap();
+    let mut committer = lake.committer(notes(), TieringEpoch(1)).await.unwrap();
     let (table, text) = (notes(), |id: i64| id.to_string());
     let rows: Vec<_> = (0..6000).map(|id| Row::new(&table, &[(id % 1000).into(), text(id).into()])).collect();
     committer.write("", 0, &rows.iter().map(|row| (false, &row.encoded[..])).collect::<Vec<_>>()).await.unwrap();

@@ -1,5 +1,6 @@
 use super::*;
 use crate::model::ErrorCode;
+use crate::model::TieringEpoch;
 
 fn daily() -> Arc<Table> {
     define("day INT, id BIGINT", &["day", "id"], &["day"], &[], 1)
@@ -18,7 +19,7 @@ async fn warm_reads_make_no_requests_and_stay_warm_across_commits() {
     assert_eq!(day(1, 1).look_up(&lake, &table, 0).await.unwrap(), None);
     assert_eq!(requests.take_count(""), 0, "a missing table is remembered");
 
-    let mut committer = fixture.lake().committer(table.clone(), 1).await.unwrap();
+    let mut committer = fixture.lake().committer(table.clone(), TieringEpoch(1)).await.unwrap();
     round(&mut committer, &[day(1, 1)], 1).await;
     assert!(day(1, 1).look_up(&lake, &table, 1).await.unwrap().is_some());
     requests.take_count("");
@@ -37,7 +38,7 @@ async fn warm_reads_make_no_requests_and_stay_warm_across_commits() {
 #[tokio::test]
 async fn misses_share_a_load_that_outlives_a_cancelled_caller() {
     let fixture = Fixture::new();
-    round(&mut fixture.lake().committer(notes(), 1).await.unwrap(), &[note(1, "a")], 1).await;
+    round(&mut fixture.lake().committer(notes(), TieringEpoch(1)).await.unwrap(), &[note(1, "a")], 1).await;
     let (lake, requests) = fixture.watched_lake(1 << 30, 1 << 20);
     let (lake, held) = (Arc::new(lake), requests.hold_next("download"));
     let look_up = |lake: Arc<Lake>| tokio::spawn(async move { note(1, "").look_up(&lake, &notes(), 1).await });
@@ -56,7 +57,7 @@ async fn misses_share_a_load_that_outlives_a_cancelled_caller() {
 #[tokio::test]
 async fn a_read_moves_on_from_an_expired_snapshot() {
     let (fixture, table) = (Fixture::new(), notes());
-    let (lake, mut committer) = (fixture.lake(), fixture.lake().committer(notes(), 1).await.unwrap());
+    let (lake, mut committer) = (fixture.lake(), fixture.lake().committer(notes(), TieringEpoch(1)).await.unwrap());
     round(&mut committer, &[note(1, "old")], 1).await;
     lake.partitions(&table, 1).await.unwrap();
     for end in 2..=8 {
@@ -68,7 +69,7 @@ async fn a_read_moves_on_from_an_expired_snapshot() {
 #[tokio::test]
 async fn a_missing_or_damaged_lake_is_an_error_until_it_is_back() {
     let (fixture, table) = (Fixture::new(), notes());
-    round(&mut fixture.lake().committer(notes(), 1).await.unwrap(), &[note(1, "a")], 1).await;
+    round(&mut fixture.lake().committer(notes(), TieringEpoch(1)).await.unwrap(), &[note(1, "a")], 1).await;
     let code = async |lake: &Lake, at_least| note(1, "").look_up(lake, &table, at_least).await.unwrap_err().code;
     assert_eq!(code(&fixture.lake(), 2).await, ErrorCode::Storage);
     for file in ["bucket-0/", "manifest/", "snapshot/"].into_iter().flat_map(|prefix| fixture.files(prefix)) {
@@ -88,7 +89,7 @@ async fn the_least_recently_used_file_is_evicted_from_disk() {
     let (fixture, table) = (Fixture::new(), daily());
     let writer = fixture.lake();
     let rows: Vec<_> = (1..=9).map(|number| day(number, 1)).collect();
-    round(&mut writer.committer(table.clone(), 1).await.unwrap(), &rows, 1).await;
+    round(&mut writer.committer(table.clone(), TieringEpoch(1)).await.unwrap(), &rows, 1).await;
     rows[0].look_up(&writer, &table, 1).await.unwrap();
     let limit = writer.cache_bytes() * 5 / 2;
     let (lake, requests) = fixture.watched_lake(limit, 1 << 20);
@@ -114,7 +115,7 @@ async fn every_call_can_move_between_threads() {
     let fixture = Fixture::new();
     let calls = async move {
         let (lake, table) = (fixture.lake(), notes());
-        round(&mut lake.committer(table.clone(), 1).await.unwrap(), &[note(1, "a")], 1).await;
+        round(&mut lake.committer(table.clone(), TieringEpoch(1)).await.unwrap(), &[note(1, "a")], 1).await;
         assert!(lake.partitions(&table, 1).await.unwrap().is_empty());
         lake.page(Slice { table: &table, at_least: 1, partition: "", bucket: 0 }, &[], &[], 1, 1).await
     };

@@ -50,7 +50,7 @@ pub async fn create_database(call: Call, request: fluss::CreateDatabase) -> Answ
         comment: comment.unwrap_or_default(),
         custom_properties,
     };
-    admin!(call.router, create_database, request).await?;
+    admin!(call.service.router, create_database, request).await?;
     Ok(Empty {})
 }
 
@@ -60,7 +60,7 @@ pub async fn drop_database(
 ) -> Answer<Empty> {
     let dropped = async {
         admin!(
-            call.router,
+            call.service.router,
             drop_database,
             proto::DropDatabaseRequest { database: existing(database)?, if_exists, cascade }
         )
@@ -73,11 +73,11 @@ pub async fn alter_database(call: Call, request: fluss::AlterDatabase) -> Answer
     let (Edits { set, reset }, database, comment) = (edits(request.edits.iter())?, request.database, request.comment);
     let alter =
         proto::AlterDatabaseRequest { database, comment, set_custom_properties: set, reset_custom_properties: reset };
-    done(admin!(call.router, alter_database, alter).await, request.if_exists, ErrorCode::DatabaseNotExist)
+    done(admin!(call.service.router, alter_database, alter).await, request.if_exists, ErrorCode::DatabaseNotExist)
 }
 
 async fn describe_database(call: &Call, database: String) -> Result<proto::Database> {
-    admin!(call.router, describe_database, proto::DescribeDatabaseRequest { database }).await
+    admin!(call.service.router, describe_database, proto::DescribeDatabaseRequest { database }).await
 }
 
 pub async fn database_exists(call: Call, request: fluss::OfDatabase) -> Answer<fluss::Exists> {
@@ -93,7 +93,7 @@ pub async fn database_info(call: Call, request: fluss::OfDatabase) -> Answer<flu
 }
 
 pub async fn list_databases(call: Call, request: fluss::ListDatabases) -> Answer<fluss::Listing> {
-    let names = admin!(call.router, list_databases, proto::ListDatabasesRequest {}).await?.names;
+    let names = admin!(call.service.router, list_databases, proto::ListDatabasesRequest {}).await?.names;
     if request.with_summaries != Some(true) {
         return Ok(fluss::Listing { names, summaries: Vec::new() });
     }
@@ -113,7 +113,8 @@ pub async fn list_databases(call: Call, request: fluss::ListDatabases) -> Answer
 
 pub async fn list_tables(call: Call, request: fluss::OfDatabase) -> Answer<fluss::Listing> {
     let listed =
-        admin!(call.router, list_tables, proto::ListTablesRequest { database: existing(request.database)? }).await?;
+        admin!(call.service.router, list_tables, proto::ListTablesRequest { database: existing(request.database)? })
+            .await?;
     let names = listed.names.iter().filter_map(|path| Some(path.split_once('.')?.1.into())).collect();
     Ok(fluss::Listing { names, summaries: Vec::new() })
 }
@@ -132,14 +133,18 @@ pub async fn create_table(
     }
     let request =
         proto::CreateTableRequest { table: path.to_string(), definition: Some((&descriptor).into()), if_not_exists };
-    admin!(call.router, create_table, request).await?;
+    admin!(call.service.router, create_table, request).await?;
     Ok(Empty {})
 }
 
 pub async fn drop_table(call: Call, fluss::DropTable { name, if_exists }: fluss::DropTable) -> Answer<Empty> {
     let dropped = async {
-        admin!(call.router, drop_table, proto::DropTableRequest { table: name.existing()?.to_string(), if_exists })
-            .await
+        admin!(
+            call.service.router,
+            drop_table,
+            proto::DropTableRequest { table: name.existing()?.to_string(), if_exists }
+        )
+        .await
     };
     done(dropped.await, if_exists, ErrorCode::TableNotExist)
 }
@@ -170,7 +175,7 @@ async fn alter(call: Call, request: fluss::AlterTable) -> Result<proto::Table> {
         reset_custom_properties: custom.reset,
         add_columns,
     };
-    admin!(call.router, alter_table, request).await
+    admin!(call.service.router, alter_table, request).await
 }
 
 pub async fn alter_table(call: Call, request: fluss::AlterTable) -> Answer<Empty> {
@@ -200,7 +205,7 @@ pub async fn create_partition(call: Call, request: fluss::ChangePartition) -> An
     let table = &call.routes(&request.name).await?.table;
     let (partition, if_not_exists) = (partition_name(table, &request.values)?, request.lenient);
     match admin!(
-        call.router,
+        call.service.router,
         create_partition,
         proto::CreatePartitionRequest { table: table.path.to_string(), partition, if_not_exists }
     )
@@ -216,7 +221,7 @@ pub async fn drop_partition(call: Call, request: fluss::ChangePartition) -> Answ
     let table = &call.routes(&request.name).await?.table;
     let (partition, if_exists) = (partition_name(table, &request.values)?, request.lenient);
     admin!(
-        call.router,
+        call.service.router,
         drop_partition,
         proto::DropPartitionRequest { table: table.path.to_string(), partition, if_exists, from_lake: false }
     )

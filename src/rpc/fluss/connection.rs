@@ -126,10 +126,13 @@ impl Connection {
                 let doors = &door.doors;
                 let late = |_| Err(error!(RequestTimedOut, "the request took too long").into());
                 let outcome = async { timeout(ANSWER_LIMIT, answer?).await.unwrap_or_else(late) }.await;
-                doors.metrics.request("fluss", name, started);
-                outcome.as_ref().err().inspect(|failure| doors.metrics.error("fluss", name, failure.code));
+                doors.service.metrics.request("fluss", name, started);
+                outcome
+                    .as_ref()
+                    .err()
+                    .inspect(|failure| doors.service.metrics.error("fluss", name, failure.code.to_string()));
                 let frame = outcome.unwrap_or_else(|failure| encode(Reply::Failure(id), &failure));
-                let _ = replies.send(doors.budget.reads.charge_for(frame)).await;
+                let _ = replies.send(doors.service.budget.reads.charge_for(frame)).await;
                 drop((turn, permit));
             };
             if logged_out {
@@ -160,7 +163,7 @@ impl Connection {
             return Ok(None);
         }
         let (size_bytes, mut permit) =
-            (frame::announced_bytes(prefix, limit)?, self.door.doors.budget.arriving.charge(0));
+            (frame::announced_bytes(prefix, limit)?, self.door.doors.service.budget.arriving.charge(0));
         let read = async {
             let mut frame = Vec::new();
             while frame.len() < size_bytes {

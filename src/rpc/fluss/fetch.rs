@@ -8,12 +8,12 @@ use futures::future::join_all;
 
 use super::refusal::{Answer, INVALID_PROJECTION, INVALID_TIMESTAMP, refusal, split};
 use super::{Call, bucket_id};
-use crate::actors::Wanted;
 use crate::model::{ArrowCompression, ErrorCode, Result, Table, error};
 use crate::proto::fluss;
 use crate::record::log_batch::{self, Compression, Header, Projection};
 use crate::record::{ChangeBatch, Op};
 use crate::runtime::now_ms;
+use crate::service::{Reach, Wanted};
 
 const EARLIEST: i64 = -2;
 const WAIT_MS_MAX: i32 = 30_000;
@@ -114,9 +114,8 @@ pub async fn fetch_log(call: Call, request: fluss::FetchLog) -> Answer<fluss::Fe
     }
     let wait_ms =
         if shapes.iter().all(Answer::is_ok) { request.max_wait_ms.unwrap_or(0).clamp(0, WAIT_MS_MAX) } else { 0 };
-    let fetch = async {
-        call.replicas()?.fetch(&wanted, request.max_bytes.max(0) as usize, Duration::from_millis(wait_ms as u64)).await
-    };
+    let (max_bytes, max_wait) = (request.max_bytes.max(0) as usize, Duration::from_millis(wait_ms as u64));
+    let fetch = call.service.fetch(Reach::Here, &wanted, max_bytes, max_wait);
     let mut fetched =
         fetch.await.unwrap_or_else(|error| wanted.iter().map(|_| Err(error.clone())).collect()).into_iter();
     let mut tables = Vec::new();
@@ -134,11 +133,15 @@ pub async fn fetch_log(call: Call, request: fluss::FetchLog) -> Answer<fluss::Fe
                 };
                 let mut fetched = fetched.next().expect("each bucket has a result").map_err(passing)?;
                 let records = convert(shape, std::mem::take(&mut fetched.batches)).await?;
-                Ok((fetched.log_start as i64, fetched.high_watermark as i64, call.budget.reads.charge_for(records)))
+                Ok((
+                    fetched.log_start.map(|start| start as i64),
+                    fetched.high_watermark as i64,
+                    call.service.budget.reads.charge_for(records),
+                ))
             };
             let (code, message, found) = split(answer.await);
             let (log_start, high_watermark, records) =
-                found.map_or((None, None, None), |(start, end, records)| (Some(start), Some(end), Some(records)));
+                found.map_or((None, None, None), |(start, end, records)| (start, Some(end), Some(records)));
             buckets.push(fluss::BucketFetched {
                 partition_id,
                 bucket,
@@ -163,7 +166,7 @@ pub async fn list_offsets(call: Call, request: fluss::ListOffsets) -> Answer<flu
             (2, _) => return Err(refusal(INVALID_TIMESTAMP, "the time is missing, or in the future")),
             (other, _) => return Err(error!(InvalidRequest, "{other} is not a kind of offset").into()),
         };
-        let offsets = call.client(id)?.offsets(id, time_ms).await?;
+        let offsets = call.service.offsets(Reach::Persistently, id, time_ms).await?;
         Ok(offsets.at_time.unwrap_or(if request.kind == 0 { offsets.log_start } else { offsets.high_watermark }) as i64)
     };
     let mut buckets = Vec::new();

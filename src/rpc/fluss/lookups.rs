@@ -4,12 +4,12 @@ use bytes::Bytes;
 use futures::future::join_all;
 
 use super::refusal::{Answer, HISTORICAL_THROTTLED, refusal, split};
-use super::writes::{check_key_version, timeout};
+use super::writes::check_key_version;
 use super::{Call, bucket_id};
-use crate::actors::{Acks, Address};
-use crate::model::{BucketId, ErrorCode, Result, bail, limits};
+use crate::model::{BucketId, ErrorCode, Result};
 use crate::proto::fluss::{self, Found};
-use crate::runtime::{Permit, Privilege};
+use crate::runtime::Permit;
+use crate::service::Address;
 
 fn reply(
     partition_id: Option<i64>,
@@ -23,7 +23,8 @@ fn reply(
 
 /// A client goes on using the id of a partition that has retired.
 fn check_not_left_to_lake(call: &Call, bucket: BucketId) -> Result<()> {
-    let Some(routes) = call.router.routes.table(bucket.table).filter(|routes| !routes.has_bucket(bucket)) else {
+    let Some(routes) = call.service.router.routes.table(bucket.table).filter(|routes| !routes.has_bucket(bucket))
+    else {
         return Ok(());
     };
     match routes.expiry.retired.iter().find(|(_, id)| **id == bucket.partition) {
@@ -46,10 +47,7 @@ pub async fn lookup(call: Call, mut request: fluss::Lookup) -> Answer<fluss::Loo
             let (values, permit) = match call.settle(address.bucket, look_up(call, request, address, keys).await).await
             {
                 Ok((values, permit)) => (Ok(values), Some(permit)),
-                Err(failure) => {
-                    call.metrics.error("fluss", "Lookup", failure.code);
-                    (Err(failure), None)
-                }
+                Err(failure) => (Err(failure), None),
             };
             let found = |value: Bytes| Found { values: if value.is_empty() { Vec::new() } else { vec![value] } };
             (
@@ -73,83 +71,38 @@ async fn look_up(
 ) -> Answer<(Vec<Bytes>, Permit)> {
     check_key_version(call, &*call.table(request.table_id)?)?;
     check_not_left_to_lake(call, address.bucket)?;
+    let (service, for_service) = (&call.service, call.for_service("Lookup"));
     if request.insert_missing == Some(true) {
-        call.privilege.check(Privilege::Writer)?;
-        // Whichever acks the client asks for, the row can be read back only once it is committed.
-        Acks::from_number(request.acks.unwrap_or(-1))?;
-        let timeout = timeout(request.timeout_ms.unwrap_or(0));
-        return Ok(call.replicas()?.lookup_or_insert(address, keys, timeout).await?);
+        let manner = (request.acks.unwrap_or(-1), request.timeout_ms.unwrap_or(0).into());
+        return Ok(service.lookup_or_insert(for_service, &address, keys, manner).await?);
     }
-    let local = async { call.replicas()?.lookup(address.clone(), keys.clone()).await };
-    match local.await {
-        Err(error) if error.code == ErrorCode::HistoricalPartitionThrottled && address.original_name.is_some() => {
-            Err(refusal(HISTORICAL_THROTTLED, error))
+    service.lookup(for_service, &address, keys).await.map_err(|error| match error.code {
+        ErrorCode::HistoricalPartitionThrottled if address.original_name.is_some() => {
+            refusal(HISTORICAL_THROTTLED, error)
         }
-        Err(error) if error.code == ErrorCode::NotLeaderOrFollower && !call.follows_leaders => {
-            let values = call
-                .client(address.bucket)?
-                .encoded_lookup(address.bucket, address.original_name.as_deref(), &keys)
-                .await?;
-            let permit = call.budget.routed.charge(values.iter().map(Bytes::len).sum());
-            Ok((values, permit))
-        }
-        outcome => Ok(outcome?),
-    }
+        _ => error.into(),
+    })
 }
 
 pub async fn prefix_lookup(call: Call, request: fluss::PrefixLookup) -> Answer<fluss::LookupReply> {
-    let (mut buckets, mut permit) = (Vec::new(), call.budget.routed.charge(0));
+    let (mut buckets, mut gathering, reach) =
+        (Vec::new(), call.service.gathering(1), call.for_service("PrefixLookup").reach);
     for fluss::BucketPrefixes { partition_id, bucket, prefixes } in request.buckets {
+        let id = bucket_id(request.table_id, partition_id, bucket);
         let look_up = async {
             let table = call.table(request.table_id)?;
             check_key_version(&call, &table)?;
             table.prefix_columns()?;
+            check_not_left_to_lake(&call, id)?;
             let mut lists = Vec::new();
             for prefix in prefixes {
                 lists.push(Found {
-                    values: with_prefix(&call, bucket_id(request.table_id, partition_id, bucket), prefix, &mut permit)
-                        .await?,
+                    values: call.service.gather_rows(reach, (id, prefix), usize::MAX, &mut gathering).await?,
                 });
             }
             Ok(lists)
         };
-        buckets.push(reply(
-            partition_id,
-            bucket,
-            None,
-            call.settle(bucket_id(request.table_id, partition_id, bucket), look_up.await).await,
-        ));
+        buckets.push(reply(partition_id, bucket, None, call.settle(id, look_up.await).await));
     }
     Ok(fluss::LookupReply { buckets })
-}
-
-async fn with_prefix(call: &Call, bucket: BucketId, prefix: Bytes, permit: &mut Permit) -> Result<Vec<Bytes>> {
-    check_not_left_to_lake(call, bucket)?;
-    let (mut values, mut after) = (Vec::new(), Bytes::new());
-    loop {
-        let local = async { call.replicas()?.scan(bucket, prefix.clone(), after.clone(), usize::MAX).await };
-        let (page, resume_after) = match local.await {
-            Err(error) if error.code == ErrorCode::NotLeaderOrFollower && !call.follows_leaders => call
-                .client(bucket)?
-                .encoded_page(bucket, prefix.clone(), after, 0)
-                .await
-                .map(|page| (page.values, page.resume_after))?,
-            page => page.map(|page| (page.values, page.resume_after))?,
-        };
-        charge(permit, &page)?;
-        values.extend(page);
-        after = resume_after;
-        if after.is_empty() {
-            return Ok(values);
-        }
-    }
-}
-
-/// For a reply that is gathered page by page.
-pub fn charge(permit: &mut Permit, page: &[Bytes]) -> Result<()> {
-    let size_bytes = page.iter().map(|value| value.len() + 32).sum::<usize>();
-    if permit.size_bytes() + size_bytes > limits::REQUEST_BYTES {
-        bail!(TooLarge, "the rows take more than 100 MiB; ask for fewer at once");
-    }
-    permit.try_grow(size_bytes)
 }

@@ -30,7 +30,7 @@ impl fluss::Name {
 
 impl Call {
     pub(super) async fn routes(&self, name: &fluss::Name) -> Result<Arc<TableRoutes>> {
-        self.router.resolve(&name.existing()?).await
+        self.service.router.resolve(&name.existing()?).await
     }
 }
 
@@ -103,7 +103,7 @@ pub async fn metadata(call: Call, request: fluss::Metadata) -> Answer<fluss::Met
             .values()
             .cloned()
             .find_map(named)
-            .or_else(|| call.router.routes.tables().into_iter().find_map(named));
+            .or_else(|| call.service.router.routes.tables().into_iter().find_map(named));
         let Some((name, routes)) = found else {
             return missing_partition(error!(PartitionNotExist, "there is no partition {id}")).await;
         };
@@ -115,7 +115,7 @@ pub async fn metadata(call: Call, request: fluss::Metadata) -> Answer<fluss::Met
         .map(|(table, _)| table)
         .chain(tables.keys())
         .map(|table| tables[table].table.descriptor.bucket_count as usize);
-    let (buckets, mut permit) = (buckets.sum::<usize>(), call.budget.routed.charge(0));
+    let (buckets, mut permit) = (buckets.sum::<usize>(), call.service.budget.routed.charge(0));
     if buckets > BUCKETS_MAX {
         return Err(error!(
             TooLarge,
@@ -124,7 +124,8 @@ pub async fn metadata(call: Call, request: fluss::Metadata) -> Answer<fluss::Met
         .into());
     }
     permit.grow_patiently(buckets * 64).await?;
-    let servers: Vec<_> = call.router.routes.servers().iter().filter_map(|s| server(s.id, &s.fluss_address)).collect();
+    let servers: Vec<_> =
+        call.service.router.routes.servers().iter().filter_map(|s| server(s.id, &s.fluss_address)).collect();
     let table = |routes: &Arc<TableRoutes>| {
         let table = &routes.table;
         fluss::TableRoute {
@@ -187,7 +188,8 @@ pub async fn schema(call: Call, request: fluss::GetSchema) -> Answer<fluss::Sche
 
 impl Call {
     pub(super) async fn describe(&self, table_id: u64) -> Result<proto::DescribeTableResponse> {
-        admin!(self.router, describe_table, proto::DescribeTableRequest { table_id, ..Default::default() }).await
+        admin!(self.service.router, describe_table, proto::DescribeTableRequest { table_id, ..Default::default() })
+            .await
     }
 }
 
@@ -216,7 +218,7 @@ pub async fn list_partitions(call: Call, request: fluss::ListPartitions) -> Answ
 }
 
 pub async fn health(call: Call, _: fluss::Empty) -> Answer<fluss::Health> {
-    let health = admin!(call.router, get_cluster_health, proto::GetClusterHealthRequest::default()).await?;
+    let health = admin!(call.service.router, get_cluster_health, proto::GetClusterHealthRequest::default()).await?;
     let status = [HealthStatus::Green, HealthStatus::Yellow, HealthStatus::Red]
         .iter()
         .position(|known| *known == health.status());

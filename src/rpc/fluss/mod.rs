@@ -28,12 +28,11 @@ pub use connection::serve;
 use refusal::{Answer, UNKNOWN_BUCKET, UNSUPPORTED_VERSION, refusal};
 use tabletd_format::frame::{Reply, Request};
 
-use super::{Doors, Node};
-use crate::actors::Replicas;
-use crate::client::TableClient;
-use crate::model::{BucketId, ErrorCode, Result, Table, error};
+use super::Doors;
+use crate::model::{BucketId, Error, ErrorCode, Result, Table, error};
 use crate::proto::{DescribeTableResponse, fluss};
 use crate::runtime::Privilege;
+use crate::service::{self, Reach};
 
 /// What the door's connections share.
 pub struct FlussDoor {
@@ -62,16 +61,19 @@ impl std::ops::Deref for Call {
 }
 
 impl Call {
-    fn replicas(&self) -> Result<&Replicas> {
-        match &self.node {
-            Node::Server(replicas) => Ok(replicas),
-            Node::Coordinator(_) => Err(error!(NotLeaderOrFollower, "this is a coordinator, not a tablet server")),
-        }
+    fn for_service(&self, method: &'static str) -> service::Call {
+        let reach = if self.follows_leaders { Reach::Here } else { Reach::Leader };
+        let code_of = |error: &Error| fluss::Failure::from(error.clone()).code.to_string();
+        service::Call { door: "fluss", method, code_of, privilege: self.privilege, reach }
     }
 
     fn table(&self, id: i64) -> Result<Arc<Table>> {
-        let routes =
-            self.router.routes.table(id as u64).ok_or_else(|| error!(UnknownTableOrBucket, "there is no table {id}"));
+        let routes = self
+            .service
+            .router
+            .routes
+            .table(id as u64)
+            .ok_or_else(|| error!(UnknownTableOrBucket, "there is no table {id}"));
         Ok(routes?.table.clone())
     }
 
@@ -94,14 +96,6 @@ impl Call {
             }
             _ => answer,
         }
-    }
-
-    /// Reaches the bucket's leader wherever it is, and waits out an election. For the calls that
-    /// clients do not retry, or retry at the same node.
-    fn client(&self, bucket: BucketId) -> Result<TableClient> {
-        let routes = self.router.routes.table(bucket.table).filter(|routes| routes.has_bucket(bucket));
-        let routes = routes.ok_or_else(|| error!(UnknownTableOrBucket, "there is no bucket {bucket}"))?;
-        Ok(TableClient::new(self.router.clone(), routes.table.clone()))
     }
 }
 
@@ -148,7 +142,7 @@ macro_rules! apis {
 const API_VERSIONS: i16 = 1000;
 const AUTHENTICATE: i16 = 1038;
 
-// The two writes check the role themselves: a client retries for ever unless each bucket is refused.
+// The service checks the role for the two writes: a client retries for ever unless each bucket is refused.
 apis! {
     1001 CreateDatabase 0 Admin catalogue::create_database;
     1002 DropDatabase 0 Admin catalogue::drop_database;

@@ -10,12 +10,11 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::fetch::write_batch;
-use super::lookups::charge;
 use super::refusal::{Answer, INVALID_SCAN, TOO_MANY_SCANNERS, UNKNOWN_SCANNER, refusal, split};
 use super::{Call, bucket_id};
-use crate::actors::Scanner;
-use crate::model::{BucketId, ErrorCode, Result};
+use crate::model::{BucketId, Result};
 use crate::proto::fluss;
+use crate::service::{Reach, Scanner};
 
 const SCANNERS_MAX: usize = 8192;
 const SCANNER_IDLE_LIMIT: Duration = Duration::from_secs(600);
@@ -34,7 +33,7 @@ fn value_batch(values: &[Bytes]) -> Bytes {
 
 /// The first rows in key order or, of a log table, the last appended. Says which.
 async fn limited(call: &Call, id: BucketId, limit: usize) -> Result<(bool, Bytes)> {
-    let (client, mut permit) = (call.client(id)?, call.budget.routed.charge(0));
+    let (client, mut gathering) = (call.service.client(id)?, call.service.gathering(1));
     if client.table.is_log() {
         let (log, mut out) = (client.log_span(id).await?, Vec::new());
         let mut next = log.end.saturating_sub(limit as u64).max(log.start);
@@ -42,20 +41,14 @@ async fn limited(call: &Call, id: BucketId, limit: usize) -> Result<(bool, Bytes
             for batch in
                 client.encoded_changes(id, next).await?.iter().filter(|batch| batch.header.base_offset < log.end)
             {
-                charge(&mut permit, std::slice::from_ref(&batch.bytes))?;
+                gathering.add(batch.bytes.len())?;
                 write_batch(&mut out, &*call.table(id.table as i64)?, batch, None)?;
                 next = batch.header.end_offset();
             }
         }
         return Ok((true, out.into()));
     }
-    let (mut values, mut after) = (Vec::new(), Some(Bytes::new()));
-    while let Some(from) = after.filter(|_| values.len() < limit) {
-        let page = client.encoded_page(id, Bytes::new(), from, (limit - values.len()) as u32).await?;
-        charge(&mut permit, &page.values)?;
-        values.extend(page.values);
-        after = Some(page.resume_after).filter(|after| !after.is_empty());
-    }
+    let values = call.service.gather_rows(Reach::Persistently, (id, Bytes::new()), limit, &mut gathering).await?;
     Ok((false, value_batch(&values)))
 }
 
@@ -71,7 +64,8 @@ pub async fn table_stats(call: Call, request: fluss::TableStats) -> Answer<fluss
     for chunk in request.buckets.chunks(64) {
         let count = |fluss::PartitionBucket { partition_id, bucket }| async move {
             let id = bucket_id(request.table_id, partition_id, bucket);
-            let (code, message, rows) = split(async { Ok(call.client(id)?.count_bucket(id).await? as i64) }.await);
+            let (code, message, rows) =
+                split(async { Ok(call.service.count(Reach::Persistently, id).await? as i64) }.await);
             fluss::BucketStats { code, message, partition_id, bucket, rows }
         };
         buckets.extend(join_all(Vec::from_iter(chunk.iter().copied().map(count))).await);
@@ -127,14 +121,7 @@ async fn scan(call: &Call, request: fluss::ScanKv) -> Answer<fluss::ScanKvReply>
             let full = |_| refusal(TOO_MANY_SCANNERS, format_args!("a server keeps at most {SCANNERS_MAX} scans open"));
             let _slot = scanners.slots.clone().try_acquire_owned().map_err(full)?;
             let bucket = bucket_id(start.table_id, start.partition_id, start.bucket);
-            let scanner = match call.replicas()?.scanner(bucket).await {
-                // Clients do not retry, so wait for a promotion that may be under way.
-                Err(error) if error.code == ErrorCode::NotLeaderOrFollower => {
-                    call.client(bucket)?.log_span(bucket).await?;
-                    call.replicas()?.scanner(bucket).await?
-                }
-                scanner => scanner?,
-            };
+            let scanner = call.service.scanner(bucket).await?;
             let (rows_left, offset) =
                 (start.limit.filter(|limit| *limit > 0).map_or(usize::MAX, |limit| limit as usize), scanner.offset);
             let id = Bytes::copy_from_slice(uuid::Uuid::new_v4().as_bytes());

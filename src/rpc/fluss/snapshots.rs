@@ -108,7 +108,7 @@ pub async fn acquire_lease(call: Call, request: fluss::AcquireLease) -> Answer<f
         snapshots,
     };
     let mut tables = BTreeMap::<_, Vec<_>>::new();
-    for gone in admin!(call.router, lease_snapshots, request).await?.unavailable {
+    for gone in admin!(call.service.router, lease_snapshots, request).await?.unavailable {
         let id = wire::bucket_id(gone.bucket);
         let bucket = fluss::LeasedBucket {
             partition_id: partition_id(id),
@@ -123,7 +123,7 @@ pub async fn acquire_lease(call: Call, request: fluss::AcquireLease) -> Answer<f
 }
 
 async fn release(call: Call, request: proto::ReleaseSnapshotsRequest) -> Result<fluss::Empty> {
-    admin!(call.router, release_snapshots, request).await.map(|_| fluss::Empty {})
+    admin!(call.service.router, release_snapshots, request).await.map(|_| fluss::Empty {})
 }
 
 pub async fn release_lease(

@@ -6,8 +6,8 @@
 //! bucket that its checkpoint does not name, whoever wrote it.
 
 use super::Call;
-use crate::actors::Address;
 use crate::model::{Aggregate, MergeEngine, Result, Table, bail};
+use crate::service::Address;
 
 /// A custom property and its value, with which a table's owner says that Flink has no rows for expired partitions.
 const WRITES_PROPERTY: &str = "tabletd.flink-writes";
@@ -42,7 +42,7 @@ pub fn check_start(table: &Table) -> Result<()> {
 /// Nothing tells its writes from those of another program with the same client.
 pub fn check_write(call: &Call, address: &Address) -> Result<()> {
     // Only the Java client follows leaders.
-    let routes = call.follows_leaders.then(|| call.router.routes.table(address.bucket.table)).flatten();
+    let routes = call.follows_leaders.then(|| call.service.router.routes.table(address.bucket.table)).flatten();
     let Some(routes) = routes.filter(|routes| counts_repeats(&routes.table)) else { return Ok(()) };
     if call.version > CONNECTOR_PUT_VERSION && !is_live_only(&routes.table) {
         return Ok(());

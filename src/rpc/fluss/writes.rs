@@ -1,35 +1,27 @@
 //! Writes, and what writers keep on the server.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::time::Duration;
 
 use bytes::Bytes;
-use futures::future::{self, join_all};
-use futures::{FutureExt, TryFutureExt};
+use futures::FutureExt;
+use futures::future::join_all;
+use tabletd_core::rows::WriteMode;
 
-use super::refusal::{self, Answer, UNSUPPORTED_VERSION, split};
+use super::refusal::{self, Answer, split};
 use super::{Call, bucket_id, partition_id, undo};
-use crate::actors::{Acks, Address, Put, Records};
 use crate::client::admin;
-use crate::kv::WriteMode;
-use crate::model::{Offset, Table, error};
+use crate::model::{Offset, Result, Table, bail};
 use crate::proto::{self, fluss};
 use crate::record::WriterSequence;
-use crate::runtime::Privilege;
+use crate::replica::Sequences;
+use crate::service::{Address, Puts, Records};
 use crate::wire;
 
-pub fn timeout(timeout_ms: i32) -> Duration {
-    Duration::from_millis(if timeout_ms <= 0 { 30_000 } else { timeout_ms.min(300_000) as u64 })
-}
-
-/// Older clients would encode such a table's keys in another way.
-pub fn check_key_version(call: &Call, table: &Table) -> Answer<()> {
+/// The first version of these requests would have such a table's keys encoded in another way.
+pub fn check_key_version(call: &Call, table: &Table) -> Result<()> {
     if call.version == 0 && !table.is_log() && table.bucket_key != table.stored_key {
-        return Err(refusal::refusal(
-            UNSUPPORTED_VERSION,
-            format_args!("table {} needs a client that knows key format 2", table.path),
-        ));
+        bail!(UnsupportedVersion, "table {} needs a client that knows key format 2", table.path);
     }
     Ok(())
 }
@@ -43,49 +35,33 @@ fn submit<F: Fn(Bytes) -> Records>(
     call: &Call,
     api: &'static str,
     (table_id, acks, timeout_ms): (i64, i32, i32),
-    buckets: Vec<fluss::BucketWrite>,
-    records: Answer<F>,
+    mut buckets: Vec<fluss::BucketWrite>,
+    records: Result<F>,
 ) -> impl Future<Output = Vec<(fluss::BucketWrite, Answer<Range<Offset>>)>> + use<F> {
-    let mut seen = HashSet::new();
-    let repeats =
-        !buckets.iter().all(|entry| seen.insert((entry.partition_id, entry.bucket, entry.original_partition.clone())));
-    let start = |mut entry: fluss::BucketWrite| {
-        let (version, names_original) = (call.version, entry.original_partition.is_some());
-        let failure = move |error| refusal::of_write(error, version, names_original);
-        let mut submit = || {
-            call.privilege.check(Privilege::Writer)?;
-            if repeats {
-                return Err(error!(InvalidPartition, "the request names one bucket of one partition twice").into());
-            }
-            let address = Address {
-                bucket: bucket_id(table_id, entry.partition_id, entry.bucket),
-                original_name: entry.original_partition.clone(),
-            };
-            undo::check_write(call, &address)?;
-            let records = records.as_ref().map_err(Clone::clone)?(std::mem::take(&mut entry.records));
-            let put = Put {
-                address,
-                records,
-                acks: Acks::from_number(acks)?,
-                sparse_sequences: false,
-                timeout: timeout(timeout_ms),
-            };
-            call.replicas()?.put(put).map_err(failure)
-        };
-        let written = submit()
-            .map_or_else(|refused| future::err(refused).right_future(), |put| put.map_err(failure).left_future());
-        let call = call.clone();
-        async move {
-            let outcome = call.settle(bucket_id(table_id, entry.partition_id, entry.bucket), written.await).await;
-            (entry, outcome.inspect_err(|failure| call.metrics.error("fluss", api, failure.code)))
-        }
+    let id = move |entry: &fluss::BucketWrite| bucket_id(table_id, entry.partition_id, entry.bucket);
+    let batch = |entry: &mut fluss::BucketWrite| {
+        let address = Address { bucket: id(entry), original_name: entry.original_partition.clone() };
+        let records = undo::check_write(call, &address).and(records.as_ref().map_err(Clone::clone));
+        (address, records.map(|records| records(std::mem::take(&mut entry.records))))
     };
-    join_all(Vec::from_iter(buckets.into_iter().map(start)))
+    let batches = buckets.iter_mut().map(batch).collect();
+    let puts = Puts { batches, acks, sequences: Sequences::Consecutive, timeout_ms: timeout_ms.into() };
+    let (written, call) = (call.service.put(call.for_service(api), puts), call.clone());
+    async move {
+        let call = &call;
+        let settled = buckets.into_iter().zip(written.await).map(|(entry, written)| async move {
+            let written =
+                written.map_err(|error| refusal::of_write(error, call.version, entry.original_partition.is_some()));
+            let settled = call.settle(id(&entry), written).await;
+            (entry, settled)
+        });
+        join_all(Vec::from_iter(settled)).await
+    }
 }
 
 pub fn put_kv(call: Call, request: fluss::PutKv) -> impl Future<Output = Answer<fluss::PutKvReply>> {
     let fluss::PutKv { acks, table_id, timeout_ms, targets, buckets, mode } = request;
-    let check = || -> Answer<_> {
+    let check = || -> Result<_> {
         let table = call.table(table_id)?;
         table.check_keyed()?;
         check_key_version(&call, &table)?;
@@ -135,12 +111,13 @@ pub async fn register_producer(call: Call, request: fluss::RegisterProducer) -> 
         ttl_ms: request.ttl_ms.unwrap_or(0).max(0) as u64,
     };
     Ok(fluss::RegisterProducerReply {
-        outcome: Some(admin!(call.router, register_producer, request).await?.existed.into()),
+        outcome: Some(admin!(call.service.router, register_producer, request).await?.existed.into()),
     })
 }
 
 pub async fn describe_producer(call: Call, fluss::OfId { id }: fluss::OfId) -> Answer<fluss::ProducerInfo> {
-    let known = admin!(call.router, describe_producer, proto::ProducerRequest { producer_id: id.clone() }).await?;
+    let known =
+        admin!(call.service.router, describe_producer, proto::ProducerRequest { producer_id: id.clone() }).await?;
     let mut tables = BTreeMap::<_, Vec<_>>::new();
     for at in known.offsets {
         let id = wire::bucket_id(at.bucket);
@@ -156,6 +133,6 @@ pub async fn describe_producer(call: Call, fluss::OfId { id }: fluss::OfId) -> A
 }
 
 pub async fn delete_producer(call: Call, fluss::OfId { id }: fluss::OfId) -> Answer<fluss::Empty> {
-    admin!(call.router, delete_producer, proto::ProducerRequest { producer_id: id }).await?;
+    admin!(call.service.router, delete_producer, proto::ProducerRequest { producer_id: id }).await?;
     Ok(fluss::Empty {})
 }

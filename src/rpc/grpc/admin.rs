@@ -8,8 +8,6 @@ use tonic::{Request, Response, Status};
 
 use super::coordinator::or_redirect;
 use super::{Answer, catalogue, leases, operations, respond};
-use crate::actors::coordinator::CoordinatorHandle;
-use crate::actors::health;
 use crate::client::Coordinators;
 use crate::client::transport::{Channel, REPLY_BYTES_MAX, REQUEST_ID_KEY, new_request_id};
 use crate::cluster::health::Health;
@@ -18,6 +16,7 @@ use crate::proto::admin_client::AdminClient;
 use crate::proto::admin_server::Admin;
 use crate::proto::*;
 use crate::rpc::Node;
+use crate::service::CoordinatorHandle;
 use crate::wire;
 
 /// Marks a call that has been forwarded once already.
@@ -66,7 +65,7 @@ impl AdminDoor {
     async fn local_health(&self, scope: i32) -> Result<Option<Health>, Status> {
         match (Scope::try_from(scope), &self.node) {
             (Ok(Scope::Cluster), _) => Ok(None),
-            (Ok(Scope::Local), Node::Server(replicas)) => Ok(Some(health::describe(&replicas.host.health).await?)),
+            (Ok(Scope::Local), Node::Server(server)) => Ok(Some(server.monitor.health().await?)),
             _ => Err(error!(InvalidRequest, "the scope must be CLUSTER or, on a tablet server, LOCAL").into()),
         }
     }
@@ -154,9 +153,11 @@ impl AdminDoor {
     async fn metadata(&self, request: Request<GetMetadataRequest>) -> Answer<GetMetadataResponse> {
         let paths = request.get_ref().tables.iter().map(|name| name.parse()).collect::<Result<Vec<TablePath>>>()?;
         let (cluster_id, server_id, own_copy) = match &self.node {
-            Node::Server(replicas) => {
-                (replicas.host.dir.cluster_id(), Some(replicas.host.id), replicas.host.routes.describe(&paths))
-            }
+            Node::Server(server) => (
+                server.hosted.membership.dir.cluster_id(),
+                Some(server.hosted.membership.id()),
+                server.hosted.membership.routes.describe(&paths),
+            ),
             Node::Coordinator(coordinator) => {
                 let servers = wire::metadata_of_no_table(&coordinator.quorum.state());
                 (coordinator.quorum.dir.cluster_id(), None, paths.is_empty().then_some(servers))
@@ -167,11 +168,14 @@ impl AdminDoor {
             None if paths.is_empty() => None,
             // The copy may be late, so the coordinator is asked before a table is called unknown.
             None => match (dispatch!(self, catalogue::get_metadata, request).await, &self.node) {
-                (Err(status), Node::Server(replicas))
-                    if status.code() == tonic::Code::Unimplemented || replicas.host.coordinators.is_empty() =>
+                (Err(status), Node::Server(server))
+                    if status.code() == tonic::Code::Unimplemented
+                        || server.hosted.membership.coordinators.is_empty() =>
                 {
-                    let unknown =
-                        paths.iter().find(|path| replicas.host.routes.named(path).is_none()).unwrap_or(&paths[0]);
+                    let unknown = paths
+                        .iter()
+                        .find(|path| server.hosted.membership.routes.named(path).is_none())
+                        .unwrap_or(&paths[0]);
                     return Err(error!(TableNotExist, "table {unknown} does not exist").into());
                 }
                 (reply, _) => reply?.into_inner().metadata,

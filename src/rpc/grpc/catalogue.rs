@@ -1,11 +1,11 @@
 //! The `Admin` methods for databases, tables and partitions, as the active coordinator answers them.
 
-use crate::actors::coordinator::CoordinatorHandle as Coordinator;
 use crate::cluster::{self, Command};
 use crate::lake;
 use crate::model::{self, Edits, Field, FormatLevel, Result, TableChange, TablePath};
 use crate::proto::*;
 use crate::runtime::now_ms;
+use crate::service::CoordinatorHandle as Coordinator;
 use crate::wire;
 
 pub async fn get_metadata(coordinator: Coordinator, request: GetMetadataRequest) -> Result<GetMetadataResponse> {

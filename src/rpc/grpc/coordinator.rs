@@ -3,11 +3,13 @@
 use tonic::{Request, Status};
 
 use super::{Answer, respond};
-use crate::actors::coordinator::CoordinatorHandle;
 use crate::client::transport::COORDINATOR_KEY;
 use crate::cluster::{Command, IsrProposal, LakeMark, Outcome, Registration, TieringReport};
-use crate::model::{ErrorCode, FormatLevel, Result, error};
+use crate::model::{
+    BucketEpoch, CoordinatorEpoch, ErrorCode, FormatLevel, LeaderEpoch, Result, SessionId, TieringEpoch, error,
+};
 use crate::proto::{self, coordinator_server::Coordinator, quorum_server::Quorum};
+use crate::service::CoordinatorHandle;
 use crate::wire;
 
 pub struct CoordinatorDoor(pub CoordinatorHandle);
@@ -53,10 +55,10 @@ impl Coordinator for CoordinatorDoor {
             attempt,
         };
         let session_id = or_redirect(&self.0, self.0.register(&cluster_id, registration).await)?;
-        let heartbeat_interval_ms = (self.0.settings.session_timeout / 6).as_millis() as u32;
+        let heartbeat_interval_ms = self.0.settings.policy.heartbeat_interval().as_millis() as u32;
         respond(proto::RegisterResponse {
             cluster_id: self.0.quorum.dir.cluster_id(),
-            session_id,
+            session_id: session_id.0,
             heartbeat_interval_ms,
         })
     }
@@ -68,9 +70,9 @@ impl Coordinator for CoordinatorDoor {
         let reports =
             request.reports.into_iter().map(|report| (wire::bucket_id(report.bucket), report.into())).collect();
         let (coordinator_epoch, lease) =
-            or_redirect(&self.0, self.0.heartbeat(request.server_id, request.session_id, reports).await)?;
+            or_redirect(&self.0, self.0.heartbeat(request.server_id, SessionId(request.session_id), reports).await)?;
         respond(proto::HeartbeatResponse {
-            coordinator_epoch,
+            coordinator_epoch: coordinator_epoch.0,
             read_lease_ms: lease.as_millis() as u32,
             coordinators: self.0.quorum.voter_addresses(),
         })
@@ -80,14 +82,14 @@ impl Coordinator for CoordinatorDoor {
         let proto::AdjustIsrRequest { server_id, session_id, coordinator_epoch, proposals } = request.into_inner();
         let proposal = |p: &proto::adjust_isr_request::Proposal| IsrProposal {
             bucket: wire::bucket_id(p.bucket),
-            leader_epoch: p.leader_epoch,
-            bucket_epoch: p.bucket_epoch,
-            members: p.isr.iter().map(|member| (member.server_id, member.session_id)).collect(),
+            leader_epoch: LeaderEpoch(p.leader_epoch),
+            bucket_epoch: BucketEpoch(p.bucket_epoch),
+            members: p.isr.iter().map(|member| (member.server_id, SessionId(member.session_id))).collect(),
         };
         let command = Command::AdjustIsr {
             leader: server_id,
-            session: session_id,
-            coordinator_epoch,
+            session: SessionId(session_id),
+            coordinator_epoch: CoordinatorEpoch(coordinator_epoch),
             proposals: proposals.iter().map(proposal).collect(),
         };
         let Outcome::Each(results) = or_redirect(&self.0, self.0.execute(command).await)? else {
@@ -126,7 +128,8 @@ impl Coordinator for CoordinatorDoor {
         request: Request<proto::ControlledShutdownRequest>,
     ) -> Answer<proto::ControlledShutdownResponse> {
         let request = request.into_inner();
-        let remaining = or_redirect(&self.0, self.0.controlled_shutdown(request.server_id, request.session_id).await)?;
+        let remaining =
+            or_redirect(&self.0, self.0.controlled_shutdown(request.server_id, SessionId(request.session_id)).await)?;
         respond(proto::ControlledShutdownResponse { remaining: remaining.into_iter().map(Into::into).collect() })
     }
 
@@ -146,11 +149,11 @@ impl Coordinator for CoordinatorDoor {
         let marks = request.marks.iter().map(|mark| LakeMark {
             bucket: wire::bucket_id(mark.bucket),
             offset: mark.offset,
-            retier: mark.retier,
+            retier: BucketEpoch(mark.retier),
         });
         let report = TieringReport {
             table: request.table_id,
-            epoch: request.epoch,
+            epoch: TieringEpoch(request.epoch),
             snapshot: request.lake_snapshot,
             marks: marks.collect(),
             cleared: request.cleared_partitions,
@@ -164,7 +167,7 @@ impl Coordinator for CoordinatorDoor {
         let request = request.into_inner();
         or_redirect(
             &self.0,
-            self.0.execute(Command::EndSessions(vec![(request.server_id, request.session_id)])).await,
+            self.0.execute(Command::EndSessions(vec![(request.server_id, SessionId(request.session_id))])).await,
         )?;
         respond(proto::EndSessionResponse {})
     }

@@ -129,9 +129,11 @@ fn classify(path: &str) -> (Privilege, &'static str) {
 /// A stream is timed until it begins.
 pub async fn pass(doors: &Doors, routes: Routes, request: Request<Body>) -> Result<Response<Body>, Infallible> {
     let (started, (needed, method)) = (Instant::now(), classify(request.uri().path()));
-    let (parts, body) = request.into_parts();
+    let (mut parts, body) = request.into_parts();
     let certificate = parts.extensions.get().unwrap_or(&Certificate::Absent);
     let admitted = doors.access.check(&parts.headers, certificate, needed).await;
+    // A request goes on only if its caller has at least this.
+    parts.extensions.insert(needed);
     let request = Request::from_parts(parts, body);
     let answered = match admitted {
         Err(refusal) => Err(refusal),
@@ -144,16 +146,17 @@ pub async fn pass(doors: &Doors, routes: Routes, request: Request<Body>) -> Resu
         }
     };
     let response = answered.unwrap_or_else(|refusal| Status::from(refusal).into_http());
-    doors.metrics.request("grpc", method, started);
+    doors.service.metrics.request("grpc", method, started);
     if let Some(status) = Status::from_header_map(response.headers()) {
-        doors.metrics.error("grpc", method, Error::from(status).code);
+        doors.service.metrics.error("grpc", method, format!("{:?}", Error::from(status).code));
     }
     Ok(response)
 }
 
 async fn metered(doors: &Doors, routes: Routes, method: &str, request: Request<Body>) -> Response<Body> {
-    let Ok(response) = routes.oneshot(request.map(|body| metering::request(body, doors.budget.arriving.clone()))).await;
-    let pool = if method.starts_with("Tablet/") { &doors.budget.reads } else { &doors.budget.routed };
+    let Ok(response) =
+        routes.oneshot(request.map(|body| metering::request(body, doors.service.budget.arriving.clone()))).await;
+    let pool = if method.starts_with("Tablet/") { &doors.service.budget.reads } else { &doors.service.budget.routed };
     map_messages(response, |body| metering::reply(body, pool.clone()))
 }
 

@@ -1,10 +1,10 @@
 //! The `Admin` methods for snapshot leases and producer offsets, as the active coordinator answers them.
 
-use crate::actors::coordinator::CoordinatorHandle as Coordinator;
 use crate::cluster::{Command, Outcome};
 use crate::model::{Result, bail, limits};
 use crate::proto::*;
 use crate::runtime::now_ms;
+use crate::service::CoordinatorHandle as Coordinator;
 use crate::wire;
 
 const DAY_MS: u64 = 24 * 3600 * 1000;

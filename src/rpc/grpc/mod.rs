@@ -23,7 +23,6 @@ use tonic::{Response, Status};
 
 use super::listener::{self, Certificate, Socket};
 use super::{Doors, Node};
-use crate::client::Client;
 use crate::client::transport::{CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES};
 use crate::model::limits;
 use crate::proto::{self, DESCRIPTORS};
@@ -44,7 +43,7 @@ impl Connected for Socket {
 }
 
 pub async fn serve(listener: TcpListener, doors: Doors) {
-    let Doors { node, coordinators, router, access, .. } = doors.clone();
+    let Doors { node, coordinators, service, access, .. } = doors.clone();
     macro_rules! service {
         ($module:ident::$server:ident, $door:expr) => {
             proto::$module::$server::new($door).max_decoding_message_size(limits::REQUEST_BYTES)
@@ -54,20 +53,21 @@ pub async fn serve(listener: TcpListener, doors: Doors) {
         Routes::new(service!(admin_server::AdminServer, admin::AdminDoor { node: node.clone(), coordinators }));
     let mut names = vec!["tabletd.v1.Admin", "grpc.health.v1.Health"];
     match node {
-        Node::Server(replicas) => {
-            let tables = tables::TablesDoor::new(Client { router: router.clone() }, replicas.host.clone());
+        Node::Server(server) => {
+            let (tables, tablet) = (
+                tables::TablesDoor::new(service.clone()),
+                tablet::TabletDoor { service: service.clone(), hosted: server.hosted },
+            );
+            let control = control::ControlDoor(server.control, service.router.clone());
             names.extend(["tabletd.v1.Tables", "tabletd.v1.Tablet", "tabletd.v1.Control", "tabletd.v1.Replication"]);
             routes = routes
                 .add_service(service!(tables_server::TablesServer, tables))
+                .add_service(service!(tablet_server::TabletServer, tablet))
+                .add_service(service!(control_server::ControlServer, control))
                 .add_service(service!(
-                    tablet_server::TabletServer,
-                    tablet::TabletDoor { replicas: replicas.clone(), router: router.clone() }
-                ))
-                .add_service(service!(
-                    control_server::ControlServer,
-                    control::ControlDoor(replicas.clone(), router.clone())
-                ))
-                .add_service(service!(replication_server::ReplicationServer, control::ControlDoor(replicas, router)));
+                    replication_server::ReplicationServer,
+                    control::ReplicationDoor(server.replication)
+                ));
         }
         Node::Coordinator(coordinator) => {
             names.extend(["tabletd.v1.Coordinator", "tabletd.v1.Quorum"]);

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use super::catalogue::change;
-use crate::actors::coordinator::CoordinatorHandle as Coordinator;
+use tabletd_core::control::LogDescription;
+
 use crate::cluster::health::Health;
 use crate::cluster::{self, Command, planner};
 use crate::model::{self, FormatLevel, Result, bail};
 use crate::proto::*;
+use crate::service::CoordinatorHandle as Coordinator;
 use crate::wire;
 
 pub async fn describe_tablet_servers(
@@ -58,16 +60,19 @@ pub async fn describe_buckets(coordinator: Coordinator, _: DescribeBucketsReques
     });
     let describe = |&(id, bucket): &(&model::BucketId, &Arc<cluster::Bucket>)| {
         let (state, entry) = (&bucket.state, &cluster.tables[&id.table]);
-        let replica = |server: &u32| replicas.get(&(*id, *server)).filter(|replica| replica.error.is_none());
-        let high_watermark = state.leader.as_ref().and_then(replica).map(|leader| leader.high_watermark);
+        let offsets = |server: &u32| match replicas.get(&(*id, *server))?.log {
+            LogDescription::Open { end, high_watermark, applied, .. } => Some((end, high_watermark, applied)),
+            _ => None,
+        };
+        let high_watermark = state.leader.as_ref().and_then(offsets).map(|(_, high_watermark, _)| high_watermark);
         let lag = |offset: Option<u64>| Some(high_watermark?.saturating_sub(offset?));
         describe_buckets_response::Bucket {
             table: entry.table.path.to_string(),
             partition: entry.partition_name(id.partition).cloned().unwrap_or_default(),
             state: Some(wire::bucket_state(*id, state)),
             high_watermark,
-            follower_lag: lag(state.replicas.iter().filter_map(replica).map(|replica| replica.log_end).min()),
-            standby_lag: lag(state.standby.as_ref().and_then(replica).map(|standby| standby.applied_offset)),
+            follower_lag: lag(state.replicas.iter().filter_map(offsets).map(|(end, ..)| end).min()),
+            standby_lag: lag(state.standby.as_ref().and_then(offsets).map(|(.., applied)| applied)),
         }
     };
     let omitted = buckets.len().saturating_sub(BUCKETS_DESCRIBED_MAX) as u32;
@@ -104,7 +109,8 @@ pub async fn force_election(coordinator: Coordinator, request: ForceElectionRequ
 pub async fn describe_quorum(coordinator: Coordinator, _: DescribeQuorumRequest) -> Result<DescribeQuorumResponse> {
     let (cluster, leader) = (coordinator.current().await?, coordinator.quorum.me.id);
     let (coordinator_epoch, cluster_id) = (cluster.coordinator_epoch, cluster.cluster_id.clone());
-    let mut reply = DescribeQuorumResponse { leader, coordinator_epoch, cluster_id, ..Default::default() };
+    let mut reply =
+        DescribeQuorumResponse { leader, coordinator_epoch: coordinator_epoch.0, cluster_id, ..Default::default() };
     for member in coordinator.quorum.members().await? {
         let (id, directory_id) = (member.voter.id, member.voter.directory.to_string());
         let group = if member.votes { &mut reply.voters } else { &mut reply.observers };

@@ -10,12 +10,12 @@ use tonic::Request;
 
 use super::values::{from_row, to_cells};
 use super::{Answer, Stream, respond};
-use crate::actors::Host;
 use crate::client::{ChangesFrom, Client, RowWrite, TableClient};
-use crate::model::{self, Result, Value, bail, limits};
+use crate::model::{self, Result, Value, bail};
 use crate::proto::tables_server::Tables;
 use crate::proto::{self, Row, lookup_response, prefix_lookup_response, write_response};
 use crate::record::WriterSequence;
+use crate::service::Service;
 
 /// Keeps a streamed message under the 4 MiB that gRPC clients take by default.
 const MESSAGE_BYTES: usize = 1 << 20;
@@ -24,14 +24,14 @@ const DECODED_FACTOR: usize = 4;
 
 pub struct TablesDoor {
     client: Client,
-    host: Arc<Host>,
+    service: Arc<Service>,
     /// Lent to callers who bring no writer, so that our own retries cannot duplicate.
     idle_writers: Mutex<Vec<WriterSequence>>,
 }
 
 impl TablesDoor {
-    pub fn new(client: Client, host: Arc<Host>) -> Self {
-        Self { client, host, idle_writers: Mutex::default() }
+    pub fn new(service: Arc<Service>) -> Self {
+        Self { client: Client { router: service.router.clone() }, service, idle_writers: Mutex::default() }
     }
 
     async fn write(
@@ -117,7 +117,7 @@ impl Tables for TablesDoor {
     }
 
     async fn upsert(&self, request: Request<proto::UpsertRequest>) -> Answer<proto::WriteResponse> {
-        let (request, budget) = (request.into_inner(), &self.host.budget);
+        let (request, budget) = (request.into_inner(), &self.service.budget);
         let table = self.client.table(&request.table).await?;
         let cells_bytes = request.rows.len() * table.table.columns().len() * size_of::<Value>();
         let _permit = budget.routed.try_acquire(request.encoded_len() * DECODED_FACTOR + cells_bytes)?;
@@ -130,7 +130,7 @@ impl Tables for TablesDoor {
 
     async fn delete(&self, request: Request<proto::DeleteRequest>) -> Answer<proto::WriteResponse> {
         let request = request.into_inner();
-        let _permit = self.host.budget.routed.try_acquire(request.encoded_len() * DECODED_FACTOR)?;
+        let _permit = self.service.budget.routed.try_acquire(request.encoded_len() * DECODED_FACTOR)?;
         let table = self.client.table(&request.table).await?;
         let writer = own_writer(request.writer, Verb::Delete, &request.keys)?;
         let writes =
@@ -140,36 +140,31 @@ impl Tables for TablesDoor {
 
     async fn lookup(&self, request: Request<proto::LookupRequest>) -> Answer<proto::LookupResponse> {
         let request = request.into_inner();
-        let mut permit = self.host.budget.routed.try_acquire(request.encoded_len() * DECODED_FACTOR)?;
+        let _permit = self.service.budget.routed.try_acquire(request.encoded_len() * DECODED_FACTOR)?;
         let table = self.client.table(&request.table).await?;
-        let (mut results, mut size_bytes) = (Vec::new(), 0);
+        let (mut results, mut reply) = (Vec::new(), self.service.gathering(DECODED_FACTOR));
         for keys in keys(&table.table, &table.table.primary_key, request.keys)?.chunks(1024) {
             for row in table.lookup(keys).await? {
                 let row = row.map(|row| from_row(row, table.table.columns()));
-                size_bytes += row.as_ref().map_or(0, Row::encoded_len);
+                reply.add(row.as_ref().map_or(0, Row::encoded_len))?;
                 results.push(lookup_response::Result { found: row.is_some(), row });
             }
-            check_reply_size(size_bytes)?;
-            permit.try_resize(size_bytes * DECODED_FACTOR)?;
         }
         respond(proto::LookupResponse { results })
     }
 
     async fn prefix_lookup(&self, request: Request<proto::PrefixLookupRequest>) -> Answer<proto::PrefixLookupResponse> {
         let request = request.into_inner();
-        let mut permit = self.host.budget.routed.try_acquire(request.encoded_len() * DECODED_FACTOR)?;
+        let _permit = self.service.budget.routed.try_acquire(request.encoded_len() * DECODED_FACTOR)?;
         let table = self.client.table(&request.table).await?;
-        let (mut results, mut size_bytes) = (Vec::new(), 0);
+        let (mut results, mut reply) = (Vec::new(), self.service.gathering(DECODED_FACTOR));
         for prefix in keys(&table.table, &table.table.prefix_columns()?, request.prefixes)? {
             let (mut scan, mut rows) = (table.prefix_lookup(&prefix).await?, Vec::new());
             while let Some(page) = scan.next_page().await? {
-                rows.extend(
-                    page.into_iter()
-                        .map(|row| from_row(row, table.table.columns()))
-                        .inspect(|row| size_bytes += row.encoded_len()),
-                );
-                check_reply_size(size_bytes)?;
-                permit.try_resize(size_bytes * DECODED_FACTOR)?;
+                for row in page.into_iter().map(|row| from_row(row, table.table.columns())) {
+                    reply.add(row.encoded_len())?;
+                    rows.push(row);
+                }
             }
             results.push(prefix_lookup_response::Result { rows });
         }
@@ -179,7 +174,7 @@ impl Tables for TablesDoor {
     type ScanStream = Stream<proto::ScanResponse>;
 
     async fn scan(&self, request: Request<proto::ScanRequest>) -> Answer<Self::ScanStream> {
-        let (request, permit) = (request.into_inner(), self.host.budget.routed.try_acquire(MESSAGE_BYTES)?);
+        let (request, permit) = (request.into_inner(), self.service.budget.routed.try_acquire(MESSAGE_BYTES)?);
         let table = self.client.table(&request.table).await?;
         let scan = table.scan(partition(&request.partition), request.limit).await?;
         let pages = stream::try_unfold((scan, table, permit), |(mut scan, table, permit)| async move {
@@ -203,7 +198,7 @@ impl Tables for TablesDoor {
     type ChangesStream = Stream<proto::ChangesResponse>;
 
     async fn changes(&self, request: Request<proto::ChangesRequest>) -> Answer<Self::ChangesStream> {
-        let (request, permit) = (request.into_inner(), self.host.budget.routed.try_acquire(MESSAGE_BYTES)?);
+        let (request, permit) = (request.into_inner(), self.service.budget.routed.try_acquire(MESSAGE_BYTES)?);
         let table = self.client.table(&request.table).await?;
         let mut from = ChangesFrom::default();
         from.offsets = request.from_offsets.into_iter().map(|at| ((at.partition, at.bucket), at.offset)).collect();
@@ -228,11 +223,4 @@ impl Tables for TablesDoor {
         });
         respond(batches.try_flatten().boxed())
     }
-}
-
-fn check_reply_size(size_bytes: usize) -> Result<()> {
-    if size_bytes > limits::REQUEST_BYTES {
-        bail!(TooLarge, "the rows take more than 100 MiB; ask for fewer at once, or scan");
-    }
-    Ok(())
 }

@@ -8,11 +8,11 @@ use axum::response::IntoResponse;
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use prometheus_client::registry::Registry;
 
-use crate::actors::coordinator::CoordinatorHandle;
-use crate::actors::{Replicas, health};
 use crate::cluster::health::ServerHealth;
 use crate::rpc::{Doors, Node};
 use crate::runtime::OpenFiles;
+use crate::service::CoordinatorHandle;
+use crate::service::Server;
 
 type Counter = (&'static str, &'static str, fn(&ServerHealth) -> u32);
 
@@ -48,7 +48,7 @@ fn resident_bytes() -> u64 {
 pub async fn scrape(State(doors): State<Doors>) -> impl IntoResponse {
     let (mut registry, mut text) = (Registry::with_prefix("tabletd"), String::new());
     match &doors.node {
-        Node::Server(replicas) => of_server(replicas, &mut registry).await,
+        Node::Server(server) => of_server(server, &mut registry).await,
         Node::Coordinator(coordinator) => {
             gauge(
                 &mut registry,
@@ -65,12 +65,12 @@ pub async fn scrape(State(doors): State<Doors>) -> impl IntoResponse {
     registry.register(
         "request_duration_seconds",
         "From a request's arrival to its reply",
-        doors.metrics.request_seconds.clone(),
+        doors.service.metrics.request_seconds.clone(),
     );
     registry.register(
         "request_errors",
         "Requests that failed, and buckets of them",
-        doors.metrics.request_errors.clone(),
+        doors.service.metrics.request_errors.clone(),
     );
     gauge(&mut registry, "memory_resident_bytes", "The process's resident memory", resident_bytes());
     gauge(&mut registry, "open_files", "The process's open files and sockets", OpenFiles::count());
@@ -79,42 +79,43 @@ pub async fn scrape(State(doors): State<Doors>) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
 }
 
-async fn of_server(replicas: &Replicas, registry: &mut Registry) {
-    let (host, (running, queued)) = (&replicas.host, replicas.transitions().await.unwrap_or_default());
-    let own = health::describe(&host.health)
-        .await
-        .ok()
-        .and_then(|health| health.servers.into_values().next())
-        .unwrap_or_default();
+async fn of_server(Server { hosted, monitor, .. }: &Server, registry: &mut Registry) {
+    let (running, queued) = monitor.transitions().await.unwrap_or_default();
+    let own = monitor.health().await.ok().and_then(|health| health.servers.into_values().next()).unwrap_or_default();
     HEALTH_COUNTERS.iter().for_each(|(name, help, count)| gauge(registry, name, help, count(&own)));
-    let (budget, (standby_lag, snapshot_age)) = (&host.budget, host.worst_progress());
+    let (budget, (standby_lag, snapshot_age)) = (&hosted.budget, monitor.worst_backlog());
     gauge(registry, "transitions_running", "Leader transitions under way", running);
     gauge(registry, "transitions_queued", "Leader transitions waiting for a slot", queued);
     gauge(registry, "standby_lag_offsets", "The most that a standby has yet to apply", standby_lag);
     gauge(registry, "memory_budget_bytes", "The memory budget", budget.total_bytes);
-    gauge(registry, "memory_cache_bytes", "The row and block caches, memtables included", host.engine.cache_bytes());
-    gauge(registry, "memory_memtable_bytes", "Memtables", host.engine.memtable_bytes());
+    gauge(
+        registry,
+        "memory_cache_bytes",
+        "The row and block caches, memtables included",
+        hosted.disks.engine.cache_bytes(),
+    );
+    gauge(registry, "memory_memtable_bytes", "Memtables", hosted.disks.engine.memtable_bytes());
     gauge(registry, "memory_write_bytes", "Writes that have not been applied yet", budget.writes.used_bytes());
     let in_flight =
         [&budget.arriving, &budget.reads, &budget.routed].iter().map(|pool| pool.used_bytes()).sum::<usize>();
     gauge(registry, "memory_read_bytes", "Other requests and replies in flight", in_flight);
-    gauge(registry, "disk_free_bytes", "Free space on the data disk", host.disk.free_bytes());
-    gauge(registry, "lake_cache_bytes", "The lake's rows on the data disk", host.lake.store.cache_bytes());
+    gauge(registry, "disk_free_bytes", "Free space on the data disk", hosted.disks.disk.free_bytes());
+    gauge(registry, "lake_cache_bytes", "The lake's rows on the data disk", hosted.lakes.store.cache_bytes());
     seconds(registry, "snapshot_age_seconds", "The longest that changes have waited for a snapshot", snapshot_age);
     seconds(
         registry,
         "lake_lag_seconds",
         "How far the stalest lake that this server writes is behind",
-        host.tierings.lag(),
+        monitor.tierings.lag(),
     );
     registry.register(
         "transition_duration_seconds",
         "From an order to lead until leading",
-        host.metrics.transition_seconds.clone(),
+        hosted.metrics.transition_seconds.clone(),
     );
-    registry.register("log_written_bytes", "Bytes logged, as leader or follower", host.metrics.log_bytes.clone());
-    registry.register("changes_written", "Changes logged as leader", host.metrics.changes.clone());
-    registry.register("keys_looked_up", "Keys looked up", host.metrics.keys_looked_up.clone());
+    registry.register("log_written_bytes", "Bytes logged, as leader or follower", hosted.metrics.log_bytes.clone());
+    registry.register("changes_written", "Changes logged as leader", hosted.metrics.changes.clone());
+    registry.register("keys_looked_up", "Keys looked up", hosted.metrics.keys_looked_up.clone());
 }
 
 /// Only the active coordinator has the counters, so that sums over coordinators are right.
@@ -125,7 +126,7 @@ async fn of_coordinator(coordinator: &CoordinatorHandle, registry: &mut Registry
         registry,
         "coordinator_epoch",
         "Rises with each new active coordinator",
-        coordinator.quorum.state().coordinator_epoch,
+        coordinator.quorum.state().coordinator_epoch.0,
     );
     let (Some(health), Ok(members)) = (health, coordinator.quorum.members().await) else { return };
     let voters = || members.iter().filter(|member| member.votes);

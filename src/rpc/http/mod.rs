@@ -3,6 +3,7 @@
 mod metrics;
 mod status;
 
+use crate::model::CoordinatorEpoch;
 use std::time::Duration;
 
 use axum::extract::connect_info::Connected;
@@ -91,14 +92,16 @@ async fn check_login(
 /// Ready means registered and taking orders or, for a coordinator, part of a working quorum. It does not mean green.
 async fn ready(State(doors): State<Doors>) -> (StatusCode, &'static str) {
     let ready = match &doors.node {
-        Node::Server(replicas) => replicas.is_ready(),
-        Node::Coordinator(coordinator) => coordinator.quorum.state().coordinator_epoch > 0 && has_leader(&doors).await,
+        Node::Server(server) => server.control.is_ready(),
+        Node::Coordinator(coordinator) => {
+            coordinator.quorum.state().coordinator_epoch > CoordinatorEpoch(0) && has_leader(&doors).await
+        }
     };
     if ready { (StatusCode::OK, "ready\n") } else { (StatusCode::SERVICE_UNAVAILABLE, "not ready\n") }
 }
 
 /// A follower goes on believing in its leader for a while, so the leader is asked.
 async fn has_leader(doors: &Doors) -> bool {
-    let asked = admin!(doors.router, describe_quorum, DescribeQuorumRequest {});
+    let asked = admin!(doors.service.router, describe_quorum, DescribeQuorumRequest {});
     matches!(tokio::time::timeout(COORDINATOR_PATIENCE, asked).await, Ok(Ok(_)))
 }

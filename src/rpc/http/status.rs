@@ -41,7 +41,8 @@ pub async fn facts(State(doors): State<Doors>) -> impl IntoResponse {
     )
 }
 
-async fn gather(Doors { router, .. }: &Doors) -> Result<Json> {
+async fn gather(doors: &Doors) -> Result<Json> {
+    let router = &doors.service.router;
     let (health, quorum, buckets) = tokio::try_join!(
         admin!(router, describe_tablet_servers, proto::DescribeTabletServersRequest::default()),
         admin!(router, describe_quorum, proto::DescribeQuorumRequest {}),

@@ -126,7 +126,7 @@ impl ClusterState {
             (0..table.descriptor.bucket_count).map(|_| loads.place(Vec::new(), replicas_of(table))).collect();
         for (bucket, replicas) in (0..).zip(placed) {
             let id = BucketId { table: table.id, partition, bucket };
-            let mut bucket = Bucket::new(replicas, u64::from(self.generation) << 32);
+            let mut bucket = Bucket::new(replicas, self.generation);
             bucket.state.lifecycle = lifecycle;
             self.buckets.insert(id, Arc::new(bucket));
             self.change(id, |_, _| Ok(())).expect("the bucket exists");
@@ -154,7 +154,10 @@ impl ClusterState {
             lake.historical_paused = keeps_historical && !table.options.lake;
         }
         // Replicas learn their table's options with their next order.
-        self.change_each(|bucket, _| bucket.table == table.id, |bucket| bucket.state.bucket_epoch += 1);
+        self.change_each(
+            |bucket, _| bucket.table == table.id,
+            |bucket| bucket.state.bucket_epoch = bucket.state.bucket_epoch.next(),
+        );
         self.follow_options(&table, now_ms);
         Ok(())
     }

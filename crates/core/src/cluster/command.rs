@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{ClusterState, Database, TieringReport};
 use crate::model::{
-    BucketId, Edits, Epoch, FormatLevel, NodeId, Offset, PartitionId, Result, SessionId, SnapshotRef, TableChange,
-    TableDescriptor, TableId, TablePath,
+    BucketEpoch, BucketId, CoordinatorEpoch, Edits, FormatLevel, LeaderEpoch, NodeId, Offset, PartitionId, Result,
+    SessionId, SnapshotRef, TableChange, TableDescriptor, TableId, TablePath,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -135,7 +135,7 @@ pub enum Command {
     AdjustIsr {
         leader: NodeId,
         session: SessionId,
-        coordinator_epoch: Epoch,
+        coordinator_epoch: CoordinatorEpoch,
         proposals: Vec<IsrProposal>,
     },
     CommitSnapshot {
@@ -144,7 +144,7 @@ pub enum Command {
         base: Option<u64>,
     },
     /// Each applies only if its bucket is still at the bucket epoch that it was decided on.
-    Buckets(Vec<(BucketId, Epoch, BucketCommand)>),
+    Buckets(Vec<(BucketId, BucketEpoch, BucketCommand)>),
 
     Drain {
         server: NodeId,
@@ -196,7 +196,7 @@ pub enum BucketCommand {
         accept_loss: bool,
         /// That of the last order, if this election is known to lose nothing.
         #[serde(default)]
-        forced_epoch: Option<Epoch>,
+        forced_epoch: Option<LeaderEpoch>,
     },
 }
 
@@ -218,8 +218,8 @@ pub struct Registration {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct IsrProposal {
     pub bucket: BucketId,
-    pub leader_epoch: Epoch,
-    pub bucket_epoch: Epoch,
+    pub leader_epoch: LeaderEpoch,
+    pub bucket_epoch: BucketEpoch,
     pub members: Vec<(NodeId, SessionId)>,
 }
 

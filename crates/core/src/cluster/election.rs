@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::state::ServerEntry;
 use super::{BucketCommand, IsrProposal};
-use crate::model::{BucketState, Epoch, FormatLevel, Lifecycle, NodeId, Result, SessionId, SnapshotRef, bail};
+use crate::model::{
+    BucketEpoch, BucketState, FormatLevel, LeaderEpoch, Lifecycle, NodeId, Result, SessionId, SnapshotRef, bail,
+};
 
 const SNAPSHOTS_KEPT: usize = 2;
 
@@ -69,19 +71,19 @@ fn half_rounded_up(replicas: &[NodeId]) -> u32 {
 }
 
 impl Bucket {
-    pub(super) fn new(replicas: Vec<NodeId>, epoch: Epoch) -> Self {
+    pub(super) fn new(replicas: Vec<NodeId>, generation: u32) -> Self {
         let min_in_sync = half_rounded_up(&replicas);
-        let state =
-            BucketState { replicas, min_in_sync, leader_epoch: epoch, bucket_epoch: epoch, ..Default::default() };
+        let (leader_epoch, bucket_epoch) = (LeaderEpoch::first_of(generation), BucketEpoch::first_of(generation));
+        let state = BucketState { replicas, min_in_sync, leader_epoch, bucket_epoch, ..Default::default() };
         Self { state, phase: Phase::New, ..Self::default() }
     }
 
-    pub(super) fn restore(&mut self, epoch: Epoch, servers_lost: bool, snapshots: Vec<SnapshotRef>) {
+    pub(super) fn restore(&mut self, generation: u32, servers_lost: bool, snapshots: Vec<SnapshotRef>) {
         let replicas = self.state.replicas.iter().copied().filter(|id| !self.state.joining.contains(id)).collect();
         let lifecycle = Lifecycle { leased_offset: None, ..self.state.lifecycle };
         *self = Self {
             phase: if servers_lost { Phase::FromSnapshot } else { Phase::Restored },
-            ..Self::new(replicas, epoch)
+            ..Self::new(replicas, generation)
         };
         (self.state.snapshots, self.state.lifecycle) = (snapshots, lifecycle);
         if servers_lost {
@@ -91,7 +93,7 @@ impl Bucket {
 
     /// The log may have lost records, so its offsets no longer mean what they mean to the lake.
     fn forget_tiering(&mut self) {
-        (self.state.lifecycle.tiered_offset, self.state.lifecycle.retier) = (0, self.state.bucket_epoch + 1);
+        (self.state.lifecycle.tiered_offset, self.state.lifecycle.retier) = (0, self.state.bucket_epoch.next());
     }
 
     /// Whether servers may be told its state.
@@ -138,18 +140,19 @@ impl Bucket {
 
         let lifecycle = &mut self.state.lifecycle;
         lifecycle.untended |=
-            lifecycle.retier != 0 && roster.lake_is_idle && roster.format_level >= FormatLevel::SECOND;
+            lifecycle.retier != BucketEpoch::ZERO && roster.lake_is_idle && roster.format_level >= FormatLevel::SECOND;
 
         let was_ordered = before.phase != Phase::New;
         if was_ordered {
             let term = |state: &BucketState| (state.leader, state.leader_session);
-            self.state.leader_epoch = before.state.leader_epoch + u64::from(term(&self.state) != term(&before.state));
+            let epoch = before.state.leader_epoch;
+            self.state.leader_epoch = if term(&self.state) == term(&before.state) { epoch } else { epoch.next() };
         }
         // It is unset by an election that may have lost records, and wherever earlier ones are not known.
         let forced_epoch = self.state.forced_epoch.unwrap_or(self.state.leader_epoch);
         self.state.forced_epoch = (roster.format_level >= FormatLevel::SECOND).then_some(forced_epoch);
         if was_ordered && self.state != before.state {
-            self.state.bucket_epoch = before.state.bucket_epoch + 1;
+            self.state.bucket_epoch = before.state.bucket_epoch.next();
         }
     }
 
@@ -183,11 +186,11 @@ impl Bucket {
     }
 
     fn depose(&mut self) {
-        (self.state.leader, self.state.leader_session, self.state.step_down) = (None, 0, false);
+        (self.state.leader, self.state.leader_session, self.state.step_down) = (None, SessionId::ZERO, false);
     }
 
     fn crown(&mut self, leader: NodeId, roster: &Roster) {
-        (self.state.leader, self.state.leader_session) = (Some(leader), roster.session(leader).unwrap_or(0));
+        (self.state.leader, self.state.leader_session) = (Some(leader), roster.session(leader).unwrap_or_default());
         (self.state.standby, self.successor, self.phase) = (None, None, Phase::Running);
     }
 
@@ -235,7 +238,8 @@ impl Bucket {
             bail!(IneligibleReplica, "the ISR must hold its leader");
         }
         for &(id, session) in proposal.members.iter().filter(|(id, _)| *id != leader) {
-            let vouched_for = roster.session(id) == Some(session) || (session == 0 && state.isr.contains(&id));
+            let vouched_for =
+                roster.session(id) == Some(session) || (session == SessionId::ZERO && state.isr.contains(&id));
             if !vouched_for || !self.is_usable(id, roster) {
                 bail!(IneligibleReplica, "server {id} is dead, shutting down, offline or in another session");
             }
@@ -247,7 +251,7 @@ impl Bucket {
         self.last_known.retain(|id| !members.contains(id));
         self.leave_isr(&leaving);
         // Even a proposal that changes nothing is settled by a newer order.
-        self.state.bucket_epoch += 1;
+        self.state.bucket_epoch = self.state.bucket_epoch.next();
         self.state.accept_loss = false;
         Ok(())
     }
@@ -271,7 +275,7 @@ impl Bucket {
         Ok(())
     }
 
-    pub(super) fn perform(&mut self, bucket_epoch: Epoch, command: BucketCommand, roster: &Roster) -> Result<()> {
+    pub(super) fn perform(&mut self, bucket_epoch: BucketEpoch, command: BucketCommand, roster: &Roster) -> Result<()> {
         if bucket_epoch != self.state.bucket_epoch {
             bail!(InvalidUpdateVersion, "the bucket has changed meanwhile");
         }
@@ -304,7 +308,8 @@ impl Bucket {
                     self.forget_tiering();
                 }
                 let (snapshots, lifecycle) = (std::mem::take(&mut self.state.snapshots), self.state.lifecycle);
-                *self = Self::new(replicas, self.state.leader_epoch);
+                // Settling gives it its epochs.
+                *self = Self::new(replicas, self.state.leader_epoch.generation());
                 (self.state.lifecycle, self.state.forced_epoch) = (lifecycle, forced_epoch);
                 (self.state.isr, self.state.snapshots, self.state.accept_loss) = (vec![leader], snapshots, accept_loss);
                 self.crown(leader, roster);

@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::ClusterState;
 use crate::model::{
-    BucketId, Epoch, NodeId, Offset, PartitionId, Result, SessionId, TableId, TableOptions, TablePath, bail,
+    BucketEpoch, BucketId, NodeId, Offset, PartitionId, Result, SessionId, TableId, TableOptions, TablePath,
+    TieringEpoch, bail,
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -12,7 +13,7 @@ use crate::model::{
 pub struct Lake {
     pub tierer: Option<(NodeId, SessionId)>,
     /// Rises with each assignment.
-    pub epoch: Epoch,
+    pub epoch: TieringEpoch,
     /// A round begins whenever this changes.
     pub nudges: u64,
     pub snapshot: u64,
@@ -24,7 +25,7 @@ pub struct Lake {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TieringReport {
     pub table: TableId,
-    pub epoch: Epoch,
+    pub epoch: TieringEpoch,
     pub snapshot: u64,
     pub marks: Vec<LakeMark>,
     pub cleared: Vec<PartitionId>,
@@ -35,7 +36,7 @@ pub struct TieringReport {
 pub struct LakeMark {
     pub bucket: BucketId,
     pub offset: Offset,
-    pub retier: Epoch,
+    pub retier: BucketEpoch,
 }
 
 impl ClusterState {
@@ -57,7 +58,7 @@ impl ClusterState {
             let least_busy = self.placeable_servers().filter(|_| wanted).min_by_key(load);
             let tierer = least_busy.and_then(|server| Some((server, self.session(server)?)));
             if tierer != current {
-                let epoch = self.next_id();
+                let epoch = TieringEpoch(self.next_id());
                 self.lakes.entry(id).and_modify(|lake| (lake.tierer, lake.epoch) = (tierer, epoch));
             }
         }
@@ -95,7 +96,7 @@ impl ClusterState {
                 let lifecycle = &mut bucket.state.lifecycle;
                 if lifecycle.retier == retier {
                     (lifecycle.tiered_offset, lifecycle.lake_snapshot) = (offset, snapshot);
-                    (lifecycle.retier, lifecycle.untended) = (0, false);
+                    (lifecycle.retier, lifecycle.untended) = (BucketEpoch::ZERO, false);
                 }
                 Ok(())
             });

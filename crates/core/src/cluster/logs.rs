@@ -6,8 +6,9 @@ use std::collections::BTreeMap;
 
 use super::election::Phase;
 use super::placement::Loads;
-use super::{Bucket, BucketCommand, ClusterState};
-use crate::model::{BucketId, BucketState, Epoch, NodeId, Offset, Remains, Result, bail};
+use super::{Bucket, BucketCommand, ClusterState, Command};
+use crate::control::{Description, LogDescription};
+use crate::model::{BucketId, BucketState, LeaderEpoch, NodeId, Offset, Remains, Result, Safeguard, bail};
 
 /// What one server has of one bucket.
 #[derive(Clone, Debug)]
@@ -20,7 +21,7 @@ pub struct LogReport {
 #[derive(Clone, Debug, PartialEq)]
 pub enum LogState {
     Intact {
-        last_epoch: Option<Epoch>,
+        last_epoch: Option<LeaderEpoch>,
         end: Offset,
         high_watermark: Offset,
     },
@@ -32,6 +33,19 @@ pub enum LogState {
 
 pub type Reports = BTreeMap<NodeId, LogReport>;
 pub type Survey = BTreeMap<BucketId, Reports>;
+
+impl From<Description> for LogReport {
+    fn from(Description { order, log }: Description) -> Self {
+        let log = match log {
+            LogDescription::Open { last_epoch, end, high_watermark, .. } => {
+                LogState::Intact { last_epoch, end, high_watermark }
+            }
+            LogDescription::Unusable { remains, .. } => remains.map_or(LogState::Unusable, LogState::Damaged),
+            LogDescription::Deleted => LogState::Deleted,
+        };
+        Self { state: order, log }
+    }
+}
 
 impl LogReport {
     fn is_removed(&self, server: NodeId) -> bool {
@@ -52,7 +66,9 @@ impl LogReport {
 
 /// After a restore, servers know of later orders than the backup does.
 fn newest_order(reports: &Reports) -> Option<&BucketState> {
-    let orders = reports.iter().filter(|(server, report)| !report.is_removed(**server));
+    let orders = reports
+        .iter()
+        .filter(|(server, report)| !report.is_removed(**server) || Safeguard::RemovedReplicasIgnored.is_off());
     orders.map(|(_, report)| &report.state).max_by_key(|state| state.bucket_epoch)
 }
 
@@ -69,6 +85,14 @@ fn best_of_intact(servers: &[NodeId], reports: &Reports) -> Option<(NodeId, Offs
     logs.into_iter().max().map(|(_, end, _, server)| (server, end))
 }
 
+/// Elects for each bucket that awaits logs, and has been shown those that it needs.
+pub fn safe_choices(cluster: &ClusterState, survey: &Survey) -> Option<Command> {
+    let waiting = cluster.buckets.iter().filter(|(_, bucket)| bucket.awaits_logs());
+    let choices = waiting
+        .filter_map(|(id, bucket)| Some((*id, bucket.state.bucket_epoch, safe_choice(bucket, survey.get(id)?)?)));
+    Some(Vec::from_iter(choices)).filter(|choices| !choices.is_empty()).map(Command::Buckets)
+}
+
 /// Elects once everyone who might hold the last acknowledged write has shown an intact log.
 pub fn safe_choice(bucket: &Bucket, reports: &Reports) -> Option<BucketCommand> {
     if bucket.phase != Phase::Restored {
@@ -83,12 +107,14 @@ pub fn safe_choice(bucket: &Bucket, reports: &Reports) -> Option<BucketCommand> 
     {
         return None;
     }
-    let complete = Vec::from_iter(order.replicas.iter().copied().filter(|server| order.counts_on(*server)));
+    let trusts_all = Safeguard::CompleteLogsOnly.is_off();
+    let complete =
+        Vec::from_iter(order.replicas.iter().copied().filter(|server| order.counts_on(*server) || trusts_all));
     let (leader, end) = best_of_intact(&complete, reports)?;
     let (replicas, forced_epoch) = (order.replicas.clone(), order.forced_epoch);
     let appoint = BucketCommand::Appoint { leader, replicas, accept_loss: false, forced_epoch };
     // Under `log.sync=interval`, a power cut may have taken committed records from all of those.
-    (end >= committed_end(order, reports)).then_some(appoint)
+    (end >= committed_end(order, reports) || trusts_all).then_some(appoint)
 }
 
 /// How far any replica knows the present history to be committed.

@@ -8,8 +8,8 @@ use super::catalogue::replicas_of;
 use super::{Bucket, ClusterState, TableEntry};
 use crate::model::text::quote;
 use crate::model::{
-    BucketId, FormatLevel, HISTORICAL, Lifecycle, Offset, PartitionId, Result, Stage, Table, TableId, TableOptions,
-    TablePath, bail, error, limits,
+    BucketEpoch, BucketId, FormatLevel, HISTORICAL, Lifecycle, Offset, PartitionId, Result, Stage, Table, TableId,
+    TableOptions, TablePath, bail, error, limits,
 };
 use crate::remote_paths;
 
@@ -115,7 +115,9 @@ impl ClusterState {
         match self.lakes.get(&table) {
             Some(_) if self.format_level < FormatLevel::SECOND => self.erase_from_lake(table, partition, name),
             // Epochs and ids come from one counter, so a later partition has never met a tierer.
-            Some(lake) if lake.tierer.is_some() || partition < lake.epoch => self.leave_to_lake(table, partition, name),
+            Some(lake) if lake.tierer.is_some() || partition < lake.epoch.0 => {
+                self.leave_to_lake(table, partition, name)
+            }
             _ => {}
         }
     }
@@ -290,7 +292,8 @@ impl ClusterState {
     pub fn is_tiered(&self, table: TableId, partition: PartitionId, offsets: &[Offset]) -> bool {
         self.buckets_of_partition(table, partition).all(|(id, bucket)| {
             let Lifecycle { tiered_offset, retier, .. } = bucket.state.lifecycle;
-            retier == 0 && offsets.get(id.bucket as usize).is_some_and(|offset| *offset <= tiered_offset)
+            retier == BucketEpoch::ZERO
+                && offsets.get(id.bucket as usize).is_some_and(|offset| *offset <= tiered_offset)
         })
     }
 
@@ -388,7 +391,8 @@ mod tests {
             cluster.apply(Command::FinishRetirement { table, partition, final_offsets: vec![9] }).is_ok()
         };
         let report = |cluster: &mut ClusterState, epoch, offset| {
-            let marks = vec![LakeMark { bucket: BucketId { table, partition, bucket: 0 }, offset, retier: 0 }];
+            let marks =
+                vec![LakeMark { bucket: BucketId { table, partition, bucket: 0 }, offset, retier: BucketEpoch(0) }];
             let report =
                 TieringReport { table, epoch, snapshot: offset, marks, cleared: Vec::new(), trouble: String::new() };
             cluster.apply(Command::ReportTiering(report)).map(drop).map_err(|error| error.code)
@@ -397,7 +401,7 @@ mod tests {
         cluster.apply(Command::SealPartition { table, partition }).unwrap();
         assert_eq!((report(&mut cluster, epoch, 8), finish(&mut cluster)), (Ok(()), false));
         assert_eq!(
-            (report(&mut cluster, epoch - 1, 9), finish(&mut cluster)),
+            (report(&mut cluster, crate::model::TieringEpoch(epoch.0 - 1), 9), finish(&mut cluster)),
             (Err(ErrorCode::FencedLeaderEpoch), false)
         );
         assert_eq!((report(&mut cluster, epoch, 9), finish(&mut cluster)), (Ok(()), true));

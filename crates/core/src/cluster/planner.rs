@@ -4,11 +4,11 @@
 
 use super::placement::Loads;
 use super::{Bucket, BucketCommand, ClusterState, Reports};
-use crate::model::{BucketId, Epoch, NodeId, ReplicaStatus};
+use crate::model::{BucketEpoch, BucketId, NodeId, ReplicaStatus};
 
 const HANDOVERS_AT_ONCE: usize = 64;
 
-pub type Plan = Vec<(BucketId, Epoch, BucketCommand)>;
+pub type Plan = Vec<(BucketId, BucketEpoch, BucketCommand)>;
 
 pub struct Situation<'a> {
     pub cluster: &'a ClusterState,

@@ -35,7 +35,7 @@ impl ClusterState {
         if let Some(session) = self.session(id) {
             self.end_sessions(&[(id, session)]);
         }
-        let (session, may_have_lost_writes) = (self.next_id(), registration.may_have_lost_writes);
+        let (session, may_have_lost_writes) = (SessionId(self.next_id()), registration.may_have_lost_writes);
         let server = self.servers.entry(id).or_default();
         (server.registration, server.session) = (registration, Some(session));
         self.change_each(hosted_by(id), |bucket| bucket.on_return(id, new_disk, may_have_lost_writes));

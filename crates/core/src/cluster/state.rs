@@ -10,8 +10,8 @@ use super::leases::{Lease, Producer};
 use super::requests::Answers;
 use super::{Bucket, Command, Outcome, Registration};
 use crate::model::{
-    BucketId, Epoch, Expiry, FormatLevel, NodeId, PartitionId, ReplicaReport, Result, SessionId, SnapshotRef, Table,
-    TableId, TablePath, bail, error,
+    BucketId, CoordinatorEpoch, Expiry, FormatLevel, NodeId, PartitionId, ReplicaReport, Result, SessionId,
+    SnapshotRef, Table, TableId, TablePath, bail, error,
 };
 
 /// Everything that the coordinators replicate. Entries are shared, so a copy is cheap.
@@ -24,7 +24,7 @@ pub struct ClusterState {
     pub format_level: FormatLevel,
     /// Raised by each restore. It forms the high bits of every epoch and id.
     pub generation: u32,
-    pub coordinator_epoch: Epoch,
+    pub coordinator_epoch: CoordinatorEpoch,
     /// Counts commands, so that two copies can be told apart.
     pub version: u64,
     pub(super) last_id: u64,
@@ -101,14 +101,15 @@ impl ClusterState {
         servers_lost: bool,
         mut snapshots: HashMap<BucketId, Vec<SnapshotRef>>,
     ) -> Self {
-        let base = u64::from(generation) << 32;
+        // Ids begin where epochs do.
+        let CoordinatorEpoch(base) = CoordinatorEpoch::first_of(generation);
         self.unknown_ids.push(self.last_id + 1..base + 1);
-        (self.generation, self.coordinator_epoch, self.last_id) = (generation, base, base);
+        (self.generation, self.coordinator_epoch, self.last_id) = (generation, CoordinatorEpoch(base), base);
         for server in self.servers.values_mut() {
             (server.session, server.shutting_down) = (None, false);
         }
         for (id, bucket) in &mut self.buckets {
-            Arc::make_mut(bucket).restore(base, servers_lost, snapshots.remove(id).unwrap_or_default());
+            Arc::make_mut(bucket).restore(generation, servers_lost, snapshots.remove(id).unwrap_or_default());
         }
         self.skip_row_ids_after_restore();
         self.leases.clear();
@@ -126,7 +127,7 @@ impl ClusterState {
 
     pub(super) fn perform(&mut self, command: Command) -> Result<Outcome> {
         match command {
-            Command::Activate => self.coordinator_epoch += 1,
+            Command::Activate => self.coordinator_epoch = self.coordinator_epoch.next(),
             Command::Found(first) if self.cluster_id.is_empty() => *self = *first,
             Command::Found(_) => {}
             Command::Register(registration) => return self.register(registration).map(Outcome::Session),

@@ -9,7 +9,8 @@ use super::planner::Situation;
 use super::*;
 use crate::model::ErrorCode::{self, *};
 use crate::model::{
-    BucketId, BucketState, FormatLevel, NodeId, ReplicaReport, ReplicaStatus, SnapshotRef, Table, TableOptions,
+    BucketEpoch, BucketId, BucketState, CoordinatorEpoch, FormatLevel, LeaderEpoch, NodeId, ReplicaReport,
+    ReplicaStatus, SessionId, SnapshotRef, Table, TableOptions,
 };
 
 struct Scene {
@@ -26,7 +27,10 @@ fn servers(digits: &str) -> Vec<NodeId> {
 }
 
 fn intact(order: &BucketState, last_epoch: u64, end: u64) -> LogReport {
-    LogReport { state: order.clone(), log: LogState::Intact { last_epoch: Some(last_epoch), end, high_watermark: 0 } }
+    LogReport {
+        state: order.clone(),
+        log: LogState::Intact { last_epoch: Some(LeaderEpoch(last_epoch)), end, high_watermark: 0 },
+    }
 }
 
 impl Scene {
@@ -81,8 +85,8 @@ impl Scene {
         self.run(Command::Register(registration));
     }
 
-    fn member(&self, id: NodeId) -> (NodeId, u64) {
-        (id, self.cluster.session(id).unwrap_or(0))
+    fn member(&self, id: NodeId) -> (NodeId, SessionId) {
+        (id, self.cluster.session(id).unwrap_or_default())
     }
 
     fn kill(&mut self, ids: &str) {
@@ -115,7 +119,12 @@ impl Scene {
         };
         edit(&mut proposal);
         let (leader, session) = self.member(state.leader.unwrap());
-        match self.run(Command::AdjustIsr { leader, session, coordinator_epoch: 0, proposals: vec![proposal] }) {
+        match self.run(Command::AdjustIsr {
+            leader,
+            session,
+            coordinator_epoch: CoordinatorEpoch(0),
+            proposals: vec![proposal],
+        }) {
             Outcome::Each(mut results) => results.remove(0).err().map(|error| error.code),
             other => panic!("{other:?}"),
         }
@@ -197,7 +206,7 @@ fn a_new_bucket_is_led_by_its_first_live_replica() {
             scene.register(2, |_| {});
             assert_eq!(scene.shown(), "2/-/2");
         }
-        assert_eq!((scene.bucket().state.leader_epoch, scene.bucket().state.bucket_epoch), (0, 0));
+        assert_eq!((scene.bucket().state.leader_epoch.0, scene.bucket().state.bucket_epoch.0), (0, 0));
     }
 }
 
@@ -221,7 +230,7 @@ fn elections_follow_the_table() {
     for (before, event, after, leader_epoch) in cases {
         let mut scene = Scene::new(before);
         event(&mut scene);
-        assert_eq!((&*scene.shown(), scene.bucket().state.leader_epoch), (after, leader_epoch), "from {before}");
+        assert_eq!((&*scene.shown(), scene.bucket().state.leader_epoch.0), (after, leader_epoch), "from {before}");
     }
     for (before, isr, after) in [
         ("1/2/123", "13", "1/3/13"),
@@ -232,7 +241,7 @@ fn elections_follow_the_table() {
         let mut scene = Scene::new(before);
         adjust(&mut scene, isr);
         let state = &scene.bucket().state;
-        assert_eq!((&*scene.shown(), state.leader_epoch, state.bucket_epoch), (after, 0, 1));
+        assert_eq!((&*scene.shown(), state.leader_epoch.0, state.bucket_epoch.0), (after, 0, 1));
     }
 }
 
@@ -250,11 +259,11 @@ fn isr_proposals_are_fenced() {
     type Edit = fn(&mut IsrProposal);
     let cases: [(&str, Edit, ErrorCode); 8] = [
         ("23", |p| p.bucket.bucket = 9, UnknownTableOrBucket),
-        ("23", |p| p.leader_epoch += 1, InvalidCoordinator),
-        ("23", |p| p.bucket_epoch += 1, InvalidCoordinator),
-        ("23", |p| p.leader_epoch -= 1, FencedLeaderEpoch),
+        ("23", |p| p.leader_epoch.0 += 1, InvalidCoordinator),
+        ("23", |p| p.bucket_epoch = p.bucket_epoch.next(), InvalidCoordinator),
+        ("23", |p| p.leader_epoch.0 -= 1, FencedLeaderEpoch),
         ("234", |_| {}, FencedLeaderEpoch),
-        ("23", |p| p.bucket_epoch -= 1, InvalidUpdateVersion),
+        ("23", |p| p.bucket_epoch.0 -= 1, InvalidUpdateVersion),
         ("3", |_| {}, IneligibleReplica),
         ("123", |_| {}, IneligibleReplica),
     ];
@@ -319,34 +328,47 @@ fn after_lossy_crashes_the_best_log_of_the_last_members_leads() {
 #[test]
 fn after_a_restore_a_deposed_leaders_newer_batch_does_not_beat_a_committed_one() {
     let mut scene = Scene::new("1/3/13");
-    scene.bucket_mut().state.forced_epoch = Some(0);
-    let newest = BucketState { leader_epoch: 3, bucket_epoch: 9, ..scene.restore() };
-    let deposed = BucketState { leader: Some(2), isr: vec![2, 3], leader_epoch: 2, bucket_epoch: 5, ..newest.clone() };
+    scene.bucket_mut().state.forced_epoch = Some(LeaderEpoch(0));
+    let newest = BucketState { leader_epoch: LeaderEpoch(3), bucket_epoch: BucketEpoch(9), ..scene.restore() };
+    let deposed = BucketState {
+        leader: Some(2),
+        isr: vec![2, 3],
+        leader_epoch: LeaderEpoch(2),
+        bucket_epoch: BucketEpoch(5),
+        ..newest.clone()
+    };
     let mut reports = [(1, intact(&newest, 1, 6)), (2, intact(&deposed, 2, 6)), (3, intact(&newest, 1, 6))].into();
     let forced = forced_choice(&scene.cluster, scene.id, &reports, 0).unwrap().0;
     assert!(matches!(forced, BucketCommand::Appoint { leader: 1, .. }), "{forced:?}");
     let choice = safe_choice(scene.bucket(), &reports).unwrap();
     reports.insert(
         2,
-        LogReport { log: LogState::Intact { last_epoch: Some(1), end: 7, high_watermark: 7 }, state: deposed },
+        LogReport {
+            log: LogState::Intact { last_epoch: Some(LeaderEpoch(1)), end: 7, high_watermark: 7 },
+            state: deposed,
+        },
     );
     assert_eq!(safe_choice(scene.bucket(), &reports), None, "the in-sync logs have lost a committed record");
     let forced = forced_choice(&scene.cluster, scene.id, &reports, 0).unwrap().0;
     assert!(matches!(forced, BucketCommand::Appoint { leader: 2, .. }), "{forced:?}");
     scene.order(choice);
-    assert_eq!((&*scene.shown(), scene.bucket().state.forced_epoch), ("1/-/1", Some(0)));
+    assert_eq!((&*scene.shown(), scene.bucket().state.forced_epoch), ("1/-/1", Some(LeaderEpoch(0))));
 }
 
 #[test]
 fn after_a_restore_a_removed_replica_neither_names_the_assignment_nor_is_ignored() {
     let mut scene = Scene::new("1/2/123");
     let old = scene.restore();
-    let new = BucketState { replicas: vec![1, 2], isr: vec![1, 2], bucket_epoch: 4, ..old.clone() };
+    let new = BucketState { replicas: vec![1, 2], isr: vec![1, 2], bucket_epoch: BucketEpoch(4), ..old.clone() };
     let removed =
         |bucket_epoch| LogReport { state: BucketState { bucket_epoch, ..old.clone() }, log: LogState::Deleted };
     let reports = |removal| [(1, intact(&new, 0, 5)), (2, intact(&new, 0, 5)), (3, removed(removal))].into();
-    assert_eq!(safe_choice(scene.bucket(), &reports(5)), None, "its removal shows that there is a later order");
-    scene.order(safe_choice(scene.bucket(), &reports(4)).unwrap());
+    assert_eq!(
+        safe_choice(scene.bucket(), &reports(BucketEpoch(5))),
+        None,
+        "its removal shows that there is a later order"
+    );
+    scene.order(safe_choice(scene.bucket(), &reports(BucketEpoch(4))).unwrap());
     assert_eq!((&*scene.shown(), &*digits(scene.bucket().state.replicas.clone())), ("1/-/1", "12"));
 }
 
@@ -355,7 +377,8 @@ fn a_damaged_log_is_elected_only_if_more_of_it_is_left_and_only_from_the_second_
     let mut scene = Scene::new("1/-/1");
     let choose = |scene: &Scene, lost: std::ops::Range<u64>| {
         let state = scene.bucket().state.clone();
-        let remains = crate::model::Remains { last_epoch: Some(5), end: 110, lost: std::iter::once(lost).collect() };
+        let remains =
+            crate::model::Remains { last_epoch: Some(LeaderEpoch(5)), end: 110, lost: std::iter::once(lost).collect() };
         let reports = [(2, intact(&state, 4, 100)), (1, LogReport { state, log: LogState::Damaged(remains) })].into();
         forced_choice(&scene.cluster, scene.id, &reports, 0).map_or_else(|error| error.message, |(_, outcome)| outcome)
     };
@@ -368,7 +391,8 @@ fn a_damaged_log_is_elected_only_if_more_of_it_is_left_and_only_from_the_second_
 #[test]
 fn orders_carry_the_epoch_of_the_last_forced_election_from_the_second_level_on() {
     let mut scene = Scene::new("1/2/123");
-    let epochs = |scene: &Scene| (scene.bucket().state.leader_epoch, scene.bucket().state.forced_epoch);
+    let epochs =
+        |scene: &Scene| (scene.bucket().state.leader_epoch.0, scene.bucket().state.forced_epoch.map(|epoch| epoch.0));
     scene.cluster.format_level = FormatLevel::FIRST;
     scene.kill("1");
     assert_eq!(epochs(&scene), (1, None));
@@ -390,9 +414,17 @@ fn snapshot_commits_are_fenced_and_two_are_kept() {
         let snapshot = SnapshotRef { id, leader_epoch, ..Default::default() };
         scene.cluster.apply(Command::CommitSnapshot { bucket: scene.id, snapshot, base }).err().map(|error| error.code)
     };
-    assert_eq!([commit(1, 0, None), commit(2, 0, Some(1)), commit(2, 0, Some(1)), commit(4, 0, Some(2))], [None; 4]);
-    assert_eq!([commit(3, 0, None), commit(5, 0, Some(1))], [Some(InvalidUpdateVersion); 2]);
-    assert_eq!(commit(5, 1, None), Some(FencedLeaderEpoch));
+    assert_eq!(
+        [
+            commit(1, LeaderEpoch(0), None),
+            commit(2, LeaderEpoch(0), Some(1)),
+            commit(2, LeaderEpoch(0), Some(1)),
+            commit(4, LeaderEpoch(0), Some(2))
+        ],
+        [None; 4]
+    );
+    assert_eq!([commit(3, LeaderEpoch(0), None), commit(5, LeaderEpoch(0), Some(1))], [Some(InvalidUpdateVersion); 2]);
+    assert_eq!(commit(5, LeaderEpoch(1), None), Some(FencedLeaderEpoch));
     assert_eq!(Vec::from_iter(scene.bucket().state.snapshots.iter().map(|s| s.id)), [2, 4]);
 }
 
@@ -442,8 +474,8 @@ fn a_restore_raises_every_epoch_and_spares_what_it_does_not_know() {
     let mut scene = Scene::new("1/2/123");
     let (later, dropped) = (BucketId { table: scene.id.table + 5, ..scene.id }, BucketId { table: 1, ..scene.id });
     scene.restore();
-    assert_eq!((&*scene.shown(), scene.bucket().state.leader_epoch), ("-/-/-", 1 << 32));
-    assert!(scene.member(1).1 > 1 << 32);
+    assert_eq!((&*scene.shown(), scene.bucket().state.leader_epoch.0), ("-/-/-", 1 << 32));
+    assert!(scene.member(1).1 > SessionId(1 << 32));
     assert_eq!([later, dropped].map(|id| scene.cluster.was_dropped(id)), [false, true]);
 }
 
@@ -475,7 +507,7 @@ fn health_counters_follow_the_table() {
     assert_eq!(counted(&scene, &Reports::default()), "3310 Red 11100 11000 11000");
     scene.kill("3");
     assert_eq!(counted(&scene, &confirmed), "3211 Yellow 11110 11000 10000", "an ISR change never unconfirms");
-    scene.bucket_mut().state.leader_epoch += 1;
+    scene.bucket_mut().state.leader_epoch.0 += 1;
     assert_eq!(counted(&scene, &confirmed), "3210 Red 11100 11000 10000", "a confirmation is for one epoch");
 
     let mut scene = Scene::new("1/-/1");

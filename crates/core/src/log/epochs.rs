@@ -3,21 +3,21 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Epoch, Offset, Safeguard};
+use crate::model::{LeaderEpoch, Offset, Safeguard};
 
 /// Each epoch that logged a batch, with its first offset.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct EpochHistory(Vec<(Epoch, Offset)>);
+pub struct EpochHistory(Vec<(LeaderEpoch, Offset)>);
 
 /// An epoch, or none, and the offset at which it ends in some log.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct EpochEnd {
-    pub epoch: Option<Epoch>,
+    pub epoch: Option<LeaderEpoch>,
     pub end: Offset,
 }
 
 impl EpochHistory {
-    pub(super) fn record(&mut self, epoch: Epoch, offset: Offset) {
+    pub(super) fn record(&mut self, epoch: LeaderEpoch, offset: Offset) {
         if self.last() != Some(epoch) {
             self.0.push((epoch, offset));
         }
@@ -27,17 +27,17 @@ impl EpochHistory {
         Self(self.0.iter().copied().filter(|(_, start)| *start < end).collect())
     }
 
-    pub fn last(&self) -> Option<Epoch> {
+    pub fn last(&self) -> Option<LeaderEpoch> {
         self.0.last().map(|(epoch, _)| *epoch)
     }
 
     /// The epoch of the batch that ends at `end`.
-    pub fn ending_at(&self, end: Offset) -> Option<Epoch> {
+    pub fn ending_at(&self, end: Offset) -> Option<LeaderEpoch> {
         self.0.iter().rev().find(|(_, start)| *start < end).map(|(epoch, _)| *epoch)
     }
 
     /// The greatest epoch that is not above `epoch`, and its end.
-    fn floor(&self, epoch: Option<Epoch>, log_end: Offset) -> EpochEnd {
+    fn floor(&self, epoch: Option<LeaderEpoch>, log_end: Offset) -> EpochEnd {
         let next = self.0.partition_point(|(known, _)| Some(*known) <= epoch);
         match next.checked_sub(1) {
             Some(found) => {
@@ -66,9 +66,13 @@ impl EpochHistory {
 mod tests {
     use super::*;
 
+    fn history(starts: Vec<(u64, Offset)>) -> EpochHistory {
+        EpochHistory(starts.into_iter().map(|(epoch, start)| (LeaderEpoch(epoch), start)).collect())
+    }
+
     #[test]
     fn a_follower_cuts_until_its_log_is_a_prefix_of_the_leaders() {
-        let leader = EpochHistory(vec![(1, 0), (3, 5)]);
+        let leader = history(vec![(1, 0), (3, 5)]);
         for (epochs, mut end, expected) in [
             (vec![(1, 0)], 8, 5),
             (vec![(1, 0), (2, 4)], 7, 4),
@@ -77,7 +81,7 @@ mod tests {
             (vec![(0, 0), (2, 3)], 7, 0),
             (vec![], 0, 0),
         ] {
-            let mut follower = EpochHistory(epochs);
+            let mut follower = history(epochs);
             while let Some(answer) = leader.divergence(10, EpochEnd { epoch: follower.last(), end }) {
                 let cut = follower.truncation_point(end, answer);
                 assert!(cut < end);

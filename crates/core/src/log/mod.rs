@@ -2,9 +2,12 @@
 
 pub mod damage;
 mod epochs;
+mod ops;
+pub mod salvage;
 mod summary;
 mod writers;
 
 pub use epochs::{EpochEnd, EpochHistory};
+pub use ops::{LogOps, Outline};
 pub use summary::LogSummary;
 pub use writers::Writers;

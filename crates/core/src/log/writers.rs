@@ -105,13 +105,16 @@ impl Writers {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::LeaderEpoch;
     use crate::record::ChangeBatchBuilder;
 
     fn writers_after(sequences: &[i32]) -> Writers {
         let mut writers = Writers::default();
         for (offset, &sequence) in sequences.iter().enumerate() {
             let writer = Some(WriterSequence::new(7, sequence));
-            writers.record(&ChangeBatchBuilder::with_capacity(0).finish(1, offset as u64, 0, 0, writer).header);
+            writers.record(
+                &ChangeBatchBuilder::with_capacity(0).finish(1, offset as u64, LeaderEpoch(0), 0, writer).header,
+            );
         }
         writers
     }
@@ -122,7 +125,9 @@ mod tests {
         let mut writers = writers_after(&[0]);
         for sequence in 1..=4 {
             let writer = Some(batch(sequence, Some(u64::MAX)));
-            writers.record(&ChangeBatchBuilder::with_capacity(0).finish(1, sequence as u64, 0, 0, writer).header);
+            writers.record(
+                &ChangeBatchBuilder::with_capacity(0).finish(1, sequence as u64, LeaderEpoch(0), 0, writer).header,
+            );
         }
         let stored: Writers = serde_json::from_slice(&serde_json::to_vec(&writers.before(4)).unwrap()).unwrap();
         assert_eq!(stored.judge(batch(3, Some(u64::MAX)), true), Ok(Some(3..4)));

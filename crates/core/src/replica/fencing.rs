@@ -1,8 +1,8 @@
 //! Which of the coordinator's orders a replica takes. `known` is the last one that it took.
 
-use crate::model::{BucketState, Epoch, NodeId, Offset, Result, bail};
+use crate::model::{BucketEpoch, BucketState, CoordinatorEpoch, LeaderEpoch, NodeId, Offset, Result, Safeguard, bail};
 
-pub fn check_coordinator(known: Epoch, given: Epoch) -> Result<()> {
+pub fn check_coordinator(known: CoordinatorEpoch, given: CoordinatorEpoch) -> Result<()> {
     if given < known {
         bail!(InvalidCoordinator, "coordinator epoch {given} is older than {known}");
     }
@@ -32,7 +32,11 @@ pub fn check_order(known: Option<&BucketState>, order: &BucketState, server: Nod
     Ok(())
 }
 
-pub fn check_epochs(known: Option<&BucketState>, leader_epoch: Epoch, bucket_epoch: Option<Epoch>) -> Result<()> {
+pub fn check_epochs(
+    known: Option<&BucketState>,
+    leader_epoch: LeaderEpoch,
+    bucket_epoch: Option<BucketEpoch>,
+) -> Result<()> {
     let Some(known) = known else { return Ok(()) };
     if leader_epoch < known.leader_epoch {
         bail!(FencedLeaderEpoch, "leader epoch {leader_epoch} is older than {}", known.leader_epoch);
@@ -45,8 +49,9 @@ pub fn check_epochs(known: Option<&BucketState>, leader_epoch: Epoch, bucket_epo
 
 /// Lets a follower cut its log at `end`. `committed_epoch` is that of the batch which ends at its high
 /// watermark. Only a forced election loses committed records, and only those from before it.
-pub fn check_cut(order: &BucketState, end: Offset, high_watermark: Offset, committed_epoch: Epoch) -> Result<()> {
-    if end < high_watermark && order.forced_epoch.is_some_and(|forced| committed_epoch >= forced) {
+pub fn check_cut(order: &BucketState, end: Offset, high_watermark: Offset, committed_epoch: LeaderEpoch) -> Result<()> {
+    let is_since_forced = order.forced_epoch.is_some_and(|forced| committed_epoch >= forced);
+    if end < high_watermark && is_since_forced && !Safeguard::CompleteLogsOnly.is_off() {
         bail!(
             Storage,
             "the leader lacks offsets {end} to {}, which were committed, so this replica keeps them; \
@@ -71,8 +76,16 @@ mod tests {
             (Some(0), 0, 0, false),
             (None, 0, 4, true),
         ] {
-            let order = BucketState { forced_epoch, leader_epoch: 7, ..Default::default() };
-            assert_eq!(check_cut(&order, end, 10, committed_epoch).is_ok(), allowed, "{forced_epoch:?} {end}");
+            let order = BucketState {
+                forced_epoch: forced_epoch.map(LeaderEpoch),
+                leader_epoch: LeaderEpoch(7),
+                ..Default::default()
+            };
+            assert_eq!(
+                check_cut(&order, end, 10, LeaderEpoch(committed_epoch)).is_ok(),
+                allowed,
+                "{forced_epoch:?} {end}"
+            );
         }
     }
 
@@ -82,8 +95,8 @@ mod tests {
             replicas: vec![1, 2],
             isr: vec![1, 2],
             leader: Some(leader),
-            leader_epoch,
-            bucket_epoch,
+            leader_epoch: LeaderEpoch(leader_epoch),
+            bucket_epoch: BucketEpoch(bucket_epoch),
             ..Default::default()
         };
         for (order, server, expected) in [

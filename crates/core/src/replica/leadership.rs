@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::model::{BucketState, Epoch, NodeId, Offset, SessionId};
+use crate::model::{BucketEpoch, BucketState, LeaderEpoch, NodeId, Offset, Safeguard, SessionId};
 
 /// How long to leave it after the coordinator has refused a member.
 const REFUSAL_PAUSE: Duration = Duration::from_millis(500);
@@ -40,8 +40,8 @@ pub struct Progress {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Proposal {
-    pub leader_epoch: Epoch,
-    pub bucket_epoch: Epoch,
+    pub leader_epoch: LeaderEpoch,
+    pub bucket_epoch: BucketEpoch,
     /// The followers; the leader is always a member.
     pub members: Vec<(NodeId, SessionId)>,
     pub standby: Option<NodeId>,
@@ -151,7 +151,7 @@ impl Leadership {
         let unchanged =
             self.followers.iter().all(|(id, follower)| belongs(id, follower) == self.state.isr.contains(id));
         // Any proposal tells the coordinator that the permission to lose data has been used.
-        if unchanged && !self.state.accept_loss {
+        if unchanged && (!self.state.accept_loss || Safeguard::PermissionUsedOnce.is_off()) {
             return None;
         }
         let members: Vec<_> =
@@ -168,7 +168,7 @@ impl Leadership {
 
     /// The coordinator refused a member, so the committed ISR stands. After any other failure the
     /// outcome is unknown, and the proposal stays pending until the next order.
-    pub fn on_ineligible(&mut self, bucket_epoch: Epoch, now: Instant) {
+    pub fn on_ineligible(&mut self, bucket_epoch: BucketEpoch, now: Instant) {
         if bucket_epoch == self.state.bucket_epoch {
             (self.proposed, self.refused_at) = (None, Some(now));
         }
@@ -210,7 +210,8 @@ mod tests {
         now: Instant,
     }
 
-    fn state(isr: &[NodeId], bucket_epoch: Epoch) -> BucketState {
+    fn state(isr: &[NodeId], bucket_epoch: u64) -> BucketState {
+        let bucket_epoch = BucketEpoch(bucket_epoch);
         BucketState { replicas: vec![1, 2, 3], isr: isr.into(), min_in_sync: 2, bucket_epoch, ..Default::default() }
     }
 
@@ -221,7 +222,7 @@ mod tests {
         }
 
         fn stored(&mut self, follower: NodeId, stored_end: Offset) {
-            self.leader.on_progress(Progress { follower, session: 7, stored_end }, self.now);
+            self.leader.on_progress(Progress { follower, session: SessionId(7), stored_end }, self.now);
             self.leader.refresh_liveness(|_, _| true);
         }
 
@@ -281,9 +282,9 @@ mod tests {
         assert_eq!(scene.proposal(), Some(vec![2, 3]));
         scene.stored(2, 20);
         assert_eq!((scene.high_watermark(), scene.leader.rivals()), (10, Some(vec![2, 3])));
-        scene.leader.on_ineligible(99, scene.now);
+        scene.leader.on_ineligible(BucketEpoch(99), scene.now);
         assert_eq!(scene.high_watermark(), 10, "a reply to another proposal is ignored");
-        scene.leader.on_ineligible(0, scene.now);
+        scene.leader.on_ineligible(BucketEpoch(0), scene.now);
         assert_eq!(scene.high_watermark(), 20);
     }
 

@@ -1,4 +1,4 @@
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::model::{Safeguard, SessionId};
 
@@ -11,6 +11,11 @@ pub struct Lease {
 }
 
 impl Lease {
+    /// It counts from when the heartbeat was sent, since the coordinator counts from a later time.
+    pub fn renew(&mut self, sent_at: Instant, granted: Duration) {
+        self.until = Some(sent_at + granted);
+    }
+
     /// A new session gives no lease on a bucket that was led under an earlier one.
     pub fn covers(&self, leader_session: SessionId, now: Instant) -> bool {
         (self.session == leader_session && self.until.is_some_and(|until| now < until))

@@ -11,7 +11,7 @@ impl Ids {
         self.0.push_back(block);
     }
 
-    pub fn take(&mut self) -> Option<i64> {
+    pub(super) fn take(&mut self) -> Option<i64> {
         self.0.pop_front_if(|block| block.is_empty());
         self.0.front_mut()?.next()
     }

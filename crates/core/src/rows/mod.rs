@@ -1,18 +1,19 @@
-//! A write's way into rows: checking it, and merging it with what its keys hold.
+//! A write's way into rows: checking it, merging it with what its keys hold, and the edits that its changes make.
 
-pub mod aggregate;
+mod aggregate;
 mod append;
+mod edits;
 pub mod historical;
 mod ids;
+mod merge;
+mod ops;
+mod pending;
 mod write;
 
 pub use append::CheckedAppend;
-pub use ids::Ids;
+pub use edits::{Applied, Edits};
+pub(crate) use ids::Ids;
+pub(crate) use merge::{CHANGES_BYTES_MAX, Fetched, Merged, merge};
+pub use ops::{Cached, Permit, RowOps, Values};
+pub(crate) use pending::{Pending, cost_bytes};
 pub use write::{CheckedWrite, WriteMode, key_only_batch};
-
-/// A share of the memory budget, which goes back when this is dropped.
-pub trait Permit {
-    fn size_bytes(&self) -> usize;
-
-    fn try_resize(&mut self, size_bytes: usize) -> crate::model::Result<()>;
-}

@@ -23,7 +23,7 @@ pub enum WriteMode {
 }
 
 impl WriteMode {
-    pub fn check_delete(self, table: &Table) -> Result<()> {
+    pub(super) fn check_delete(self, table: &Table) -> Result<()> {
         match self {
             Self::MergeAsFluss if table.options.delete_behavior == DeleteBehavior::Unchosen => Ok(()),
             Self::Merge | Self::MergeAsFluss => table.check_delete(),
@@ -84,7 +84,7 @@ pub struct CheckedWrite {
     /// Empty, one entry for the whole batch, or one for each record. Each is sorted, and is empty
     /// for a full write.
     targets: Vec<Vec<u32>>,
-    pub mode: WriteMode,
+    pub(super) mode: WriteMode,
     pub original: Option<Original>,
 }
 
@@ -149,7 +149,7 @@ impl CheckedWrite {
     }
 
     /// The columns that a record writes; `None` for all.
-    pub fn targets(&self, record: usize) -> Option<&[u32]> {
+    pub(super) fn targets(&self, record: usize) -> Option<&[u32]> {
         self.targets.get(record).or(self.targets.first()).map(Vec::as_slice).filter(|columns| !columns.is_empty())
     }
 }

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Epoch, NodeId, Offset, SessionId, Table};
+use super::{BucketEpoch, LeaderEpoch, NodeId, Offset, SessionId, Table};
 
 /// What the coordinator has decided about one bucket.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,15 +20,15 @@ pub struct BucketState {
     /// Replicas that a move is adding. Their catch-up is throttled.
     pub joining: Vec<NodeId>,
     pub min_in_sync: u32,
-    pub leader_epoch: Epoch,
-    pub bucket_epoch: Epoch,
+    pub leader_epoch: LeaderEpoch,
+    pub bucket_epoch: BucketEpoch,
     /// The leader must stop serving, so that another can be elected before its session ends.
     pub step_down: bool,
     /// An operator accepted data loss, so the only member of the ISR may salvage its log, or start over from
     /// a snapshot. It takes no writes until an ISR proposal has used this up.
     pub accept_loss: bool,
     /// The leader epoch of the last election that may have lost committed records. `None` if nobody keeps track.
-    pub forced_epoch: Option<Epoch>,
+    pub forced_epoch: Option<LeaderEpoch>,
     /// Oldest first.
     pub snapshots: Vec<SnapshotRef>,
     pub lifecycle: Lifecycle,
@@ -64,7 +64,7 @@ pub struct Lifecycle {
     pub tiered_offset: Offset,
     pub lake_snapshot: u64,
     /// Not zero if the log has lost records, which voids the offset that the lake has for it.
-    pub retier: Epoch,
+    pub retier: BucketEpoch,
     /// The lake has been off since that loss, so the log may be trimmed past changes that it lacks.
     pub untended: bool,
     /// A reader of a leased snapshot needs the log from here.
@@ -87,7 +87,7 @@ pub struct SnapshotRef {
     /// Rises with each attempt; close to the time it was taken, in milliseconds.
     pub id: u64,
     /// The epoch of the leader that took it.
-    pub leader_epoch: Epoch,
+    pub leader_epoch: LeaderEpoch,
     /// It holds every change below this offset.
     pub offset: Offset,
     pub size_bytes: u64,
@@ -110,7 +110,7 @@ pub enum ReplicaStatus {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ReplicaReport {
-    pub leader_epoch: Epoch,
+    pub leader_epoch: LeaderEpoch,
     pub status: ReplicaStatus,
     pub reason: String,
     /// A snapshot that turned out to be incomplete or corrupt.

@@ -6,13 +6,10 @@ use serde::{Deserialize, Serialize};
 use super::{Error, Result, bail, limits};
 
 pub type NodeId = u32;
-pub type SessionId = u64;
 pub type TableId = u64;
 /// Zero stands for the single partition of an unpartitioned table.
 pub type PartitionId = u64;
 pub type Offset = u64;
-/// The high 32 bits are the cluster's generation, which a metadata restore raises.
-pub type Epoch = u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Epoch, FormatLevel, Offset, Result};
+use super::{FormatLevel, LeaderEpoch, Offset, Result};
 
 /// In order, and never adjacent.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -67,7 +67,7 @@ impl fmt::Display for LostOffsets {
 /// What salvage would make of a log.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Remains {
-    pub last_epoch: Option<Epoch>,
+    pub last_epoch: Option<LeaderEpoch>,
     pub end: Offset,
     pub lost: LostOffsets,
 }

@@ -9,6 +9,14 @@ pub enum Safeguard {
     ReadConfirmation,
     /// Without it, every batch counts as new.
     DuplicateDetection,
+    /// Without it, an operator's acceptance of loss stands until the ISR changes or a snapshot is taken.
+    PermissionUsedOnce,
+    /// Without it, a bucket that is tiered again has its rows copied, but not the deletes in its retained log.
+    RetainedLogRetiered,
+    /// Without it, a restore takes the newest log of any replica, and followers cut whatever that lacks.
+    CompleteLogsOnly,
+    /// Without it, a restore takes a removed replica's last word for the newest order.
+    RemovedReplicasIgnored,
 }
 
 #[cfg(feature = "sabotage")]

@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::cursor::{Cursor, put_prefixed};
 use super::{WriterSequence, arrow, crc32c, log_batch};
-use crate::model::{Epoch, ErrorCode, Field, Offset, Original, PartitionId, Result, bail};
+use crate::model::{ErrorCode, Field, LeaderEpoch, Offset, Original, PartitionId, Result, bail};
 
 const VERSION: u8 = 1;
 const KEYED_CHANGES: u8 = 0;
@@ -45,7 +45,7 @@ pub struct BatchHeader {
     pub schema_id: u16,
     pub count: u32,
     pub base_offset: Offset,
-    pub leader_epoch: Epoch,
+    pub leader_epoch: LeaderEpoch,
     pub time_ms: i64,
     pub writer: Option<WriterSequence>,
     /// It has no records, and takes the offset of a change that was lost to damage.
@@ -87,7 +87,7 @@ impl BatchHeader {
             schema_id,
             count,
             base_offset,
-            leader_epoch,
+            leader_epoch: LeaderEpoch(leader_epoch),
             time_ms,
             writer,
             is_placeholder,
@@ -225,7 +225,7 @@ impl ChangeBatchBuilder {
         Self { bytes, count }
     }
 
-    pub fn placeholder(offset: Offset, leader_epoch: Epoch, time_ms: i64) -> ChangeBatch {
+    pub fn placeholder(offset: Offset, leader_epoch: LeaderEpoch, time_ms: i64) -> ChangeBatch {
         Self::with_capacity(0).finish(1, offset, leader_epoch, time_ms, Some(PLACEHOLDER))
     }
 
@@ -246,7 +246,7 @@ impl ChangeBatchBuilder {
         self,
         schema_id: u16,
         base_offset: Offset,
-        leader_epoch: Epoch,
+        leader_epoch: LeaderEpoch,
         time_ms: i64,
         writer: Option<WriterSequence>,
     ) -> ChangeBatch {
@@ -262,7 +262,7 @@ impl ChangeBatchBuilder {
         bytes[10..12].copy_from_slice(&schema_id.to_le_bytes());
         bytes[12..16].copy_from_slice(&count.to_le_bytes());
         bytes[16..24].copy_from_slice(&base_offset.to_le_bytes());
-        bytes[24..32].copy_from_slice(&leader_epoch.to_le_bytes());
+        bytes[24..32].copy_from_slice(&leader_epoch.0.to_le_bytes());
         bytes[32..40].copy_from_slice(&time_ms.to_le_bytes());
         WriterSequence::write(writer, &mut bytes[40..]);
         let checksum = crc32c(&bytes[CHECKED_FROM..]);
@@ -283,7 +283,7 @@ mod tests {
                 let mut builder = ChangeBatchBuilder::with_capacity(0);
                 rows.iter().for_each(|row| _ = builder.push(Op::Insert, b"key", row));
                 let writer = Some(WriterSequence { id: 7, sequence: 1, digest });
-                let built = builder.finish(1, 0, 0, 0, writer);
+                let built = builder.finish(1, 0, LeaderEpoch(0), 0, writer);
                 let read = ChangeBatch::take(&mut built.bytes.clone()).unwrap();
                 assert_eq!([built.header.writer, read.header.writer], [writer; 2]);
                 assert_eq!(Vec::from_iter(read.records().map(|record| record.unwrap().row)), rows);

@@ -1,0 +1,92 @@
+//! What a driver gives a replica: the types of its storage, its settings, and a sample of the world at each call.
+
+use std::time::{Duration, Instant};
+
+use super::lease::Lease;
+use crate::log::LogOps;
+use crate::model::{FormatLevel, NodeId, Result, SessionId, bail};
+use crate::rows::{Permit, RowOps};
+
+pub trait Store: Sized {
+    type Log: LogOps;
+    type Rows: RowOps;
+    /// A snapshot that has been downloaded and checked.
+    type Download;
+    /// A copy of the rows that is ready to be uploaded.
+    type Checkpoint;
+    type Permit: Permit;
+    /// Waits for one reply.
+    type Caller: Listener;
+    /// One follower's stream.
+    type Stream: Listener + Clone + PartialEq;
+    /// Waits for the high watermark to rise.
+    type Sleeper: Listener;
+}
+
+pub type LogRead<S> = <<S as Store>::Log as LogOps>::Read;
+pub type RowsReader<S> = <<S as Store>::Rows as RowOps>::Reader;
+
+pub trait Listener {
+    fn is_gone(&self) -> bool;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SyncPolicy {
+    /// Only synced bytes count toward the high watermark.
+    Always,
+    Interval,
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub server: NodeId,
+    pub sync: SyncPolicy,
+    pub lag_limit: Duration,
+    pub writer_expiry: Duration,
+    pub snapshot_interval: Duration,
+    /// What one bucket may hold in pending writes.
+    pub pending_bytes_max: usize,
+    pub min_free_bytes: u64,
+    /// Without one, the server only takes orders: nobody hears its proposals or commits its snapshots.
+    pub has_coordinator: bool,
+    /// As of the start: the last process crashed under `log.sync=interval`, or the ledger was damaged.
+    pub may_have_lost_writes: bool,
+}
+
+/// Sampled by the driver after the inputs that it goes with have arrived.
+pub struct Env<'a> {
+    pub now: Instant,
+    pub wall_ms: i64,
+    pub lease: Lease,
+    pub format_level: FormatLevel,
+    pub disk_free_bytes: u64,
+    pub memtables: Memtables,
+    /// Whether the coordinator knows a server under that session, and lets it join an ISR.
+    pub is_live: &'a dyn Fn(NodeId, SessionId) -> bool,
+}
+
+/// Of all the server's buckets together.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Memtables {
+    Roomy,
+    WantFlushes,
+    OverBudget,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SpaceFor {
+    NewWrites,
+    /// They get more room, so that a follower can store whatever a leader as full as it is has taken.
+    Copies,
+}
+
+impl SpaceFor {
+    pub fn check(self, free_bytes: u64, min_free_bytes: u64) -> Result<()> {
+        let needed_bytes = if self == Self::Copies { min_free_bytes / 2 } else { min_free_bytes };
+        if free_bytes < needed_bytes {
+            let limit = bytesize::ByteSize(min_free_bytes);
+            bail!(DiskFull, "the server's disk has less than {limit} free; writes resume when space is freed");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,9 @@
+//! The active coordinator's calls to the servers and to remote storage. The core's `cluster` decides what they are.
+
+pub mod chores;
+mod control;
+mod link;
+mod retirement;
+
+pub use control::{Control, survey};
+pub use link::Link;

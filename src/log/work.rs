@@ -1,0 +1,85 @@
+//! The blocking work that a log plans. It borrows nothing from the log, so it can run on any thread.
+
+use std::fs::{self, File, OpenOptions};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tabletd_core::log::LogSummary;
+
+use super::file_path;
+use super::index::{Extent, Index};
+use super::syncs::Syncs;
+use crate::model::{IoContext, Offset, Result};
+use crate::runtime::files;
+
+pub struct LogSync {
+    pub(super) syncs: Arc<Syncs>,
+    pub(super) file: Arc<File>,
+    pub(super) others: Vec<File>,
+    pub(super) end: Offset,
+}
+
+impl LogSync {
+    /// Gives the offset up to which the log is durable.
+    pub fn run(self) -> Result<Offset> {
+        self.syncs.data(&self.file)?;
+        self.others.iter().try_for_each(|other| self.syncs.all(other))?;
+        Ok(self.end)
+    }
+}
+
+pub struct LogRoll {
+    pub(super) syncs: Arc<Syncs>,
+    pub(super) file: Arc<File>,
+    pub(super) dir: PathBuf,
+    pub(super) base: Offset,
+    pub(super) extent: Extent,
+    pub(super) index: Index,
+    pub(super) summary: LogSummary,
+}
+
+pub struct NewSegment {
+    pub(super) base: Offset,
+    pub(super) file: File,
+    pub(super) unsynced_files: Vec<File>,
+}
+
+impl LogRoll {
+    /// The sync here is short: earlier ones have written nearly all of the segment.
+    pub fn run(self) -> Result<NewSegment> {
+        let (dir, base) = (&self.dir, self.extent.end);
+        self.file.set_len(self.extent.size_bytes).at(dir)?;
+        self.syncs.data(&self.file)?;
+        self.index.save(&file_path(dir, self.base, "index"), self.extent)?;
+        let summary = file_path(dir, base, "summary");
+        fs::write(&summary, self.summary.encode()).at(&summary)?;
+        let unsynced_files = vec![File::open(&summary).at(&summary)?, File::open(dir).at(dir)?];
+        let path = file_path(dir, base, "segment");
+        let file = OpenOptions::new().read(true).write(true).create(true).truncate(true).open(&path).at(&path)?;
+        Ok(NewSegment { base, file, unsynced_files })
+    }
+}
+
+pub struct LogTrim {
+    pub(super) syncs: Arc<Syncs>,
+    pub(super) dir: PathBuf,
+    pub(super) bases: Vec<Offset>,
+    pub(super) start: Offset,
+}
+
+impl LogTrim {
+    /// Deletes the segments, oldest first, once what replaces them is durable.
+    pub fn run(self) -> Result<()> {
+        let summary = file_path(&self.dir, self.start, "summary");
+        if summary.exists() {
+            self.syncs.path(&summary)?;
+        }
+        for base in self.bases {
+            self.syncs.path(&self.dir)?;
+            for extension in ["segment", "index", "summary"] {
+                files::remove(&file_path(&self.dir, base, extension))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,230 @@
+//! What servers and administrators ask of the coordinator.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::{Actor, Addr};
+use futures::future::join_all;
+use futures::{StreamExt, stream};
+use tabletd_core::control::{Damage, Description};
+
+use crate::actors::coordinator::{Coordinator, CoordinatorSettings, Event};
+use crate::actors::health::{self, HealthAggregator};
+use crate::actors::messages::ask;
+use crate::client::transport;
+use crate::cluster::health::Health;
+use crate::cluster::{ClusterState, Command, Outcome, Registration, logs};
+use crate::coordination::{self, Control};
+use crate::kv::snapshot;
+use crate::model::{
+    BucketId, CoordinatorEpoch, FormatLevel, NodeId, ReplicaReport, Result, SessionId, TablePath, bail,
+};
+use crate::quorum::{Quorum, backup};
+use crate::remote::Remote;
+use crate::runtime::now_ms;
+use crate::wire;
+
+/// A change to the catalogue waits this long for the servers to hear of it.
+const PROPAGATION_PATIENCE: Duration = Duration::from_millis(500);
+/// Less than a node that has forwarded the request waits.
+const RETIREMENT_PATIENCE: Duration = Duration::from_secs(5);
+const BACKUP_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct CoordinatorHandle {
+    pub quorum: Arc<Quorum>,
+    pub settings: CoordinatorSettings,
+    actor: Addr<Coordinator>,
+    health: Addr<HealthAggregator>,
+    pub remote: Remote,
+    started_at: Instant,
+    /// Names the request on whose behalf this handle changes the catalogue.
+    request: Option<String>,
+}
+
+impl CoordinatorHandle {
+    /// Must be called on an actix system.
+    pub fn start(quorum: Arc<Quorum>, remote: Remote, settings: CoordinatorSettings) -> Self {
+        let health = HealthAggregator::for_cluster(quorum.subscribe(), settings.policy.leaders_return).start();
+        let coordinator = Coordinator::new(quorum.clone(), remote.clone(), health.clone(), settings.clone());
+        Self { quorum, settings, actor: coordinator.start(), health, remote, started_at: Instant::now(), request: None }
+    }
+
+    /// A handle whose change to the catalogue is applied once, however many handles for that request make it.
+    pub fn for_request(&self, request: String) -> Self {
+        Self { request: Some(request), ..self.clone() }
+    }
+
+    /// Whether the request is a repeat, whose change may no longer pass the checks that it passed.
+    pub fn is_repeat(&self, cluster: &ClusterState) -> bool {
+        self.request.as_ref().is_some_and(|request| cluster.answer_to(request).is_some())
+    }
+
+    /// The state as of some moment during the call. Only the active coordinator has it.
+    pub async fn current(&self) -> Result<Arc<ClusterState>> {
+        ask(&self.actor, Event::InOffice).await?;
+        self.quorum.confirm_leadership().await?;
+        Ok(self.quorum.state())
+    }
+
+    pub async fn execute(&self, command: Command) -> Result<Outcome> {
+        // Confirmed first, so that a command refused for want of a majority cannot take effect later.
+        self.current().await?;
+        self.quorum.propose(command).await
+    }
+
+    /// Servers that were started together with this coordinator get a session timeout to register.
+    pub async fn await_servers(&self, count: usize) {
+        let (mut state, deadline) = (self.quorum.subscribe(), self.started_at + self.settings.policy.session_timeout);
+        let enough = async { drop(state.wait_for(|cluster| cluster.placeable_servers().count() >= count).await) };
+        let _ = tokio::time::timeout_at(deadline.into(), enough).await;
+    }
+
+    /// Returns once the servers route by the result, so the caller's next request meets it anywhere.
+    pub async fn change_catalogue(&self, command: Command) -> Result<Arc<ClusterState>> {
+        let remembers = self.current().await?.format_level >= FormatLevel::SECOND;
+        let command = match self.request.clone().filter(|_| remembers) {
+            Some(request) => Command::Once { request, now_ms: now_ms(), command: Box::new(command) },
+            None => command,
+        };
+        self.quorum.propose(command).await?;
+        Ok(self.routed().await)
+    }
+
+    /// Returns once the partition is not, or no longer, waiting for the lake. The error is retriable.
+    pub async fn await_retirement(&self, path: &TablePath, name: &str) -> Result<()> {
+        let is_frozen = |cluster: &ClusterState| {
+            cluster
+                .table(path)
+                .is_ok_and(|entry| entry.partitions.get(name).is_some_and(|id| entry.expiry.frozen.contains(id)))
+        };
+        let mut state = self.quorum.subscribe();
+        let retired = async { state.wait_for(|cluster| !is_frozen(cluster)).await.map(drop) };
+        if !matches!(tokio::time::timeout(RETIREMENT_PATIENCE, retired).await, Ok(Ok(()))) {
+            bail!(
+                RequestTimedOut,
+                "partition {name} takes no more writes, and goes once the lake has all of it; see `tabletd lake status {path}`"
+            );
+        }
+        self.routed().await;
+        Ok(())
+    }
+
+    /// The present state, once the servers route by it.
+    async fn routed(&self) -> Arc<ClusterState> {
+        let cluster = self.quorum.state();
+        let mut routed = ask(&self.actor, Event::RouteVersions).await.unwrap_or_default();
+        let heard = routed
+            .iter_mut()
+            .map(|routed| async { drop(routed.wait_for(|version| *version >= cluster.version).await) });
+        let _ = tokio::time::timeout(PROPAGATION_PATIENCE, join_all(heard)).await;
+        cluster
+    }
+
+    pub async fn register(&self, cluster_id: &str, registration: Registration) -> Result<SessionId> {
+        self.quorum.dir.check_cluster(cluster_id)?;
+        transport::endpoint(&registration.address)?;
+        // Refused here first, so that a server which keeps trying does not fill the log.
+        self.current().await?.check_registration(&registration)?;
+        match self.quorum.propose(Command::Register(registration)).await? {
+            Outcome::Session(session) => Ok(session),
+            other => bail!(Internal, "registering gave {other:?}"),
+        }
+    }
+
+    /// Gives the coordinator epoch and the read lease. The session counts as heard from before
+    /// leadership is confirmed, so losing a majority for a while expires nobody.
+    pub async fn heartbeat(
+        &self,
+        server: NodeId,
+        session: SessionId,
+        reports: Vec<(BucketId, ReplicaReport)>,
+    ) -> Result<(CoordinatorEpoch, Duration)> {
+        let renewed = ask(&self.actor, |reply| Event::Heartbeat { server, session, reports, reply }).await;
+        let cluster = self.current().await?;
+        if renewed? != cluster.coordinator_epoch {
+            return Err(self.quorum.not_leader());
+        }
+        cluster.check_session(server, session)?;
+        Ok((cluster.coordinator_epoch, self.settings.policy.read_lease()))
+    }
+
+    /// The buckets that the server still leads although they have other replicas.
+    pub async fn controlled_shutdown(&self, server: NodeId, session: SessionId) -> Result<Vec<BucketId>> {
+        let cluster = self.current().await?;
+        cluster.check_session(server, session)?;
+        if !cluster.servers[&server].shutting_down {
+            self.quorum.propose(Command::BeginShutdown { server, session }).await?;
+        }
+        let cluster = self.quorum.state();
+        let remaining = cluster
+            .buckets
+            .iter()
+            .filter(|(_, bucket)| bucket.state.leader == Some(server) && bucket.state.replicas.len() > 1);
+        Ok(remaining.map(|(id, _)| *id).collect())
+    }
+
+    pub async fn health(&self) -> Result<Health> {
+        self.current().await?;
+        health::describe(&self.health).await
+    }
+
+    /// Each replica as its server describes it. A server that is slow to answer is left out.
+    pub async fn replicas(&self, cluster: &ClusterState) -> HashMap<(BucketId, NodeId), Description> {
+        let describe = |server: crate::proto::Server| async move {
+            let control = Control::new(cluster, &server, cluster.coordinator_epoch).ok()?;
+            let replicas = control.describe(Duration::from_secs(1), Damage::Mention).await.ok()?;
+            Some(replicas.into_iter().map(move |(id, description)| ((id, server.id), description)))
+        };
+        join_all(Vec::from_iter(wire::live_servers(cluster).into_iter().map(describe)))
+            .await
+            .into_iter()
+            .flatten()
+            .flatten()
+            .collect()
+    }
+
+    pub async fn backup(&self) -> Result<String> {
+        backup::save(&self.remote, &*self.current().await?).await
+    }
+
+    /// For a change that stands whether or not remote storage answers.
+    pub async fn try_backup(&self) {
+        let _ = tokio::time::timeout(BACKUP_PATIENCE, self.backup()).await;
+    }
+
+    /// Says who would lead each leaderless bucket and what may be lost, and with `accept_loss` does it.
+    pub async fn force_election(&self, table: Option<TablePath>, accept_loss: bool) -> Result<Vec<String>> {
+        let cluster = self.current().await?;
+        let table = table.map(|path| cluster.table(&path).map(|entry| entry.table.id)).transpose()?;
+        let is_chosen = |id: &BucketId| table.is_none_or(|table| id.table == table);
+        let leaderless =
+            Vec::from_iter(cluster.buckets.iter().filter(|(id, b)| b.state.leader.is_none() && is_chosen(id)));
+        if leaderless.is_empty() {
+            return Ok(Vec::new());
+        }
+        // A server that is still reading a damaged log may have the best one.
+        let (mut survey, completeness) =
+            coordination::survey(&cluster, cluster.coordinator_epoch, Damage::Survey).await;
+        completeness?;
+        let reaches =
+            leaderless.iter().map(|(id, bucket)| snapshot::reach(&self.remote, **id, &bucket.state.snapshots));
+        let reaches: Vec<_> = stream::iter(Vec::from_iter(reaches)).buffered(16).collect().await;
+        let (mut commands, mut outcomes) = (Vec::new(), Vec::new());
+        for ((id, bucket), snapshot_end) in leaderless.into_iter().zip(reaches) {
+            let reports = survey.remove(id).unwrap_or_default();
+            let (command, outcome) = logs::forced_choice(&cluster, *id, &reports, snapshot_end)?;
+            commands.push((*id, bucket.state.bucket_epoch, command));
+            outcomes.push(outcome);
+        }
+        if accept_loss && let Outcome::Each(results) = self.execute(Command::Buckets(commands)).await? {
+            for (outcome, refusal) in
+                outcomes.iter_mut().zip(results).filter_map(|(outcome, result)| Some((outcome, result.err()?)))
+            {
+                *outcome = format!("not done, because {refusal}: {outcome}");
+            }
+        }
+        Ok(outcomes)
+    }
+}

@@ -1,0 +1,37 @@
+//! What lies between the doors and the actors. A door decodes a request, calls one of these, and encodes the reply.
+//!
+//! [`Service`] has the rules for rows that hold at every door: privileges, deadlines, budgets, forwarding and error
+//! counts. `Hosted` takes what it lets through to this server's buckets.
+
+mod control;
+mod coordinator;
+mod digest;
+mod historical;
+mod hosted;
+mod monitor;
+mod reads;
+mod replication;
+mod rows;
+mod scanner;
+mod writes;
+
+use std::sync::Arc;
+
+pub use control::Control;
+pub use coordinator::CoordinatorHandle;
+pub use hosted::{Address, Hosted};
+pub use monitor::Monitor;
+pub use reads::{PageRequest, Wanted};
+pub use replication::Replication;
+pub use rows::{Call, Puts, Reach, Service};
+pub use scanner::Scanner;
+pub use writes::Records;
+
+/// What a tablet server offers to its doors.
+#[derive(Clone)]
+pub struct Server {
+    pub hosted: Arc<Hosted>,
+    pub control: Arc<Control>,
+    pub replication: Arc<Replication>,
+    pub monitor: Arc<Monitor>,
+}

@@ -1,0 +1,176 @@
+//! Reads of this server's buckets.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::future::join_all;
+use tokio::sync::Notify;
+
+use super::hosted::{Address, Hosted, OVERHEAD_BYTES, PAGE_BYTES};
+use crate::kv::Page;
+use crate::model::{BucketId, HISTORICAL, LostOffsets, Offset, Original, Result, bail};
+use crate::record::ChangeBatch;
+use crate::replica::{IfSealed, LogView, Read, RowsView};
+use crate::runtime::Permit;
+use crate::store::{OnDisk, Sleeper};
+
+const FETCH_BYTES: usize = 16 << 20;
+
+/// The rows whose keys start with `prefix` and come after `after`.
+#[derive(Clone)]
+pub struct PageRequest {
+    pub bucket: BucketId,
+    pub prefix: Bytes,
+    pub after: Bytes,
+    pub max_rows: usize,
+    /// Serving them means the bucket's own rows, which the historical partition never stands in for.
+    pub if_sealed: IfSealed,
+}
+
+/// Where to fetch from.
+pub struct Wanted {
+    pub bucket: BucketId,
+    /// `None` is the log's start.
+    pub offset: Option<Offset>,
+    pub max_bytes: usize,
+}
+
+pub struct Fetched {
+    pub batches: Vec<ChangeBatch>,
+    /// Another server does not say.
+    pub log_start: Option<Offset>,
+    pub high_watermark: Offset,
+    pub(super) _permit: Permit,
+}
+
+pub struct Offsets {
+    pub log_start: Offset,
+    pub high_watermark: Offset,
+    pub at_time: Option<Offset>,
+    pub lost: LostOffsets,
+    /// Set if batches from the time asked for may have been trimmed.
+    pub trimmed_until_ms: Option<i64>,
+}
+
+impl Hosted {
+    /// A value for each key, empty if there is no row, with the permit to hold until they have been encoded.
+    pub(super) async fn lookup(&self, address: &Address, keys: Vec<Bytes>) -> Result<(Vec<Bytes>, Permit)> {
+        match self.resolve(address)? {
+            Some((place, _)) => self.lookup_historical(place, keys).await,
+            None => self.lookup_local(address.bucket, keys).await,
+        }
+    }
+
+    pub(super) async fn scan(&self, request: PageRequest) -> Result<Page> {
+        let PageRequest { bucket: id, prefix, after, max_rows, if_sealed } = request;
+        let _permit = self.budget.reads.try_acquire(PAGE_BYTES / 4)?;
+        if if_sealed == IfSealed::Refuse
+            && let Some((place, _)) = self.resolve(&id.into())?
+        {
+            return self.scan_historical(place, prefix, after, max_rows).await;
+        }
+        let RowsView::<OnDisk> { reader, opening, .. } = self.read(id, Read::Rows(if_sealed)).await?;
+        self.offload(id, opening, move || reader.page(&prefix, &after, max_rows, PAGE_BYTES)).await
+    }
+
+    /// Of a bucket of the historical partition itself, it counts the local entries.
+    pub(super) async fn count(&self, id: BucketId) -> Result<u64> {
+        let routes = self.membership.routes.table(id.table);
+        if routes.as_ref().is_some_and(|routes| routes.table.is_log()) {
+            return self
+                .offsets(id, None)
+                .await
+                .map(|offsets| offsets.high_watermark - offsets.log_start - offsets.lost.count());
+        }
+        if routes.is_some_and(|routes| routes.physical(id) != id)
+            && let Some((place, _)) = self.resolve(&id.into())?
+        {
+            return self.count_historical(place).await;
+        }
+        let _permit = self.budget.reads.try_acquire(OVERHEAD_BYTES)?;
+        match self.rows(id).await? {
+            RowsView { count: Some(count), .. } => Ok(count),
+            RowsView { reader, opening, .. } => self.offload(id, opening, move || reader.count_by_scanning()).await,
+        }
+    }
+
+    fn check_has_log(&self, id: BucketId) -> Result<()> {
+        match self.membership.routes.table(id.table).and_then(|routes| routes.original(id.partition)) {
+            Some(Original { name, .. }) => {
+                bail!(PartitionNotExist, "partition {name} has expired; its changes are now in {HISTORICAL}")
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub(super) async fn offsets(&self, id: BucketId, time_ms: Option<i64>) -> Result<Offsets> {
+        self.check_has_log(id)?;
+        let _permit = self.budget.reads.try_acquire(OVERHEAD_BYTES)?;
+        let LogView::<OnDisk> { read, log_start, high_watermark, lost, opening } =
+            self.read(id, Read::Offsets { time_ms }).await?;
+        let Some((read, time_ms)) = read.zip(time_ms) else {
+            return Ok(Offsets { log_start, high_watermark, at_time: None, lost, trimmed_until_ms: None });
+        };
+        let seek = move || {
+            let at_time = read.run(1)?.first().map_or(high_watermark, |batch| batch.header.base_offset);
+            let follows_a_gap = at_time == log_start && log_start > 0;
+            let trimmed_until_ms = follows_a_gap.then(|| read.last_time_before_segment()).transpose()?;
+            let trimmed_until_ms = trimmed_until_ms.filter(|until_ms| *until_ms >= time_ms);
+            Ok(Offsets { log_start, high_watermark, at_time: Some(at_time), lost, trimmed_until_ms })
+        };
+        self.offload_log(id, opening, seek).await
+    }
+
+    /// One result for each position. It waits, up to `max_wait`, while no bucket has anything to say.
+    pub(super) async fn fetch(
+        &self,
+        wanted: &[Wanted],
+        max_bytes: usize,
+        max_wait: Duration,
+    ) -> Result<Vec<Result<Fetched>>> {
+        let _permit = self.budget.reads.try_acquire(wanted.len() * OVERHEAD_BYTES)?;
+        let (sleeper, deadline) = (Arc::new(Notify::new()), tokio::time::Instant::now() + max_wait);
+        let views = loop {
+            let look = |&Wanted { bucket, offset, .. }| {
+                let sleeper = Sleeper(Arc::downgrade(&sleeper));
+                async move {
+                    self.check_has_log(bucket)?;
+                    self.read::<LogView<OnDisk>>(bucket, Read::Changes { offset, sleeper }).await
+                }
+            };
+            let views = join_all(wanted.iter().map(look)).await;
+            let quiet = views.iter().all(|view| view.as_ref().is_ok_and(|view| view.read.is_none()));
+            if !quiet || tokio::time::timeout_at(deadline, sleeper.notified()).await.is_err() {
+                break views;
+            }
+        };
+        let (mut results, mut total_bytes) = (Vec::new(), 0);
+        for (wanted, view) in wanted.iter().zip(views) {
+            let fetch = async {
+                let LogView { read, log_start, high_watermark, opening, .. } = view?;
+                let (mut batches, mut permit) = (Vec::new(), self.budget.reads.charge(0));
+                if let Some(read) = read.filter(|_| total_bytes < max_bytes.clamp(1, FETCH_BYTES)) {
+                    let page_bytes = wanted.max_bytes.clamp(1, PAGE_BYTES);
+                    match permit.try_resize(page_bytes) {
+                        Ok(()) => {
+                            batches = self.offload_log(wanted.bucket, opening, move || read.run(page_bytes)).await?
+                        }
+                        Err(full) if total_bytes == 0 => return Err(full),
+                        Err(_) => {}
+                    }
+                }
+                let size_bytes = batches.iter().map(|batch| batch.bytes.len()).sum();
+                total_bytes += size_bytes;
+                Ok(Fetched {
+                    batches,
+                    log_start: Some(log_start),
+                    high_watermark,
+                    _permit: self.budget.reads.charge(size_bytes),
+                })
+            };
+            results.push(fetch.await);
+        }
+        Ok(results)
+    }
+}

@@ -1,0 +1,360 @@
+//! The rules for reading and writing rows that hold at every door.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::{self, BoxFuture, join_all};
+
+use super::hosted::{Address, Hosted, READ_TIMEOUT, SCAN_TIMEOUT};
+use super::reads::{Fetched, Offsets, PageRequest, Wanted};
+use super::scanner::Scanner;
+use super::writes::{Manner, Records, Written};
+use crate::client::transport::within;
+use crate::client::{Route, Router, TableClient};
+use crate::kv::Page;
+use crate::model::{BucketId, Error, ErrorCode, Offset, Result, bail, error, limits};
+use crate::record::ChangeBatch;
+use crate::replica::{Acks, IfSealed, Sequences};
+use crate::runtime::{MemoryBudget, Metrics, Permit, Privilege};
+use crate::{proto, wire};
+
+const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(300);
+/// The leader has deadlines of its own, and keep-alives notice its death.
+const FORWARD_PATIENCE: Duration = SCAN_TIMEOUT.saturating_add(READ_TIMEOUT);
+
+pub struct Service {
+    /// Makes the node a client of its own cluster.
+    pub router: Arc<Router>,
+    pub budget: MemoryBudget,
+    pub metrics: Metrics,
+    /// `None` in a coordinator.
+    pub hosted: Option<Arc<Hosted>>,
+}
+
+/// One request's circumstances.
+#[derive(Clone, Copy)]
+pub struct Call {
+    pub door: &'static str,
+    pub method: &'static str,
+    /// An error's code as the door's callers know it.
+    pub code_of: fn(&Error) -> String,
+    pub privilege: Privilege,
+    pub reach: Reach,
+}
+
+/// What to do about a bucket that another server leads.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    /// Refuse. The caller finds the leader itself.
+    Here,
+    /// Pass the request on, once.
+    OneHop,
+    /// Find the leader, and wait out an election. For callers that would ask the same node again.
+    Leader,
+    /// The same after any failure that may pass. For callers that do not retry.
+    Persistently,
+}
+
+pub struct Puts {
+    /// A door may have refused some already.
+    pub batches: Vec<(Address, Result<Records>)>,
+    pub acks: i32,
+    pub sequences: Sequences,
+    /// Zero or less is the default.
+    pub timeout_ms: i64,
+}
+
+/// A reply that is gathered piece by piece: held to the limit, and charged until it is dropped.
+pub struct Gathering {
+    permit: Permit,
+    size_bytes: usize,
+    /// How many times its size on the wire it takes in memory.
+    factor: usize,
+}
+
+impl Gathering {
+    pub fn add(&mut self, size_bytes: usize) -> Result<()> {
+        self.size_bytes += size_bytes;
+        if self.size_bytes > limits::REQUEST_BYTES {
+            bail!(TooLarge, "the rows take more than 100 MiB; ask for fewer at once, or scan");
+        }
+        self.permit.try_grow(size_bytes * self.factor)
+    }
+}
+
+fn timeout(timeout_ms: i64) -> Duration {
+    u64::try_from(timeout_ms)
+        .ok()
+        .filter(|ms| *ms > 0)
+        .map_or(USUAL_TIMEOUT, Duration::from_millis)
+        .min(LONGEST_TIMEOUT)
+}
+
+/// Results are told apart by bucket and original partition.
+fn check_distinct(batches: &[(Address, Result<Records>)]) -> Result<()> {
+    let mut seen = HashSet::new();
+    let mut named = batches.iter().filter_map(|(address, _)| Some((address.bucket, address.original_name.as_ref()?)));
+    if !named.all(|name| seen.insert(name)) {
+        bail!(InvalidPartition, "the request names one bucket of one partition twice");
+    }
+    Ok(())
+}
+
+impl Service {
+    fn hosted(&self) -> Result<&Arc<Hosted>> {
+        self.hosted.as_ref().ok_or_else(|| error!(NotLeaderOrFollower, "this is a coordinator, not a tablet server"))
+    }
+
+    /// For a reply that this node puts together from the leaders' answers.
+    pub fn gathering(&self, factor: usize) -> Gathering {
+        Gathering { permit: self.budget.routed.charge(0), size_bytes: 0, factor }
+    }
+
+    pub fn client(&self, bucket: BucketId) -> Result<TableClient> {
+        let routes = self.router.routes.table(bucket.table).filter(|routes| routes.has_bucket(bucket));
+        let routes = routes.ok_or_else(|| error!(UnknownTableOrBucket, "there is no bucket {bucket}"))?;
+        Ok(TableClient::new(self.router.clone(), routes.table.clone()))
+    }
+
+    /// Where to pass a request on to before trying it here.
+    async fn next_hop(&self, reach: Reach, bucket: BucketId) -> Result<Option<Route>> {
+        let is_other = |leader| self.hosted.as_ref().is_none_or(|hosted| hosted.membership.id() != leader);
+        if reach != Reach::OneHop || !self.router.routes.leader(bucket).is_some_and(is_other) {
+            return Ok(None);
+        }
+        self.router.route(bucket).await.map(Some)
+    }
+
+    /// Runs a request that is safe to repeat, `here` or `there`.
+    async fn reach<T, F: Future<Output = Result<T>>>(
+        &self,
+        reach: Reach,
+        bucket: BucketId,
+        here: impl Future<Output = Result<T>>,
+        there: impl Fn(Route) -> F,
+    ) -> Result<T> {
+        if let Some(route) = self.next_hop(reach, bucket).await? {
+            let late = |_| Err(error!(RequestTimedOut, "the leader did not answer within {FORWARD_PATIENCE:?}"));
+            return tokio::time::timeout(FORWARD_PATIENCE, there(route)).await.unwrap_or_else(late);
+        }
+        match (here.await, reach) {
+            (Err(error), Reach::Leader) if error.code == ErrorCode::NotLeaderOrFollower => {}
+            (Err(error), Reach::Persistently) if error.code.is_retriable() => {}
+            (outcome, _) => return outcome,
+        }
+        self.router.on_leader(&self.client(bucket)?.table, bucket, there).await
+    }
+
+    /// The writes are in their buckets' mailboxes when this returns, so calls keep their order. One result for each.
+    pub fn put(&self, call: Call, puts: Puts) -> BoxFuture<'static, Vec<Result<Range<Offset>>>> {
+        self.put_by(call, puts, std::iter::repeat(Ok(None)))
+    }
+
+    /// Like [`Self::put`], for a call that may be passed on.
+    pub async fn put_or_forward(&self, call: Call, puts: Puts) -> BoxFuture<'static, Vec<Result<Range<Offset>>>> {
+        let mut hops = Vec::with_capacity(puts.batches.len());
+        for (address, _) in &puts.batches {
+            hops.push(self.next_hop(call.reach, address.bucket).await);
+        }
+        self.put_by(call, puts, hops)
+    }
+
+    fn put_by(
+        &self,
+        call: Call,
+        puts: Puts,
+        hops: impl IntoIterator<Item = Result<Option<Route>>>,
+    ) -> BoxFuture<'static, Vec<Result<Range<Offset>>>> {
+        let admit = || {
+            call.privilege.check(Privilege::Writer)?;
+            check_distinct(&puts.batches)?;
+            Ok(Manner {
+                acks: Acks::from_number(puts.acks)?,
+                sequences: puts.sequences,
+                timeout: timeout(puts.timeout_ms),
+            })
+        };
+        let manner: Result<Manner> = admit();
+        let start = |((address, records), hop): ((Address, Result<Records>), Result<Option<Route>>)| {
+            let (manner, records) = (manner.clone()?, records?);
+            match hop? {
+                Some(route) => Ok(forward(&route, address, records, manner)),
+                None => self.hosted()?.put(&address, records, manner),
+            }
+        };
+        let started = puts.batches.into_iter().zip(hops).map(start);
+        let written = join_all(started.map(|started| started.unwrap_or_else(|error| future::err(error).boxed())));
+        let metrics = self.metrics.clone();
+        written.inspect(move |results| results.iter().for_each(|result| count_failure(&metrics, call, result))).boxed()
+    }
+
+    /// A value for each key, empty if there is no row, with the permit to hold until they have been encoded.
+    pub async fn lookup(&self, call: Call, address: &Address, keys: Vec<Bytes>) -> Result<(Vec<Bytes>, Permit)> {
+        // Only a call that may go elsewhere needs its keys twice.
+        let kept = &if call.reach == Reach::Here { Vec::new() } else { keys.clone() };
+        let there = |route: Route| async move {
+            let values = route.lookup(address.bucket, address.original_name.as_deref(), kept).await?;
+            let permit = self.budget.routed.charge(values.iter().map(Bytes::len).sum());
+            Ok((values, permit))
+        };
+        let outcome =
+            self.reach(call.reach, address.bucket, async { self.hosted()?.lookup(address, keys).await }, there).await;
+        count_failure(&self.metrics, call, &outcome);
+        outcome
+    }
+
+    /// Gives each key that has no row one with nothing but the key, and any auto-increment value.
+    pub async fn lookup_or_insert(
+        &self,
+        call: Call,
+        address: &Address,
+        keys: Vec<Bytes>,
+        (acks, timeout_ms): (i32, i64),
+    ) -> Result<(Vec<Bytes>, Permit)> {
+        let insert = async {
+            call.privilege.check(Privilege::Writer)?;
+            Acks::from_number(acks)?;
+            self.hosted()?.lookup_or_insert(address, keys, timeout(timeout_ms)).await
+        };
+        let outcome = insert.await;
+        count_failure(&self.metrics, call, &outcome);
+        outcome
+    }
+
+    pub async fn scan(&self, reach: Reach, request: &PageRequest) -> Result<Page> {
+        let there = |route: Route| async move {
+            let request = proto::ScanKvRequest {
+                bucket: Some(request.bucket.into()),
+                prefix: request.prefix.clone(),
+                after: request.after.clone(),
+                limit: request.max_rows.try_into().unwrap_or(0),
+                even_if_sealed: request.if_sealed == IfSealed::Serve,
+                forward: false,
+            };
+            route.scan_kv(request).await.map(|page| Page { values: page.values, resume_after: page.resume_after })
+        };
+        self.reach(reach, request.bucket, async { self.hosted()?.scan(request.clone()).await }, there).await
+    }
+
+    /// The first `max_rows` rows whose keys start with `prefix`.
+    pub async fn gather_rows(
+        &self,
+        reach: Reach,
+        (bucket, prefix): (BucketId, Bytes),
+        max_rows: usize,
+        reply: &mut Gathering,
+    ) -> Result<Vec<Bytes>> {
+        let mut request = PageRequest { bucket, prefix, after: Bytes::new(), max_rows, if_sealed: IfSealed::Refuse };
+        let mut values = Vec::new();
+        while request.max_rows > 0 {
+            let page = self.scan(reach, &request).await?;
+            reply.add(page.values.iter().map(|value| value.len() + size_of::<Bytes>()).sum())?;
+            request.max_rows = request.max_rows.saturating_sub(page.values.len());
+            request.after = page.resume_after;
+            values.extend(page.values);
+            if request.after.is_empty() {
+                break;
+            }
+        }
+        Ok(values)
+    }
+
+    /// It cannot be passed on, but waits for a promotion here that may be under way.
+    pub async fn scanner(&self, bucket: BucketId) -> Result<Scanner> {
+        match self.hosted()?.scanner(bucket).await {
+            Err(error) if error.code == ErrorCode::NotLeaderOrFollower => {
+                self.offsets(Reach::Persistently, bucket, None).await?;
+                self.hosted()?.scanner(bucket).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub async fn count(&self, reach: Reach, bucket: BucketId) -> Result<u64> {
+        self.reach(reach, bucket, async { self.hosted()?.count(bucket).await }, |route| route.count(bucket)).await
+    }
+
+    pub async fn original_partitions(&self, reach: Reach, bucket: BucketId) -> Result<Vec<String>> {
+        let here = async { self.hosted()?.original_partitions(bucket).await };
+        self.reach(reach, bucket, here, |route| route.original_partitions(bucket)).await
+    }
+
+    pub async fn offsets(&self, reach: Reach, bucket: BucketId, time_ms: Option<i64>) -> Result<Offsets> {
+        let there = |route: Route| async move {
+            let proto::ListOffsetsResponse { log_start, high_watermark, at_time, lost, trimmed_until_ms } =
+                route.offsets(bucket, time_ms).await?;
+            Ok(Offsets { log_start, high_watermark, at_time, lost: wire::lost_offsets(&lost), trimmed_until_ms })
+        };
+        self.reach(reach, bucket, async { self.hosted()?.offsets(bucket, time_ms).await }, there).await
+    }
+
+    /// One result for each position. A client asks for buckets together only if it believes that they have one leader.
+    pub async fn fetch(
+        &self,
+        reach: Reach,
+        wanted: &[Wanted],
+        max_bytes: usize,
+        max_wait: Duration,
+    ) -> Result<Vec<Result<Fetched>>> {
+        let here = async { self.hosted()?.fetch(wanted, max_bytes, max_wait).await };
+        let Some(first) = wanted.first() else { return here.await };
+        let there = |route: Route| async move {
+            let position = |wanted: &Wanted| proto::fetch_log_request::Bucket {
+                bucket: Some(wanted.bucket.into()),
+                offset: wanted.offset.unwrap_or(0),
+            };
+            let fetched = |(batches, high_watermark): (Bytes, Offset)| {
+                let _permit = self.budget.routed.charge(batches.len());
+                Ok(Fetched { batches: ChangeBatch::split(batches)?, log_start: None, high_watermark, _permit })
+            };
+            let results = route.fetch_log(wanted.iter().map(position).collect(), max_wait.as_millis() as u32).await?;
+            Ok(results.into_iter().map(|result| result.and_then(fetched)).collect())
+        };
+        self.reach(reach, first.bucket, here, there).await
+    }
+}
+
+/// A bucket's failure, which the failure of no whole request would show.
+fn count_failure<T>(metrics: &Metrics, call: Call, outcome: &Result<T>) {
+    if let Err(error) = outcome {
+        metrics.error(call.door, call.method, (call.code_of)(error));
+    }
+}
+
+/// A keyed write is queued before this returns, so calls keep their order.
+fn forward(route: &Route, address: Address, records: Records, manner: Manner) -> Written {
+    let (bucket, original_partition_name) = (Some(address.bucket.into()), address.original_name.unwrap_or_default());
+    let entry = proto::put_kv_request::Bucket { bucket, original_partition_name, ..Default::default() };
+    let request = |entry| proto::PutKvRequest {
+        buckets: vec![entry],
+        acks: Some(if manner.acks == Acks::All { -1 } else { 1 }),
+        timeout_ms: manner.timeout.as_millis() as u32,
+        sparse_sequences: manner.sequences == Sequences::Sparse,
+        ..Default::default()
+    };
+    let reply = match records {
+        Records::Kv { batch, targets, digest, .. } => {
+            let target_columns =
+                targets.into_iter().map(|positions| proto::put_kv_request::Columns { positions }).collect();
+            route
+                .connection
+                .put(request(proto::put_kv_request::Bucket { records: batch, target_columns, digest, ..entry }))
+                .boxed()
+        }
+        Records::Log(batch) => {
+            let (mut tablet, request) =
+                (route.connection.tablet(), request(proto::put_kv_request::Bucket { records: batch, ..entry }));
+            async move { within(manner.timeout, tablet.produce_log(request)).await }.boxed()
+        }
+    };
+    Box::pin(async {
+        let written =
+            reply.await?.buckets.pop().ok_or_else(|| error!(Internal, "the leader's reply names no bucket"))?;
+        wire::outcome(written.error).map(|()| written.base_offset..written.end_offset)
+    })
+}

@@ -1,0 +1,49 @@
+//! A scan of one bucket as of one moment. It reads a checkpoint of its own, so it holds up neither
+//! the bucket nor a change of leader. That is open only while a page is read: clients begin the scans
+//! of all buckets at once.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tabletd_core::rows::RowOps;
+
+use super::hosted::{Hosted, PAGE_BYTES};
+use crate::model::{BucketId, Offset, Result, bail};
+use crate::replica::RowsView;
+use crate::runtime::Pool;
+use crate::store::{Disks, Scratch};
+
+pub struct Scanner {
+    disks: Arc<Disks>,
+    pool: Pool,
+    copy: Arc<Scratch>,
+    after: Bytes,
+    /// The rows are those that the changelog gives up to here.
+    pub offset: Offset,
+}
+
+impl Hosted {
+    pub(super) async fn scanner(&self, id: BucketId) -> Result<Scanner> {
+        if self.is_historical(&id.into()) {
+            bail!(InvalidPartition, "an expired partition cannot be scanned as of one moment; read it from the lake");
+        }
+        let (RowsView { reader, opening, .. }, disks) = (self.rows(id).await?, self.disks.clone());
+        let (copy, applied) = self.offload(id, opening, move || disks.copy_rows(&reader)).await?;
+        let (disks, pool) = (self.disks.clone(), self.budget.reads.clone());
+        Ok(Scanner { disks, pool, copy: Arc::new(copy), after: Bytes::new(), offset: applied.offset })
+    }
+}
+
+impl Scanner {
+    /// The next values, and whether there may be more.
+    pub async fn next(&mut self, max_rows: usize, max_bytes: usize) -> Result<(Vec<Bytes>, bool)> {
+        let (disks, copy, after, max_bytes) =
+            (self.disks.clone(), self.copy.clone(), self.after.clone(), max_bytes.min(PAGE_BYTES));
+        let mut permit = self.pool.charge(0);
+        permit.grow_patiently(max_bytes).await?;
+        let read = move || disks.open_copy(&copy)?.reader().page(&[], &after, max_rows, max_bytes);
+        let page = self.disks.scanners.run(read).await?;
+        self.after = page.resume_after;
+        Ok((page.values, !self.after.is_empty()))
+    }
+}

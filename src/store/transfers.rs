@@ -1,0 +1,93 @@
+//! Snapshots on their way to and from remote storage, under the server's limits.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use tabletd_core::log::LogSummary;
+use tabletd_core::rows::Applied;
+use tabletd_core::{Fault, FaultKind};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::disks::{Disks, Scratch};
+use crate::kv::{Downloads, TabletReader, integrity, snapshot};
+use crate::model::{BucketId, Error, Result, SnapshotRef};
+use crate::remote::Remote;
+use crate::replica::{SnapshotPoint, SpaceFor, Uploaded};
+
+const UPLOADS_AT_ONCE: usize = 2;
+
+pub struct Transfers {
+    pub remote: Remote,
+    disks: Arc<Disks>,
+    downloads: Downloads,
+    uploads: Arc<Semaphore>,
+}
+
+pub struct Checkpoint {
+    copy: Scratch,
+    lineage: String,
+    applied: Applied,
+    _turn: OwnedSemaphorePermit,
+}
+
+fn of_snapshot(cause: Error) -> Fault {
+    Fault::damaging(FaultKind::SnapshotCorrupt)(cause)
+}
+
+impl Transfers {
+    pub fn new(remote: Remote, disks: Arc<Disks>, downloads_at_once: usize) -> Self {
+        let uploads = Arc::new(Semaphore::new(UPLOADS_AT_ONCE));
+        Self { remote, disks, downloads: Downloads::new(downloads_at_once), uploads }
+    }
+
+    pub(super) async fn read_manifest(&self, id: BucketId, wanted: SnapshotRef) -> Result<SnapshotPoint, Fault> {
+        let manifest = snapshot::manifest(&self.remote, id, &wanted).await.map_err(of_snapshot)?;
+        Ok(SnapshotPoint { applied: manifest.applied, log: manifest.log })
+    }
+
+    /// A file that was rotten before its upload has the right fingerprint, so its blocks are checked too.
+    pub(super) async fn download(
+        &self,
+        id: BucketId,
+        wanted: SnapshotRef,
+        urgent: Arc<AtomicBool>,
+    ) -> Result<Scratch, Fault> {
+        let (_turn, disks) = (self.downloads.turn(urgent).await, self.disks.clone());
+        let manifest = snapshot::manifest(&self.remote, id, &wanted).await.map_err(of_snapshot)?;
+        SpaceFor::Copies.check(disks.disk.free_bytes(), disks.disk.min_free_bytes())?;
+        disks.disk.note_written(manifest.snapshot.size_bytes);
+        tracing::info!(bucket = %id, bytes = manifest.snapshot.size_bytes, "downloading snapshot {}", wanted.id);
+        let files = disks.scratch()?;
+        snapshot::download(&self.remote, &manifest, files.path()).await.map_err(of_snapshot)?;
+        let check = move || integrity::check_whole(&disks.engine, files.path()).map(|()| files);
+        self.disks.loaders.run(check).await.map_err(|fault| of_snapshot(fault.cause))
+    }
+
+    pub(super) async fn checkpoint(&self, id: BucketId, reader: TabletReader) -> Result<(Checkpoint, Applied), Fault> {
+        let (_turn, disks) =
+            (self.uploads.clone().acquire_owned().await.expect("it is never closed"), self.disks.clone());
+        let copy = move || {
+            let lineage = snapshot::lineage(&disks.rows_dir(id))?;
+            let (copy, applied) = disks.copy_rows(&reader)?;
+            Ok((Checkpoint { copy, lineage, applied, _turn }, applied))
+        };
+        self.disks.loaders.run(copy).await
+    }
+
+    /// The new files' blocks are checked first, so that rot is found in the rows and not uploaded.
+    pub(super) async fn upload(
+        &self,
+        id: BucketId,
+        Checkpoint { copy, lineage, applied, _turn }: Checkpoint,
+        (attempt, base): (SnapshotRef, Option<SnapshotRef>),
+        log: LogSummary,
+    ) -> Result<Uploaded, Fault> {
+        let (dir, format_version) = (copy.path().join("kv"), self.disks.dir.format_level());
+        let checkpoint = snapshot::Checkpoint { dir: &dir, format_version, lineage, applied, log };
+        let upload = snapshot::plan_upload(&self.remote, id, &checkpoint, base).await?;
+        let (disks, checked, new) = (self.disks.clone(), dir.clone(), upload.new.clone());
+        self.disks.loaders.run(move || integrity::check_files(&disks.engine, &checked, &new)).await?;
+        let (snapshot, base) = snapshot::upload(&self.remote, id, attempt, checkpoint, upload).await?;
+        Ok(Uploaded { snapshot, base })
+    }
+}
