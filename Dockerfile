@@ -9,6 +9,10 @@ COPY LICENSE /
 # Cargo refuses a manifest whose tests or benches are missing, and the dependency layer has none.
 FROM ${BUILD_IMAGE} AS manifest
 COPY Cargo.toml Cargo.lock /manifest/
+COPY crates/client/Cargo.toml /manifest/crates/client/
+COPY crates/core/Cargo.toml /manifest/crates/core/
+COPY crates/format/Cargo.toml /manifest/crates/format/
+COPY tests/harness/Cargo.toml /manifest/tests/harness/
 RUN awk '/^\[/ { skip = /^\[\[(test|bench|example)\]\]/ } !skip && NF' /manifest/Cargo.toml > /tmp/Cargo.toml \
     && mv /tmp/Cargo.toml /manifest/
 
@@ -29,18 +33,18 @@ RUN mkdir -p /usr/local/lib/tabletd .cargo \
         && printf '[env]\nROCKSDB_LIB_DIR = "%s"\n' "$PWD" > /src/.cargo/config.toml; \
     fi
 
-# Dependencies get a layer of their own, so a source change compiles only this crate.
+# Dependencies get a layer of their own, so a source change compiles only the workspace.
 COPY --from=manifest /manifest/ ./
-RUN mkdir src \
-    && echo 'fn main() {}' | tee build.rs > src/main.rs \
-    && touch src/lib.rs \
+RUN for crate in . crates/* tests/harness; do mkdir "$crate/src" && touch "$crate/src/lib.rs"; done \
+    && echo 'fn main() {}' | tee build.rs crates/client/build.rs > src/main.rs \
     && cargo build --release --locked
 
 COPY build.rs README.md ./
 COPY proto proto
+COPY crates crates
 COPY src src
 # COPY keeps modification times, which can be older than the placeholders built above.
-RUN touch build.rs src/lib.rs src/main.rs \
+RUN touch build.rs crates/client/build.rs crates/*/src/lib.rs src/lib.rs src/main.rs \
     && cargo build --release --locked --bin tabletd \
     && strip -o /tabletd target/release/tabletd
 

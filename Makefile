@@ -36,9 +36,9 @@ compat-python:
 
 lint:
 	@scripts/setup.sh lint
-	$(CARGO) fmt --check
+	$(CARGO) fmt --check --all
 	$(CARGO) fmt --check --manifest-path compat/rust/Cargo.toml
-	$(CARGO) clippy --locked --all-targets --all-features -- -D warnings
+	$(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
 	scripts/lint-python.sh
 
 faults:

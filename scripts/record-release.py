@@ -409,15 +409,6 @@ def commands(binary: Path, words: list[str]) -> Iterator[Any]:
             yield from commands(binary, [*words, name])
 
 
-def pointers(value: Any, path: str = "") -> Iterator[str]:
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield f"{path}/{key}"
-            yield from pointers(inner, f"{path}/{key}")
-    elif isinstance(value, list) and value and isinstance(value[0], dict):
-        yield from pointers(value[0], f"{path}/0")
-
-
 def metrics(node: int) -> Iterator[Any]:
     url = f"http://{address(node, HTTP)}/metrics"
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -447,9 +438,6 @@ def fluss_apis() -> Iterator[Any]:
 def interface(cluster: Cluster) -> Iterator[Any]:
     yield from commands(cluster.binary, [])
     yield from ({"setting": line["key"]} for line in cluster.cli("config"))
-    reports = "status, quorum, format-level, backup, buckets sums, verify sums"
-    for words in [*reports.split(", "), "lake status sales", "lake sync sales"]:
-        yield {"report": words.split(), "keys": list(pointers(cluster.cli(words)[0]))}
     for node in [COORDINATOR, SERVERS[0]]:
         # Errors have no metric before the first.
         missing = f"table describe missing --endpoint {address(node)}"

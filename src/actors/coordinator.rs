@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::health::{HealthAggregator, HealthEvent};
 use super::messages::{Reply, answer};
-use crate::cluster::{ClusterState, Command, Office, Policy, Reports};
+use crate::cluster::{ClusterState, Command, Heartbeat, Office, Policy, Reports};
 use crate::coordination::{Link, chores};
 use crate::model::{BucketEpoch, BucketId, CoordinatorEpoch, NodeId, ReplicaReport, Result, SessionId, bail};
 use crate::quorum::{Quorum, founding};
@@ -32,12 +32,7 @@ pub struct CoordinatorSettings {
 #[rtype(result = "()")]
 pub enum Event {
     InOffice(Reply<CoordinatorEpoch>),
-    Heartbeat {
-        server: NodeId,
-        session: SessionId,
-        reports: Vec<(BucketId, ReplicaReport)>,
-        reply: Reply<CoordinatorEpoch>,
-    },
+    Heartbeat(Heartbeat, Reply<CoordinatorEpoch>),
     SteppedDown(Vec<(BucketId, BucketEpoch)>),
     /// Answers with how far each live server's routes have got.
     RouteVersions(Reply<Vec<watch::Receiver<u64>>>),
@@ -92,9 +87,7 @@ impl Handler<Event> for Coordinator {
     fn handle(&mut self, event: Event, ctx: &mut Context<Self>) {
         match event {
             Event::InOffice(reply) => answer(reply, self.tenure().map(|tenure| tenure.office.epoch)),
-            Event::Heartbeat { server, session, reports, reply } => {
-                answer(reply, self.on_heartbeat((server, session), reports))
-            }
+            Event::Heartbeat(heartbeat, reply) => answer(reply, self.on_heartbeat(heartbeat)),
             Event::SteppedDown(confirmed) => {
                 if let Some(tenure) = &mut self.tenure {
                     tenure.office.on_stepped_down(confirmed);
@@ -183,14 +176,10 @@ impl Coordinator {
         }
     }
 
-    fn on_heartbeat(
-        &mut self,
-        from: (NodeId, SessionId),
-        reports: Vec<(BucketId, ReplicaReport)>,
-    ) -> Result<CoordinatorEpoch> {
-        let (cluster, health, has_news) = (self.quorum.state(), self.health.clone(), !reports.is_empty());
+    fn on_heartbeat(&mut self, heartbeat: Heartbeat) -> Result<CoordinatorEpoch> {
+        let (cluster, health, has_news) = (self.quorum.state(), self.health.clone(), !heartbeat.reports.is_empty());
         let office = &mut self.tenure()?.office;
-        office.on_heartbeat(&cluster, from, reports, Instant::now())?;
+        office.on_heartbeat(&cluster, heartbeat, Instant::now())?;
         if has_news {
             health.do_send(HealthEvent::Reports(office.reports().clone()));
         }

@@ -2,6 +2,7 @@
 //! ISR proposals, and leaving.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use actix::Addr;
@@ -57,6 +58,7 @@ pub struct Session {
     bell: Arc<Notify>,
     may_have_lost_writes: bool,
     last_attempt: u64,
+    heartbeats_sent: AtomicU64,
 }
 
 impl Session {
@@ -80,6 +82,7 @@ impl Session {
             bell: Arc::default(),
             may_have_lost_writes,
             last_attempt: 0,
+            heartbeats_sent: AtomicU64::new(0),
         };
         session.publish(false);
         Ok(session)
@@ -176,6 +179,7 @@ impl Session {
                 session_id: session_id.0,
                 reports,
                 cluster_id: membership.dir.cluster_id(),
+                number: self.heartbeats_sent.fetch_add(1, Ordering::Relaxed) + 1,
             };
             let sent_at = Instant::now();
             match call!(membership, HEARTBEAT_PATIENCE, heartbeat, request).await {

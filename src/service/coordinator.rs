@@ -14,7 +14,7 @@ use crate::actors::health::{self, HealthAggregator};
 use crate::actors::messages::ask;
 use crate::client::transport;
 use crate::cluster::health::Health;
-use crate::cluster::{ClusterState, Command, Outcome, Registration, logs};
+use crate::cluster::{ClusterState, Command, Heartbeat, Outcome, Registration, logs};
 use crate::coordination::{self, Control};
 use crate::kv::snapshot;
 use crate::model::{
@@ -135,13 +135,9 @@ impl CoordinatorHandle {
 
     /// Gives the coordinator epoch and the read lease. The session counts as heard from before
     /// leadership is confirmed, so losing a majority for a while expires nobody.
-    pub async fn heartbeat(
-        &self,
-        server: NodeId,
-        session: SessionId,
-        reports: Vec<(BucketId, ReplicaReport)>,
-    ) -> Result<(CoordinatorEpoch, Duration)> {
-        let renewed = ask(&self.actor, |reply| Event::Heartbeat { server, session, reports, reply }).await;
+    pub async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<(CoordinatorEpoch, Duration)> {
+        let Heartbeat { server, session, .. } = heartbeat;
+        let renewed = ask(&self.actor, |reply| Event::Heartbeat(heartbeat, reply)).await;
         let cluster = self.current().await?;
         if renewed? != cluster.coordinator_epoch {
             return Err(self.quorum.not_leader());

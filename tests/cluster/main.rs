@@ -3,6 +3,7 @@
 mod alerts;
 mod catalogue;
 mod commands;
+mod crates;
 mod damage;
 mod defaults;
 mod faults;

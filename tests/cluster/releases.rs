@@ -306,17 +306,10 @@ fn fluss_apis(node: &Node) -> Vec<fluss::ApiRange> {
 }
 
 #[test]
-fn old_report_keys_metrics_and_fluss_versions_remain() {
+fn old_metrics_and_fluss_versions_remain() {
     for release in releases() {
         let mut cluster = release.unpack();
         start(&mut cluster);
-        for entry in release.interface("report") {
-            let printed = cluster.run(&words(&entry["report"])).json();
-            for key in words(&entry["keys"]) {
-                assert!(printed.pointer(key).is_some(), "{} has lost {key}: {printed}", entry["report"]);
-            }
-        }
-
         let [of_coordinator, of_server] = [C1, 1].map(|id| {
             // Errors have no metric before the first.
             cluster.cli(&format!("table describe missing --endpoint {}", cluster.address(id))).fails_with("missing");

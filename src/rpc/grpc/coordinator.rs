@@ -4,7 +4,7 @@ use tonic::{Request, Status};
 
 use super::{Answer, respond};
 use crate::client::transport::COORDINATOR_KEY;
-use crate::cluster::{Command, IsrProposal, LakeMark, Outcome, Registration, TieringReport};
+use crate::cluster::{Command, Heartbeat, IsrProposal, LakeMark, Outcome, Registration, TieringReport};
 use crate::model::{
     BucketEpoch, CoordinatorEpoch, ErrorCode, FormatLevel, LeaderEpoch, Result, SessionId, TieringEpoch, error,
 };
@@ -69,8 +69,13 @@ impl Coordinator for CoordinatorDoor {
         self.0.quorum.dir.check_cluster(&request.cluster_id).map_err(|e| e.with_code(ErrorCode::Unavailable))?;
         let reports =
             request.reports.into_iter().map(|report| (wire::bucket_id(report.bucket), report.into())).collect();
-        let (coordinator_epoch, lease) =
-            or_redirect(&self.0, self.0.heartbeat(request.server_id, SessionId(request.session_id), reports).await)?;
+        let heartbeat = Heartbeat {
+            server: request.server_id,
+            session: SessionId(request.session_id),
+            number: request.number,
+            reports,
+        };
+        let (coordinator_epoch, lease) = or_redirect(&self.0, self.0.heartbeat(heartbeat).await)?;
         respond(proto::HeartbeatResponse {
             coordinator_epoch: coordinator_epoch.0,
             read_lease_ms: lease.as_millis() as u32,

@@ -86,9 +86,8 @@ impl Bucket {
             ..Self::new(replicas, generation)
         };
         (self.state.snapshots, self.state.lifecycle) = (snapshots, lifecycle);
-        if servers_lost {
-            self.forget_tiering();
-        }
+        // Even with every server left, the backup cannot know what they have lost since.
+        self.forget_tiering();
     }
 
     /// The log may have lost records, so its offsets no longer mean what they mean to the lake.
@@ -303,10 +302,8 @@ impl Bucket {
                 if self.state.leader.is_some() || !roster.is_staying(leader) {
                     bail!(IneligibleReplica, "the bucket has a leader, or server {leader} has gone");
                 }
-                // Outside a restore, logs are compared only after crashes that may have cost them their tails.
-                if accept_loss || self.phase != Phase::Restored {
-                    self.forget_tiering();
-                }
+                // Logs are compared only where they may have lost records.
+                self.forget_tiering();
                 let (snapshots, lifecycle) = (std::mem::take(&mut self.state.snapshots), self.state.lifecycle);
                 // Settling gives it its epochs.
                 *self = Self::new(replicas, self.state.leader_epoch.generation());

@@ -23,5 +23,5 @@ mod tests;
 pub use command::{BucketCommand, Command, IsrProposal, Outcome, Registration};
 pub use election::Bucket;
 pub use lakes::{LakeMark, TieringReport};
-pub use office::{Office, Policy};
+pub use office::{Heartbeat, Office, Policy};
 pub use state::{ClusterState, Database, Reports, TableEntry};

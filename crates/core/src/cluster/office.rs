@@ -50,6 +50,15 @@ struct Session {
     server: NodeId,
     /// `None` once its end has been proposed. It is never renewed then.
     heard_at: Option<Instant>,
+    newest_heartbeat: u64,
+}
+
+pub struct Heartbeat {
+    pub server: NodeId,
+    pub session: SessionId,
+    /// It rises with each one that the server sends.
+    pub number: u64,
+    pub reports: Vec<(BucketId, ReplicaReport)>,
 }
 
 impl Office {
@@ -79,7 +88,11 @@ impl Office {
         self.reports.0.retain(|id, _| self.sessions.contains_key(id));
         for (server, entry) in &cluster.servers {
             if let Some(id) = entry.session {
-                self.sessions.entry(id).or_insert(Session { server: *server, heard_at: Some(now) });
+                self.sessions.entry(id).or_insert(Session {
+                    server: *server,
+                    heard_at: Some(now),
+                    newest_heartbeat: 0,
+                });
             }
         }
         self.planned_at = None;
@@ -106,22 +119,19 @@ impl Office {
         Some(Command::EndSessions(lapsed))
     }
 
-    pub fn on_heartbeat(
-        &mut self,
-        cluster: &ClusterState,
-        (server, id): (NodeId, SessionId),
-        reports: Vec<(BucketId, ReplicaReport)>,
-        now: Instant,
-    ) -> Result<()> {
+    pub fn on_heartbeat(&mut self, cluster: &ClusterState, heartbeat: Heartbeat, now: Instant) -> Result<()> {
+        let Heartbeat { server, session: id, number, reports } = heartbeat;
         if !self.sessions.contains_key(&id) {
             self.on_state(cluster, now);
         }
         let session = self.sessions.get_mut(&id).filter(|session| session.server == server);
-        let Some(heard_at) = session.and_then(|session| session.heard_at.as_mut()) else {
+        let Some(session) = session.filter(|session| session.heard_at.is_some()) else {
             bail!(UnknownSession, "session {id} of server {server} has ended");
         };
-        *heard_at = now;
-        if !reports.is_empty() {
+        session.heard_at = Some(now);
+        session.newest_heartbeat = session.newest_heartbeat.max(number);
+        // Servers send only changes, so nothing would correct the reports of one that was overtaken.
+        if number == session.newest_heartbeat && !reports.is_empty() {
             let known = Arc::make_mut(self.reports.0.entry(id).or_default());
             known.extend(reports);
             known.retain(|bucket, _| cluster.buckets.contains_key(bucket));

@@ -24,7 +24,7 @@ pub(super) struct Follower<S: Store> {
     leader: NodeId,
     /// `None` between attempts.
     attempt: Option<Attempt>,
-    /// Updates wait here while a segment is rolled.
+    /// Updates wait here while a segment is rolled, or rows are erased.
     inbox: VecDeque<(S::Caller, Update)>,
     next_pause: Duration,
     reported_end: Offset,
@@ -35,7 +35,7 @@ pub(super) struct Follower<S: Store> {
 
 enum Taken {
     Stored,
-    /// The rest of the update waits for a roll.
+    /// The rest of the update waits for a job.
     Partly,
     /// The log is to be cut or replaced.
     Reworking,
@@ -64,7 +64,7 @@ impl<S: Store> Follower<S> {
     /// A leader forgets a follower that leaves the ISR or is offline, and an idle one has no progress to report.
     pub fn on_tick(&mut self, base: &Base<S>, cx: &mut Context<S>) {
         if let Some(attempt) = self.attempt.filter(|_| !base.order().isr.contains(&cx.server())) {
-            self.tell(self.position(attempt, base), cx);
+            self.tell(self.position(attempt, base, cx), cx);
         }
     }
 
@@ -87,13 +87,18 @@ impl<S: Store> Follower<S> {
             }
             cx.reply(caller, Ok(Answer::Done));
         }
+        if self.attempt.is_some() && self.has_heard && has_doubtful_rows(base, cx) {
+            base.rows.erase(cx);
+        }
         match self.attempt {
-            Some(attempt) if self.reported_end < base.log.stored_end() => self.tell(self.position(attempt, base), cx),
+            Some(attempt) if self.reported_end < reportable_end(base, cx) => {
+                self.tell(self.position(attempt, base, cx), cx)
+            }
             None if base.log.settled().is_some() && !cx.is_running(Task::Role(RoleTask::FollowerPause)) => {
                 last_attempt.0 += 1;
                 self.attempt = Some(*last_attempt);
                 self.has_heard = false;
-                self.tell(Position { start: true, ..self.position(*last_attempt, base) }, cx);
+                self.tell(Position { start: true, ..self.position(*last_attempt, base, cx) }, cx);
             }
             _ => {}
         }
@@ -106,14 +111,14 @@ impl<S: Store> Follower<S> {
         self.next_pause = LONGEST_PAUSE.min(self.next_pause * 2);
     }
 
-    fn position(&self, attempt: Attempt, base: &Base<S>) -> Position {
+    fn position(&self, attempt: Attempt, base: &Base<S>, cx: &Context<S>) -> Position {
         let summary = base.log.held().summary();
         Position {
             leader_epoch: base.order().leader_epoch,
             attempt,
             start: false,
             log: EpochEnd { epoch: summary.epochs.last(), end: summary.end },
-            stored_end: base.log.stored_end(),
+            stored_end: reportable_end(base, cx),
             lost_offsets: Some(summary.lost.count()),
         }
     }
@@ -124,8 +129,24 @@ impl<S: Store> Follower<S> {
     }
 }
 
+/// A forced leader may have replayed across the log's gaps, so rows from before its election may differ from its own.
+/// They go once it is seen to lead: until then they may be the best that are left.
+fn has_doubtful_rows<S: Store>(base: &Base<S>, cx: &Context<S>) -> bool {
+    let (order, summary) = (base.order(), base.log.held().summary());
+    !summary.lost.is_empty()
+        && summary.epochs.last() < order.forced_epoch
+        && !order.counts_on(cx.server())
+        && !base.rows.is_erased()
+}
+
+/// Doubtful rows must keep their replica out of the ISR.
+fn reportable_end<S: Store>(base: &Base<S>, cx: &Context<S>) -> Offset {
+    if has_doubtful_rows(base, cx) { 0 } else { base.log.stored_end() }
+}
+
 fn take<S: Store>(update: &mut Update, base: &mut Base<S>, cx: &mut Context<S>) -> Result<Taken> {
     let rework = match &mut update.news {
+        News::Batches(_) if has_doubtful_rows(base, cx) && !base.rows.erase(cx) => return Ok(Taken::Partly),
         News::Batches(batches) => {
             let taken = store(batches, update.leader_epoch, base, cx)?;
             base.log.raise_watermark(update.high_watermark.min(base.log.held().end()));

@@ -56,7 +56,7 @@ pub(super) struct LogKeeper<S: Store> {
     unsynced_bytes: usize,
     /// Why the last roll failed, until somebody who waited for it has been told.
     roll_failure: Option<Error>,
-    salvages: Allowance,
+    pub salvages: Allowance,
     /// Counts the times that the log has been closed or rewritten.
     pub closings: u64,
 }

@@ -382,6 +382,9 @@ impl<S: Store> Machine<S> {
         if let Some(cause) = base.log.failure().filter(|_| !base.log.is_being_mended(cx)) {
             role.fail(cause.clone(), base, cx);
         } else if let Some(pending) = promotion.step(base, cx)? {
+            // The operator has accepted what it took to get here, and no damage that is met later.
+            base.log.salvages.forfeit(&base.assignment.order);
+            self.restarts.forfeit(&base.assignment.order);
             let leader = Role::Leading(Box::new(Leader::new(pending, self.snapshot_phase, base, cx)));
             if let Role::Promoting(promotion) = std::mem::replace(role, leader) {
                 cx.reply(promotion.caller, Ok(Answer::Done));

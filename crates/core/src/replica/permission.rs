@@ -57,7 +57,11 @@ impl Allowance {
         if !self.is_left(order, server) {
             return None;
         }
-        self.used_in = Some(order.leader_epoch);
+        self.forfeit(order);
         Some(Permission(()))
+    }
+
+    pub fn forfeit(&mut self, order: &BucketState) {
+        self.used_in = Some(order.leader_epoch);
     }
 }

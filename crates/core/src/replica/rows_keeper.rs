@@ -237,6 +237,10 @@ impl<S: Store> RowsKeeper<S> {
         if self.is_closed() && self.files != Files::Absent && !self.is_pausing(cx) {
             self.delete(cx);
         }
+        self.is_erased()
+    }
+
+    pub fn is_erased(&self) -> bool {
         self.is_closed() && self.files == Files::Absent
     }
 
