@@ -20,7 +20,7 @@ run: build
 
 test:
 	@scripts/setup.sh test
-	$(CARGO) test --locked --features sabotage
+	$(CARGO) test --locked --workspace --features sabotage
 	$(COMPAT_PYTHON)
 	scripts/deploy-test.sh
 

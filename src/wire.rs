@@ -105,6 +105,7 @@ pub fn sent_position(id: BucketId, position: Position) -> follow_request::Positi
         last_batch_epoch: position.log.epoch.map(|epoch| epoch.0),
         stored_end: position.stored_end,
         lost_offsets: position.lost_offsets,
+        bucket_epoch: position.bucket_epoch.map(|epoch| epoch.0),
     }
 }
 
@@ -116,6 +117,7 @@ pub fn position(sent: follow_request::Position) -> (BucketId, Position) {
         log: EpochEnd { epoch: sent.last_batch_epoch.map(LeaderEpoch), end: sent.log_end },
         stored_end: sent.stored_end,
         lost_offsets: sent.lost_offsets,
+        bucket_epoch: sent.bucket_epoch.map(BucketEpoch),
     };
     (bucket_id(sent.bucket), position)
 }

@@ -117,7 +117,8 @@ impl Handler<ToBucket> for Bucket {
             ToBucket::Input(input) => self.run([input], ctx),
             ToBucket::MakeLeader { caller, epoch, token } => {
                 let cancelled = token.cancelled_owned().into_actor(self);
-                let watchdog = ctx.spawn(cancelled.map(|(), this, ctx| this.run([Input::CancelPromotion], ctx)));
+                let watchdog =
+                    ctx.spawn(cancelled.map(move |(), this, ctx| this.run([Input::CancelPromotion(epoch)], ctx)));
                 if let Some(earlier) = self.watchdog.replace(watchdog) {
                     ctx.cancel_future(earlier);
                 }

@@ -14,7 +14,7 @@ use super::health::{HealthAggregator, HealthEvent};
 use super::messages::{Reply, answer};
 use crate::cluster::{ClusterState, Command, Heartbeat, Office, Policy, Reports};
 use crate::coordination::{Link, chores};
-use crate::model::{BucketEpoch, BucketId, CoordinatorEpoch, NodeId, ReplicaReport, Result, SessionId, bail};
+use crate::model::{BucketEpoch, BucketId, CoordinatorEpoch, NodeId, Result, SessionId, bail};
 use crate::quorum::{Quorum, founding};
 use crate::remote::Remote;
 use crate::wire;

@@ -41,6 +41,7 @@ pub fn answer<T>(reply: Reply<T>, result: Result<T>) {
 
 #[derive(Message)]
 #[rtype(result = "()")]
+#[expect(clippy::large_enum_variant, reason = "nearly every message is the large one")]
 pub enum ToBucket {
     Input(Input<OnDisk>),
     MakeLeader { caller: Caller, epoch: LeaderEpoch, token: CancellationToken },

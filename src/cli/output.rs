@@ -5,15 +5,15 @@ use std::io::{BufWriter, ErrorKind, Stdout, Write};
 use comfy_table::{ColumnConstraint, Table, Width, presets};
 use serde_json::Value as Json;
 
-/// One long cell does not widen its column for the rest of a stream.
-const KEPT_WIDTH_MAX: u16 = 60;
+/// A longer cell pushes the rest of its own row aside.
+const WIDTH_MAX: usize = 60;
 const GAP: u16 = 2;
 
 pub struct Output {
     pub json: bool,
     out: BufWriter<Stdout>,
     /// Of the table being printed. They only grow, so a long table needs no second pass.
-    widths: Vec<u16>,
+    widths: Vec<usize>,
 }
 
 impl Output {
@@ -46,16 +46,34 @@ impl Output {
             }
             rows.push(record.values().map(cell).collect());
         }
+        for row in &rows {
+            for (width, cell) in self.widths.iter_mut().zip(row) {
+                *width = cell.chars().take(WIDTH_MAX).count().max(*width);
+            }
+        }
+        let fits = |row: &Vec<String>| row.iter().all(|cell| cell.chars().nth(WIDTH_MAX).is_none());
+        for rows in rows.chunk_by(|row, next| fits(row) && fits(next)) {
+            if fits(&rows[0]) { self.align(rows) } else { self.overflow(&rows[0]) }
+        }
+    }
+
+    fn align(&mut self, rows: &[Vec<String>]) {
         let mut table = Table::new();
         table.load_preset(presets::NOTHING).add_rows(rows);
         let needed = table.column_max_content_widths();
         for ((column, width), needed) in table.column_iter_mut().zip(&mut self.widths).zip(needed) {
-            *width = needed.min(KEPT_WIDTH_MAX).max(*width);
-            column.set_padding((0, GAP)).set_constraint(ColumnConstraint::LowerBoundary(Width::Fixed(*width + GAP)));
+            *width = usize::from(needed).max(*width);
+            column.set_padding((0, GAP)).set_constraint(ColumnConstraint::Absolute(Width::Fixed(*width as u16 + GAP)));
         }
         for line in table.lines() {
             check(writeln!(self.out, "{}", line.trim_end()));
         }
+    }
+
+    /// In a table, a long cell would be wrapped, or have every other row padded to its length.
+    fn overflow(&mut self, row: &[String]) {
+        let line = String::from_iter(row.iter().zip(&self.widths).map(|(cell, width)| format!("{cell:width$}  ")));
+        check(writeln!(self.out, "{}", line.trim_end()));
     }
 
     pub fn flush(&mut self) {

@@ -135,21 +135,21 @@ impl RowOps for Tablet {
         let from_row_cache =
             |key| self.cache.get(key).map_or(Cached::Unknown, |entry| Cached::Found(Stored::Cached(entry)));
         let mut values = Vec::from_iter(keys.clone().map(from_row_cache));
-        let (missed, places): (Vec<_>, Vec<_>) =
-            keys.zip(0..).filter(|(_, place)| matches!(values[*place], Cached::Unknown)).unzip();
-        if missed.is_empty() {
+        let mut missed = keys.zip(&mut values).filter(|(_, value)| matches!(value, Cached::Unknown)).peekable();
+        if missed.peek().is_none() {
             return Ok(values);
         }
-        let mut options = ReadOptions::default();
+        // One key at a time, because a batched read goes to the disk whatever its tier.
+        let (mut options, family) = (ReadOptions::default(), self.reader.family(ROWS));
         options.set_read_tier(ReadTier::BlockCache);
-        for ((key, place), found) in missed.iter().zip(places).zip(self.reader.get(missed.iter().copied(), &options)) {
-            values[place] = match found {
-                // A batched read gives an empty value for a block that is not cached. No stored value is empty.
-                Ok(Some(value)) if value.is_empty() => Cached::Unknown,
-                Err(error) if error.kind() == ErrorKind::Incomplete => Cached::Unknown,
-                Ok(Some(value)) => {
-                    self.cache.insert(key, &value);
-                    Cached::Found(Stored::Read(value))
+        for (key, value) in missed {
+            *value = match self.reader.db().get_pinned_cf_opt(family, key, &options) {
+                // Both mean that a block is not cached: no stored value is empty. A job is due, and reads the rest faster.
+                Ok(Some(stored)) if stored.is_empty() => break,
+                Err(error) if error.kind() == ErrorKind::Incomplete => break,
+                Ok(Some(stored)) => {
+                    self.cache.insert(key, &stored);
+                    Cached::Found(Stored::Read(stored))
                 }
                 Ok(None) => Cached::Absent,
                 Err(error) => return Err(classify(error)),
@@ -222,11 +222,10 @@ mod tests {
 
         let tablet = open();
         let known = || {
-            let cached = tablet.get_cached(keys.iter().map(|key| &key[..])).unwrap();
-            let known = keys.iter().zip(cached).filter_map(|(key, cached)| match cached {
-                Cached::Found(value) => Some(assert_eq!(value[2..], [key[0]; 500])),
-                Cached::Absent => panic!("{key:?} is called absent"),
-                Cached::Unknown => None,
+            let known = keys.iter().filter(|key| match &tablet.get_cached([&key[..]].into_iter()).unwrap()[0] {
+                Cached::Found(value) if value[2..] == [key[0]; 500] => true,
+                Cached::Unknown => false,
+                _ => panic!("{key:?} is called absent, or has another row"),
             });
             known.count()
         };
@@ -234,7 +233,7 @@ mod tests {
         assert_eq!(read(&tablet, &[100])[2], 100);
         assert!((1..20).contains(&known()), "one block is cached");
         keys.iter().for_each(|key| assert_eq!(read(&tablet, key)[2], key[0]));
-        assert_eq!(known(), 200);
+        assert!(known() >= 175, "all but each block's first are in the row cache, whatever the block cache keeps");
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use rocksdb::checkpoint::Checkpoint;
-use rocksdb::{ColumnFamily, DB, DBPinnableSlice, FlushOptions, ReadOptions, ReadTier, properties};
+use rocksdb::{ColumnFamily, DB, FlushOptions, ReadOptions, ReadTier, properties};
 use tabletd_core::rows::{Applied, Permit, Values, historical};
 use tabletd_core::{Fault, FaultKind};
 
@@ -93,21 +93,13 @@ impl TabletReader {
         flushed
     }
 
-    pub(super) fn get<'a>(
-        &self,
-        keys: impl IntoIterator<Item = &'a [u8]>,
-        options: &ReadOptions,
-    ) -> Vec<Result<Option<DBPinnableSlice<'_>>, rocksdb::Error>> {
-        self.0.db.batched_multi_get_cf_opt(self.family(ROWS), keys, false, options)
-    }
-
     /// The keys' values as of one moment. A missing row is empty.
     pub fn values(&self, keys: &[Bytes], limit_bytes: usize, permit: &mut impl Permit) -> Result<Vec<Bytes>, Fault> {
         let (moment, mut options, mut values) =
             (self.0.db.snapshot(), ReadOptions::default(), Values::new(keys.len(), limit_bytes));
         options.set_snapshot(&moment);
         for keys in keys.chunks(Values::KEYS_AT_ONCE) {
-            let found = self.get(keys.iter().map(|key| &key[..]), &options);
+            let found = self.0.db.batched_multi_get_cf_opt(self.family(ROWS), keys, false, &options);
             let found = found.into_iter().collect::<Result<Vec<_>, _>>().map_err(classify)?;
             values.extend(found.iter().map(|value| value.as_deref().unwrap_or_default()), permit)?;
         }
@@ -176,7 +168,9 @@ impl TabletReader {
             self.0.db.live_files().map_err(classify)?.into_iter().filter(|file| file.column_family_name == ROWS);
         let keys = files.flat_map(|file| [file.start_key, file.end_key]).flatten();
         keys.take_while(|_| keep_going()).try_for_each(|key| {
-            self.get([&key[..]], &ReadOptions::default())
+            self.0
+                .db
+                .batched_multi_get_cf(self.family(ROWS), [&key], false)
                 .into_iter()
                 .try_for_each(|found| found.map(drop).map_err(classify))
         })

@@ -70,7 +70,7 @@ fn assert_whole(log: &mut Log, end: Offset) {
     assert_eq!(offsets(log, log.start()).unwrap(), Vec::from_iter(log.start()..end));
     let judge = |sequence| log.summary().writers.judge(WriterSequence::new(7, sequence), false).unwrap();
     assert_eq!((judge(end as i32 - 1), judge(end as i32)), (Some(end - 1..end), None));
-    assert_eq!(log.summary().epochs.last(), Some((end - 1) / 10).map(LeaderEpoch));
+    assert_eq!(log.summary().epochs.last(), Some(LeaderEpoch((end - 1) / 10)));
 }
 
 #[test]

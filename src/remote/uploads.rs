@@ -11,6 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{ExponentialBuilder, Retryable};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
@@ -128,16 +129,14 @@ impl Remote {
     }
 
     async fn keep_sweeping(self, bucket: Arc<Bucket>) {
-        let mut pause = FIRST_PAUSE;
+        let pauses =
+            ExponentialBuilder::new().with_min_delay(FIRST_PAUSE * 2).with_max_delay(SWEEP_PERIOD).without_max_times();
+        let warn =
+            |error: &_, _| tracing::warn!("aborting interrupted uploads failed, and will be tried again: {error}");
         loop {
             // A request that an interrupted upload had already sent should arrive before its abort.
-            tokio::time::sleep(pause).await;
-            if let Err(error) = self.sweep(&bucket).await {
-                tracing::warn!("aborting interrupted uploads failed, and will be tried again: {error}");
-                pause = SWEEP_PERIOD.min(pause * 2);
-                continue;
-            }
-            pause = FIRST_PAUSE;
+            tokio::time::sleep(FIRST_PAUSE).await;
+            let _ = (|| self.sweep(&bucket)).retry(pauses).notify(warn).await;
             tokio::select! {
                 () = self.uploads.interrupted.notified() => {}
                 () = tokio::time::sleep(SWEEP_PERIOD) => {}

@@ -26,6 +26,7 @@ const COORDINATOR_BUDGET_BYTES: usize = 2 << 30;
 
 /// What is behind a door.
 #[derive(Clone)]
+#[expect(clippy::large_enum_variant, reason = "a process has one or two")]
 pub enum Node {
     Server(Server),
     Coordinator(CoordinatorHandle),

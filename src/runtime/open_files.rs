@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::model::{Result, bail};
+use crate::model::{Error, Result, error};
 
 const DESCRIPTORS: &str = "/proc/self/fd";
 const MEASURE_INTERVAL: Duration = Duration::from_secs(1);
@@ -22,6 +22,12 @@ pub enum FilesFor {
     /// Or any log.
     Leader,
     Standby,
+}
+
+impl FilesFor {
+    fn ceiling(self) -> u64 {
+        less_reserves(OpenFiles::limit(), if self == Self::Standby { STANDBYS_LEAVE } else { LEADERS_LEAVE })
+    }
 }
 
 pub struct OpenFiles {
@@ -62,18 +68,19 @@ impl OpenFiles {
 
     /// Whether not even a leader would be admitted.
     pub fn is_exhausted(&self) -> bool {
-        self.used.load(Relaxed) > less_reserves(Self::limit(), LEADERS_LEAVE)
+        self.used.load(Relaxed) > FilesFor::Leader.ceiling()
+    }
+
+    /// Whether that many could be admitted now.
+    pub fn check_room(&self, files: u64, purpose: FilesFor) -> Result<()> {
+        (self.used.load(Relaxed) + files <= purpose.ceiling()).then_some(()).ok_or_else(refusal)
     }
 
     /// Counts the files at once, since thousands may be opened between two measurements.
     pub fn admit(&self, files: u64, purpose: FilesFor) -> Result<()> {
-        let limit = Self::limit();
-        let ceiling = less_reserves(limit, if purpose == FilesFor::Standby { STANDBYS_LEAVE } else { LEADERS_LEAVE });
-        if self.used.fetch_update(Relaxed, Relaxed, |used| Some(used + files).filter(|used| *used <= ceiling)).is_err()
-        {
-            bail!(Overloaded, "the server is near its limit of {limit} open files; raise the limit, or add servers");
-        }
-        Ok(())
+        let ceiling = purpose.ceiling();
+        let add = |used| Some(used + files).filter(|used| *used <= ceiling);
+        self.used.fetch_update(Relaxed, Relaxed, add).map(drop).map_err(|_| refusal())
     }
 
     /// Whether a standby must close its files. They count as closed at once, so that only as many do as need to.
@@ -81,6 +88,14 @@ impl OpenFiles {
         let ceiling = less_reserves(Self::limit(), STANDBYS_CLOSE_AT);
         self.used.fetch_update(Relaxed, Relaxed, |used| (used > ceiling).then(|| used.saturating_sub(files))).is_ok()
     }
+}
+
+fn refusal() -> Error {
+    error!(
+        Overloaded,
+        "the server is near its limit of {} open files; raise the limit, or add servers",
+        OpenFiles::limit()
+    )
 }
 
 fn less_reserves(limit: u64, reserves: u64) -> u64 {

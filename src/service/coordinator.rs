@@ -17,9 +17,7 @@ use crate::cluster::health::Health;
 use crate::cluster::{ClusterState, Command, Heartbeat, Outcome, Registration, logs};
 use crate::coordination::{self, Control};
 use crate::kv::snapshot;
-use crate::model::{
-    BucketId, CoordinatorEpoch, FormatLevel, NodeId, ReplicaReport, Result, SessionId, TablePath, bail,
-};
+use crate::model::{BucketId, CoordinatorEpoch, FormatLevel, NodeId, Result, SessionId, TablePath, bail};
 use crate::quorum::{Quorum, backup};
 use crate::remote::Remote;
 use crate::runtime::now_ms;
@@ -220,6 +218,8 @@ impl CoordinatorHandle {
             {
                 *outcome = format!("not done, because {refusal}: {outcome}");
             }
+            // A bucket may be on other servers now, which a restore from an older backup would not wait for.
+            let _ = tokio::time::timeout(BACKUP_PATIENCE, self.backup()).await;
         }
         Ok(outcomes)
     }

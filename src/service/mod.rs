@@ -1,7 +1,7 @@
 //! What lies between the doors and the actors. A door decodes a request, calls one of these, and encodes the reply.
 //!
-//! [`Service`] has the rules for rows that hold at every door: privileges, deadlines, budgets, forwarding and error
-//! counts. `Hosted` takes what it lets through to this server's buckets.
+//! [`Service`] has the rules for rows that hold at every door: who may write, deadlines, budgets, limits and
+//! forwarding. `Hosted` takes what it lets through to this server's buckets.
 
 mod control;
 mod coordinator;

@@ -16,7 +16,7 @@ use super::writes::{Manner, Records, Written};
 use crate::client::transport::within;
 use crate::client::{Route, Router, TableClient};
 use crate::kv::Page;
-use crate::model::{BucketId, Error, ErrorCode, Offset, Result, bail, error, limits};
+use crate::model::{BucketId, ErrorCode, Offset, Result, bail, error, limits};
 use crate::record::ChangeBatch;
 use crate::replica::{Acks, IfSealed, Sequences};
 use crate::runtime::{MemoryBudget, Metrics, Permit, Privilege};
@@ -24,6 +24,7 @@ use crate::{proto, wire};
 
 const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(300);
+const LONGEST_FETCH_WAIT: Duration = Duration::from_secs(10);
 /// The leader has deadlines of its own, and keep-alives notice its death.
 const FORWARD_PATIENCE: Duration = SCAN_TIMEOUT.saturating_add(READ_TIMEOUT);
 
@@ -41,8 +42,6 @@ pub struct Service {
 pub struct Call {
     pub door: &'static str,
     pub method: &'static str,
-    /// An error's code as the door's callers know it.
-    pub code_of: fn(&Error) -> String,
     pub privilege: Privilege,
     pub reach: Reach,
 }
@@ -110,9 +109,15 @@ impl Service {
         self.hosted.as_ref().ok_or_else(|| error!(NotLeaderOrFollower, "this is a coordinator, not a tablet server"))
     }
 
-    /// For a reply that this node puts together from the leaders' answers.
-    pub fn gathering(&self, factor: usize) -> Gathering {
-        Gathering { permit: self.budget.routed.charge(0), size_bytes: 0, factor }
+    /// For a reply that this node puts together from the leaders' answers. It shares a permit with its request, so
+    /// that the two count as one when the pool is otherwise empty.
+    pub fn gathering(&self, request_bytes: usize, factor: usize) -> Result<Gathering> {
+        Ok(Gathering { permit: self.budget.routed.try_acquire(request_bytes * factor)?, size_bytes: 0, factor })
+    }
+
+    /// A bucket's failure, which that of no whole request would show. `code` is what the caller is told.
+    pub fn count_failure(&self, call: Call, code: String) {
+        self.metrics.error(call.door, call.method, code);
     }
 
     pub fn client(&self, bucket: BucketId) -> Result<TableClient> {
@@ -188,9 +193,7 @@ impl Service {
             }
         };
         let started = puts.batches.into_iter().zip(hops).map(start);
-        let written = join_all(started.map(|started| started.unwrap_or_else(|error| future::err(error).boxed())));
-        let metrics = self.metrics.clone();
-        written.inspect(move |results| results.iter().for_each(|result| count_failure(&metrics, call, result))).boxed()
+        join_all(started.map(|started| started.unwrap_or_else(|error| future::err(error).boxed()))).boxed()
     }
 
     /// A value for each key, empty if there is no row, with the permit to hold until they have been encoded.
@@ -202,10 +205,7 @@ impl Service {
             let permit = self.budget.routed.charge(values.iter().map(Bytes::len).sum());
             Ok((values, permit))
         };
-        let outcome =
-            self.reach(call.reach, address.bucket, async { self.hosted()?.lookup(address, keys).await }, there).await;
-        count_failure(&self.metrics, call, &outcome);
-        outcome
+        self.reach(call.reach, address.bucket, async { self.hosted()?.lookup(address, keys).await }, there).await
     }
 
     /// Gives each key that has no row one with nothing but the key, and any auto-increment value.
@@ -216,14 +216,9 @@ impl Service {
         keys: Vec<Bytes>,
         (acks, timeout_ms): (i32, i64),
     ) -> Result<(Vec<Bytes>, Permit)> {
-        let insert = async {
-            call.privilege.check(Privilege::Writer)?;
-            Acks::from_number(acks)?;
-            self.hosted()?.lookup_or_insert(address, keys, timeout(timeout_ms)).await
-        };
-        let outcome = insert.await;
-        count_failure(&self.metrics, call, &outcome);
-        outcome
+        call.privilege.check(Privilege::Writer)?;
+        Acks::from_number(acks)?;
+        self.hosted()?.lookup_or_insert(address, keys, timeout(timeout_ms)).await
     }
 
     pub async fn scan(&self, reach: Reach, request: &PageRequest) -> Result<Page> {
@@ -301,6 +296,7 @@ impl Service {
         max_bytes: usize,
         max_wait: Duration,
     ) -> Result<Vec<Result<Fetched>>> {
+        let max_wait = max_wait.min(LONGEST_FETCH_WAIT);
         let here = async { self.hosted()?.fetch(wanted, max_bytes, max_wait).await };
         let Some(first) = wanted.first() else { return here.await };
         let there = |route: Route| async move {
@@ -316,13 +312,6 @@ impl Service {
             Ok(results.into_iter().map(|result| result.and_then(fetched)).collect())
         };
         self.reach(reach, first.bucket, here, there).await
-    }
-}
-
-/// A bucket's failure, which the failure of no whole request would show.
-fn count_failure<T>(metrics: &Metrics, call: Call, outcome: &Result<T>) {
-    if let Err(error) = outcome {
-        metrics.error(call.door, call.method, (call.code_of)(error));
     }
 }
 

@@ -157,7 +157,7 @@ impl JobRunner {
             }
             Job::Download(snapshot) => {
                 // So that nothing is downloaded that could not be opened.
-                let (admitted, urgent) = (open_files.admit(0, files_for), urgent.clone());
+                let (admitted, urgent) = (open_files.check_room(Tablet::USUAL_OPEN_FILES, files_for), urgent.clone());
                 self.transfer(Outcome::Download, |transfers| async move {
                     admitted?;
                     transfers.download(id, snapshot, urgent).await

@@ -177,3 +177,18 @@ fn a_table_can_be_created_the_moment_dev_is_started() {
     cluster.create("t", "id INT", "--key id");
     assert_eq!(cluster.cli("buckets t").json()["replicas"], json!([1, 2, 3]));
 }
+
+#[test]
+fn a_long_cell_is_printed_whole_and_pads_no_other_row() {
+    let cluster = Cluster::dev(&[]);
+    cluster.create("t", "id INT, text STRING, n INT", "");
+    let long = "x".repeat(70_000);
+    let rows = serde_json::json!([{"id": 1, "text": "表", "n": 7}, {"id": 2, "text": long, "n": 8}, {"id": 3, "n": 9}]);
+    cluster.run(&["put", "t", &rows.to_string()]).ok();
+    let scan = ["scan", "t", "--endpoint", &cluster.address(1)];
+    let printed = Outcome::of(std::process::Command::new(binary()).args(scan)).ok().stdout;
+    let (after_four, after_two) = (" ".repeat(56), " ".repeat(58));
+    assert!(
+        printed == format!("id  text{after_four}  n\n1   表{after_two}  7\n2   {long}  8\n3   NULL{after_four}  9\n")
+    );
+}

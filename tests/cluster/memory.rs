@@ -62,3 +62,22 @@ async fn a_gibibyte_of_requests_and_another_of_replies_at_once_stay_within_the_b
     assert!(table.lookup(&[[1.into()]]).await.unwrap()[0].is_some());
     wait_until("the memory to be given back", || node.metric("memory_read_bytes") == 0);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_idle_server_answers_a_lookup_whose_keys_and_rows_are_both_large() {
+    let cluster = Cluster::dev(&["memory.budget=256MiB"]);
+    cluster.create("t", "name STRING, blob BYTES", "--key name");
+    let (mut writer, names) =
+        (cluster.table("t").await.writer(), Vec::from_iter((0..10).map(|n| format!("{n:50000}"))));
+    for name in &names {
+        writer.upsert(&[name.as_str().into(), Value::Bytes(vec![7; 700_000])]).await.unwrap();
+    }
+    writer.flush().await.unwrap();
+    let key = |name| proto::Row {
+        values: [("name".into(), proto::Value { kind: Some(proto::value::Kind::StringValue(name)) })].into(),
+    };
+    let request = proto::LookupRequest { table: "t".into(), keys: names.into_iter().map(key).collect() };
+    let tables = proto::tables_client::TablesClient::connect(format!("http://{}", cluster.address(1))).await.unwrap();
+    let reply = tables.max_decoding_message_size(16 << 20).lookup(request).await.unwrap().into_inner();
+    assert_eq!(reply.results.iter().filter(|result| result.found).count(), 10);
+}

@@ -16,7 +16,6 @@ use crate::runtime::now_ms;
 use crate::service::{Reach, Wanted};
 
 const EARLIEST: i64 = -2;
-const WAIT_MS_MAX: i32 = 30_000;
 /// A client's clock may be a little ahead of ours.
 const CLOCK_SLACK_MS: i64 = 1000;
 
@@ -112,8 +111,7 @@ pub async fn fetch_log(call: Call, request: fluss::FetchLog) -> Answer<fluss::Fe
             max_bytes: entry.max_bytes.max(0) as usize,
         }));
     }
-    let wait_ms =
-        if shapes.iter().all(Answer::is_ok) { request.max_wait_ms.unwrap_or(0).clamp(0, WAIT_MS_MAX) } else { 0 };
+    let wait_ms = if shapes.iter().all(Answer::is_ok) { request.max_wait_ms.unwrap_or(0).max(0) } else { 0 };
     let (max_bytes, max_wait) = (request.max_bytes.max(0) as usize, Duration::from_millis(wait_ms as u64));
     let fetch = call.service.fetch(Reach::Here, &wanted, max_bytes, max_wait);
     let mut fetched =

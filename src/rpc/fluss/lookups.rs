@@ -44,11 +44,11 @@ pub async fn lookup(call: Call, mut request: fluss::Lookup) -> Answer<fluss::Loo
                 bucket: bucket_id(request.table_id, partition_id, bucket),
                 original_name: original_partition.clone(),
             };
-            let (values, permit) = match call.settle(address.bucket, look_up(call, request, address, keys).await).await
-            {
-                Ok((values, permit)) => (Ok(values), Some(permit)),
-                Err(failure) => (Err(failure), None),
-            };
+            let (values, permit) =
+                match call.settle("Lookup", address.bucket, look_up(call, request, address, keys).await).await {
+                    Ok((values, permit)) => (Ok(values), Some(permit)),
+                    Err(failure) => (Err(failure), None),
+                };
             let found = |value: Bytes| Found { values: if value.is_empty() { Vec::new() } else { vec![value] } };
             (
                 reply(
@@ -86,7 +86,7 @@ async fn look_up(
 
 pub async fn prefix_lookup(call: Call, request: fluss::PrefixLookup) -> Answer<fluss::LookupReply> {
     let (mut buckets, mut gathering, reach) =
-        (Vec::new(), call.service.gathering(1), call.for_service("PrefixLookup").reach);
+        (Vec::new(), call.service.gathering(0, 1)?, call.for_service("PrefixLookup").reach);
     for fluss::BucketPrefixes { partition_id, bucket, prefixes } in request.buckets {
         let id = bucket_id(request.table_id, partition_id, bucket);
         let look_up = async {
@@ -102,7 +102,7 @@ pub async fn prefix_lookup(call: Call, request: fluss::PrefixLookup) -> Answer<f
             }
             Ok(lists)
         };
-        buckets.push(reply(partition_id, bucket, None, call.settle(id, look_up.await).await));
+        buckets.push(reply(partition_id, bucket, None, call.settle("PrefixLookup", id, look_up.await).await));
     }
     Ok(fluss::LookupReply { buckets })
 }

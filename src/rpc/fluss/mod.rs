@@ -29,7 +29,7 @@ use refusal::{Answer, UNKNOWN_BUCKET, UNSUPPORTED_VERSION, refusal};
 use tabletd_format::frame::{Reply, Request};
 
 use super::Doors;
-use crate::model::{BucketId, Error, ErrorCode, Result, Table, error};
+use crate::model::{BucketId, ErrorCode, Result, Table, error};
 use crate::proto::{DescribeTableResponse, fluss};
 use crate::runtime::Privilege;
 use crate::service::{self, Reach};
@@ -63,8 +63,7 @@ impl std::ops::Deref for Call {
 impl Call {
     fn for_service(&self, method: &'static str) -> service::Call {
         let reach = if self.follows_leaders { Reach::Here } else { Reach::Leader };
-        let code_of = |error: &Error| fluss::Failure::from(error.clone()).code.to_string();
-        service::Call { door: "fluss", method, code_of, privilege: self.privilege, reach }
+        service::Call { door: "fluss", method, privilege: self.privilege, reach }
     }
 
     fn table(&self, id: i64) -> Result<Arc<Table>> {
@@ -77,8 +76,15 @@ impl Call {
         Ok(routes?.table.clone())
     }
 
+    /// Makes one bucket's answer final.
+    async fn settle<T>(&self, method: &'static str, bucket: BucketId, answer: Answer<T>) -> Answer<T> {
+        let count =
+            |failure: &fluss::Failure| self.service.count_failure(self.for_service(method), failure.code.to_string());
+        self.tell_if_gone(bucket, answer).await.inspect_err(count)
+    }
+
     /// Clients retry an unknown bucket for ever, so they are told if the coordinator says that it is gone.
-    async fn settle<T>(&self, bucket: BucketId, answer: Answer<T>) -> Answer<T> {
+    async fn tell_if_gone<T>(&self, bucket: BucketId, answer: Answer<T>) -> Answer<T> {
         if !answer.as_ref().is_err_and(|failure| failure.code == UNKNOWN_BUCKET) {
             return answer;
         }

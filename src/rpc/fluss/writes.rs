@@ -52,7 +52,7 @@ fn submit<F: Fn(Bytes) -> Records>(
         let settled = buckets.into_iter().zip(written.await).map(|(entry, written)| async move {
             let written =
                 written.map_err(|error| refusal::of_write(error, call.version, entry.original_partition.is_some()));
-            let settled = call.settle(id(&entry), written).await;
+            let settled = call.settle(api, id(&entry), written).await;
             (entry, settled)
         });
         join_all(Vec::from_iter(settled)).await

@@ -140,9 +140,9 @@ impl Tables for TablesDoor {
 
     async fn lookup(&self, request: Request<proto::LookupRequest>) -> Answer<proto::LookupResponse> {
         let request = request.into_inner();
-        let _permit = self.service.budget.routed.try_acquire(request.encoded_len() * DECODED_FACTOR)?;
+        let mut reply = self.service.gathering(request.encoded_len(), DECODED_FACTOR)?;
         let table = self.client.table(&request.table).await?;
-        let (mut results, mut reply) = (Vec::new(), self.service.gathering(DECODED_FACTOR));
+        let mut results = Vec::new();
         for keys in keys(&table.table, &table.table.primary_key, request.keys)?.chunks(1024) {
             for row in table.lookup(keys).await? {
                 let row = row.map(|row| from_row(row, table.table.columns()));
@@ -155,9 +155,9 @@ impl Tables for TablesDoor {
 
     async fn prefix_lookup(&self, request: Request<proto::PrefixLookupRequest>) -> Answer<proto::PrefixLookupResponse> {
         let request = request.into_inner();
-        let _permit = self.service.budget.routed.try_acquire(request.encoded_len() * DECODED_FACTOR)?;
+        let mut reply = self.service.gathering(request.encoded_len(), DECODED_FACTOR)?;
         let table = self.client.table(&request.table).await?;
-        let (mut results, mut reply) = (Vec::new(), self.service.gathering(DECODED_FACTOR));
+        let mut results = Vec::new();
         for prefix in keys(&table.table, &table.table.prefix_columns()?, request.prefixes)? {
             let (mut scan, mut rows) = (table.prefix_lookup(&prefix).await?, Vec::new());
             while let Some(page) = scan.next_page().await? {

@@ -15,10 +15,9 @@ use crate::record::ChangeBatch;
 use crate::replica::{IfSealed, Sequences};
 use crate::runtime::Privilege;
 use crate::service::{Address, Call, Hosted, PageRequest, Puts, Reach, Records, Service, Wanted};
-use crate::wire;
+use crate::{model, wire};
 
 const PUTS_IN_FLIGHT_PER_STREAM: usize = 8192;
-const WAIT_MS_MAX: u32 = 10_000;
 
 #[derive(Clone)]
 pub struct TabletDoor {
@@ -41,7 +40,12 @@ fn privilege<T>(request: &Request<T>) -> Privilege {
 }
 
 fn call(method: &'static str, privilege: Privilege, forward: bool) -> Call {
-    Call { door: "grpc", method, code_of: |error| format!("{:?}", error.code), privilege, reach: reach(forward) }
+    Call { door: "grpc", method, privilege, reach: reach(forward) }
+}
+
+fn failure(service: &Service, call: Call, error: model::Error) -> Option<Error> {
+    service.count_failure(call, format!("{:?}", error.code));
+    Some(error.into())
 }
 
 fn address(bucket: Option<BucketId>, original_name: String) -> Address {
@@ -75,12 +79,15 @@ impl TabletDoor {
             timeout_ms: timeout_ms.into(),
         };
         let method = if let Batches::Log = kind { "Tablet/ProduceLog" } else { "Tablet/PutKv" };
-        let written = self.service.put_or_forward(call(method, privilege, forward), puts).await;
-        let reply = |(bucket, written): (_, crate::model::Result<std::ops::Range<u64>>)| match written {
+        let (call, service) = (call(method, privilege, forward), self.service.clone());
+        let written = service.put_or_forward(call, puts).await;
+        let reply = move |(bucket, written): (_, model::Result<std::ops::Range<u64>>)| match written {
             Ok(offsets) => {
                 put_kv_response::Bucket { bucket, error: None, base_offset: offsets.start, end_offset: offsets.end }
             }
-            Err(error) => put_kv_response::Bucket { bucket, error: Some(error.into()), ..Default::default() },
+            Err(error) => {
+                put_kv_response::Bucket { bucket, error: failure(&service, call, error), ..Default::default() }
+            }
         };
         written
             .map(move |results| PutKvResponse {
@@ -119,9 +126,14 @@ impl Tablet for TabletDoor {
             let bucket = entry.bucket;
             match self.service.lookup(call, &address(bucket, entry.original_partition_name), entry.keys).await {
                 Ok((values, permit)) => (bucket_lookup_response::Bucket { bucket, error: None, values }, Some(permit)),
-                Err(error) => {
-                    (bucket_lookup_response::Bucket { bucket, error: Some(error.into()), values: Vec::new() }, None)
-                }
+                Err(error) => (
+                    bucket_lookup_response::Bucket {
+                        bucket,
+                        error: failure(&self.service, call, error),
+                        values: Vec::new(),
+                    },
+                    None,
+                ),
             }
         });
         respond(BucketLookupResponse {
@@ -151,7 +163,7 @@ impl Tablet for TabletDoor {
             max_bytes: usize::MAX,
         };
         let (wanted, max_wait) =
-            (Vec::from_iter(buckets.iter().map(wanted)), Duration::from_millis(max_wait_ms.min(WAIT_MS_MAX).into()));
+            (Vec::from_iter(buckets.iter().map(wanted)), Duration::from_millis(max_wait_ms.into()));
         let fetched = self.service.fetch(reach(forward), &wanted, usize::MAX, max_wait).await?;
         let buckets = buckets.iter().zip(fetched).map(|(entry, fetched)| match fetched {
             Ok(fetched) => fetch_log_response::Bucket {

@@ -81,11 +81,12 @@ impl Bucket {
     pub(super) fn restore(&mut self, generation: u32, servers_lost: bool, snapshots: Vec<SnapshotRef>) {
         let replicas = self.state.replicas.iter().copied().filter(|id| !self.state.joining.contains(id)).collect();
         let lifecycle = Lifecycle { leased_offset: None, ..self.state.lifecycle };
+        let forced_epoch = Some(self.state.forced_epoch.unwrap_or_default());
         *self = Self {
             phase: if servers_lost { Phase::FromSnapshot } else { Phase::Restored },
             ..Self::new(replicas, generation)
         };
-        (self.state.snapshots, self.state.lifecycle) = (snapshots, lifecycle);
+        (self.state.snapshots, self.state.lifecycle, self.state.forced_epoch) = (snapshots, lifecycle, forced_epoch);
         // Even with every server left, the backup cannot know what they have lost since.
         self.forget_tiering();
     }

@@ -101,9 +101,11 @@ pub fn safe_choice(bucket: &Bucket, reports: &Reports) -> Option<BucketCommand> 
         return Some(BucketCommand::Appoint { leader, replicas, accept_loss: false, forced_epoch: None });
     }
     let order = newest_order(reports)?;
-    // A silent replica may have a later order, and a later removal proves that somebody has.
+    // A silent replica may have a later order, and a later removal proves that somebody has. So does a later
+    // forced election, which may have placed the bucket on other servers.
     if !order.replicas.iter().all(|server| reports.contains_key(server))
         || reports.values().any(|report| report.state.bucket_epoch > order.bucket_epoch)
+        || bucket.state.forced_epoch > Some(order.leader_epoch)
     {
         return None;
     }

@@ -516,3 +516,30 @@ fn health_counters_follow_the_table() {
     *scene.bucket_mut() = Bucket::new(vec![1, 2, 3], 0);
     assert_eq!(counted(&scene, &scene.reports()), "3010 Red 10001 10001 10001");
 }
+
+#[test]
+fn a_heartbeat_that_was_overtaken_changes_no_report() {
+    use ReplicaStatus::{Damaged, Following};
+    let (scene, now, second) = (Scene::new("1/2/123"), std::time::Instant::now(), std::time::Duration::from_secs(1));
+    let policy = Policy { session_timeout: second, leaders_return: false, moves_at_once: 1, offline_retry: second };
+    // Release 0.1 numbers none.
+    for (numbers, expected) in [([2, 1], Following), ([1, 2], Damaged), ([0, 0], Damaged)] {
+        let (mut office, session) = (Office::take(&scene.cluster, policy, now), scene.cluster.session(3).unwrap());
+        for (number, status) in numbers.into_iter().zip([Following, Damaged]) {
+            let report =
+                ReplicaReport { leader_epoch: LeaderEpoch::ZERO, status, reason: String::new(), broken_snapshot: None };
+            let heartbeat = Heartbeat { server: 3, session, number, reports: vec![(scene.id, report)] };
+            office.on_heartbeat(&scene.cluster, heartbeat, now).unwrap();
+        }
+        assert_eq!(office.reports().of(&scene.cluster, 3, scene.id).unwrap().status, expected, "{numbers:?}");
+    }
+}
+
+#[test]
+fn a_restore_has_the_bucket_tiered_again() {
+    let mut scene = Scene::new("1/2/123");
+    scene.bucket_mut().state.lifecycle.tiered_offset = 9;
+    scene.restore();
+    let lifecycle = scene.bucket().state.lifecycle;
+    assert_eq!((lifecycle.tiered_offset, lifecycle.retier != BucketEpoch::ZERO), (0, true));
+}

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::permission;
-use crate::model::{BucketState, Error, LeaderEpoch, NodeId, Table};
+use crate::model::{BucketEpoch, BucketState, Error, LeaderEpoch, NodeId, Table};
 
 pub(super) struct Assignment {
     server: NodeId,
@@ -15,6 +15,8 @@ pub(super) struct Assignment {
     /// The coordinator replaces a failed leader without waiting for its lease, so one that recovers in this leader
     /// epoch has none.
     pub failed_in: Option<LeaderEpoch>,
+    /// It failed under this order with a change of the ISR proposed. Only a later order says who is in sync.
+    pub unsettled_at: Option<BucketEpoch>,
 }
 
 pub(super) enum Standing {
@@ -29,7 +31,14 @@ pub(super) enum Standing {
 impl Assignment {
     pub fn new(server: NodeId, remembered: Option<BucketState>) -> Self {
         let standing = if remembered.is_some() { Standing::Remembered } else { Standing::Unknown };
-        Self { server, order: remembered.unwrap_or_default(), standing, failure: None, failed_in: None }
+        Self {
+            server,
+            order: remembered.unwrap_or_default(),
+            standing,
+            failure: None,
+            failed_in: None,
+            unsettled_at: None,
+        }
     }
 
     pub fn known(&self) -> Option<&BucketState> {

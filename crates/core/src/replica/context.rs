@@ -127,6 +127,10 @@ impl<S: Store> Context<'_, S> {
         self.out.extend(cancelled.map(|(id, _)| Effect::Cancel(id)));
     }
 
+    pub fn cancel_job(&mut self, id: JobId) {
+        self.out.extend(self.jobs.finish(id).map(|_| Effect::Cancel(id)));
+    }
+
     pub fn check_space(&self, purpose: SpaceFor) -> Result<()> {
         purpose.check(self.env.disk_free_bytes, self.settings.min_free_bytes)
     }

@@ -47,7 +47,7 @@ impl<S: Store> Control<S> {
         role.abandon(replaced(), base, cx);
         cx.cancel(|task| task == Task::RecordOrder);
         cx.refuse(self.recording.drain(..).map(|(_, caller)| caller).chain(self.recorded.drain(..)), &replaced());
-        base.assignment.failure = None;
+        (base.assignment.failure, base.assignment.unsettled_at) = (None, None);
         if let Standing::InForce(_) = base.assignment.standing {
             base.assignment.standing = Standing::Idle;
         }
@@ -118,6 +118,9 @@ impl<S: Store> Control<S> {
         }
         if role.is_leading() {
             return cx.reply(caller, Ok(Answer::Done));
+        }
+        if base.assignment.unsettled_at == Some(base.order().bucket_epoch) {
+            return cx.reply(caller, Err(base.not_leader(cx)));
         }
         role.abandon(error!(Unavailable, "the transition has begun again"), base, cx);
         *role = Role::Promoting(Promotion::new(caller));

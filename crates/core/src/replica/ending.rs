@@ -53,6 +53,10 @@ impl<S: Store> Ending<S> {
             return;
         }
         self.stage = Stage::Recording;
+        if deletes {
+            // Closing a file that is already deleted would free its blocks, on this thread.
+            base.log.close();
+        }
         let Some(order) = base.assignment.known().cloned() else { return self.on_done(Ok(()), cx) };
         let high_watermark = if deletes { 0 } else { base.log.durable_watermark() };
         let entry = Entry { order, high_watermark, deleted_at_ms: deletes.then_some(cx.env.wall_ms) };

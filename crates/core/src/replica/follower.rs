@@ -24,10 +24,11 @@ pub(super) struct Follower<S: Store> {
     leader: NodeId,
     /// `None` between attempts.
     attempt: Option<Attempt>,
-    /// Updates wait here while a segment is rolled, or rows are erased.
+    /// Updates wait here while a segment is rolled.
     inbox: VecDeque<(S::Caller, Update)>,
     next_pause: Duration,
-    reported_end: Offset,
+    /// Its last position.
+    told: Option<Position>,
     /// Whether the leader has accepted this attempt, and told us its high watermark.
     pub has_heard: bool,
     pub trouble: Option<Error>,
@@ -35,7 +36,7 @@ pub(super) struct Follower<S: Store> {
 
 enum Taken {
     Stored,
-    /// The rest of the update waits for a job.
+    /// The rest of the update waits for a roll.
     Partly,
     /// The log is to be cut or replaced.
     Reworking,
@@ -44,7 +45,7 @@ enum Taken {
 impl<S: Store> Follower<S> {
     pub fn new(leader: NodeId) -> Self {
         let inbox = VecDeque::new();
-        Self { leader, attempt: None, inbox, next_pause: FIRST_PAUSE, reported_end: 0, has_heard: false, trouble: None }
+        Self { leader, attempt: None, inbox, next_pause: FIRST_PAUSE, told: None, has_heard: false, trouble: None }
     }
 
     pub fn resign(self, cx: &mut Context<S>) {
@@ -91,9 +92,7 @@ impl<S: Store> Follower<S> {
             base.rows.erase(cx);
         }
         match self.attempt {
-            Some(attempt) if self.reported_end < reportable_end(base, cx) => {
-                self.tell(self.position(attempt, base, cx), cx)
-            }
+            Some(attempt) if self.has_news(base, cx) => self.tell(self.position(attempt, base, cx), cx),
             None if base.log.settled().is_some() && !cx.is_running(Task::Role(RoleTask::FollowerPause)) => {
                 last_attempt.0 += 1;
                 self.attempt = Some(*last_attempt);
@@ -102,6 +101,12 @@ impl<S: Store> Follower<S> {
             }
             _ => {}
         }
+    }
+
+    fn has_news(&self, base: &Base<S>, cx: &Context<S>) -> bool {
+        let (order, told) = (base.order(), self.told.expect("an attempt begins with a position"));
+        told.stored_end < reportable_end(base, cx)
+            || (told.bucket_epoch != Some(order.bucket_epoch) && !order.isr.contains(&cx.server()))
     }
 
     fn pause(&mut self, error: Error, cx: &mut Context<S>) {
@@ -120,11 +125,12 @@ impl<S: Store> Follower<S> {
             log: EpochEnd { epoch: summary.epochs.last(), end: summary.end },
             stored_end: reportable_end(base, cx),
             lost_offsets: Some(summary.lost.count()),
+            bucket_epoch: Some(base.order().bucket_epoch),
         }
     }
 
     fn tell(&mut self, position: Position, cx: &mut Context<S>) {
-        self.reported_end = position.stored_end;
+        self.told = Some(position);
         cx.emit(Effect::ToLeader(self.leader, position));
     }
 }
@@ -146,7 +152,10 @@ fn reportable_end<S: Store>(base: &Base<S>, cx: &Context<S>) -> Offset {
 
 fn take<S: Store>(update: &mut Update, base: &mut Base<S>, cx: &mut Context<S>) -> Result<Taken> {
     let rework = match &mut update.news {
-        News::Batches(_) if has_doubtful_rows(base, cx) && !base.rows.erase(cx) => return Ok(Taken::Partly),
+        News::Batches(_) if has_doubtful_rows(base, cx) && !base.rows.erase(cx) => {
+            // Waiting here would hold up the other buckets of the stream.
+            bail!(Unavailable, "the old rows are being erased")
+        }
         News::Batches(batches) => {
             let taken = store(batches, update.leader_epoch, base, cx)?;
             base.log.raise_watermark(update.high_watermark.min(base.log.held().end()));

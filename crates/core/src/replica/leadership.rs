@@ -25,6 +25,7 @@ struct Follower {
     session: SessionId,
     live: bool,
     stored_end: Option<Offset>,
+    bucket_epoch: Option<BucketEpoch>,
     caught_up_at: Option<Instant>,
     /// Our log's end at some time. Reaching it means having been caught up as of that time.
     goal: Option<(Offset, Instant)>,
@@ -36,6 +37,7 @@ pub struct Progress {
     pub follower: NodeId,
     pub session: SessionId,
     pub stored_end: Offset,
+    pub bucket_epoch: Option<BucketEpoch>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -100,6 +102,7 @@ impl Leadership {
     pub fn on_progress(&mut self, progress: Progress, now: Instant) {
         let Some(follower) = self.followers.get_mut(&progress.follower) else { return };
         (follower.session, follower.stored_end) = (progress.session, Some(progress.stored_end));
+        follower.bucket_epoch = progress.bucket_epoch;
         if progress.stored_end >= self.log_end {
             follower.caught_up_at = Some(now);
         } else if follower.goal.is_none_or(|(end, _)| progress.stored_end >= end) {
@@ -146,7 +149,12 @@ impl Leadership {
         }
         let belongs = |id: &NodeId, follower: &Follower| match self.state.isr.contains(id) {
             true => follower.stored_end.unwrap_or(0) >= self.log_end || self.caught_up_lately(follower, now),
-            false => follower.live && follower.stored_end >= Some(self.high_watermark.max(self.epoch_start)),
+            // With an older order, it would still obey a stop from before it was assigned again, and delete its log.
+            false => {
+                follower.live
+                    && follower.stored_end >= Some(self.high_watermark.max(self.epoch_start))
+                    && follower.bucket_epoch.is_none_or(|epoch| epoch >= self.state.bucket_epoch)
+            }
         };
         let unchanged =
             self.followers.iter().all(|(id, follower)| belongs(id, follower) == self.state.isr.contains(id));
@@ -172,6 +180,11 @@ impl Leadership {
         if bucket_epoch == self.state.bucket_epoch {
             (self.proposed, self.refused_at) = (None, Some(now));
         }
+    }
+
+    /// The order that a pending proposal would replace.
+    pub fn unsettled_at(&self) -> Option<BucketEpoch> {
+        self.proposed.as_ref().map(|_| self.state.bucket_epoch)
     }
 
     /// Who could have been elected in our place: the other members of the committed and the
@@ -222,7 +235,8 @@ mod tests {
         }
 
         fn stored(&mut self, follower: NodeId, stored_end: Offset) {
-            self.leader.on_progress(Progress { follower, session: SessionId(7), stored_end }, self.now);
+            self.leader
+                .on_progress(Progress { follower, session: SessionId(7), stored_end, bucket_epoch: None }, self.now);
             self.leader.refresh_liveness(|_, _| true);
         }
 
@@ -269,6 +283,19 @@ mod tests {
             scene.leader.on_append(end, scene.now);
             scene.stored(2, end - 1);
             assert_eq!(scene.proposal(), None);
+        }
+    }
+
+    #[test]
+    fn a_follower_with_an_older_order_is_not_proposed() {
+        let mut scene = Scene::new(&[1, 2]);
+        scene.leader.on_state(state(&[1, 2], 5), scene.now);
+        for (epoch, expected) in [(4, None), (5, Some(vec![2, 3]))] {
+            let progress =
+                Progress { follower: 3, session: SessionId(7), stored_end: 10, bucket_epoch: Some(BucketEpoch(epoch)) };
+            scene.leader.on_progress(progress, scene.now);
+            scene.leader.refresh_liveness(|_, _| true);
+            assert_eq!(scene.proposal(), expected);
         }
     }
 

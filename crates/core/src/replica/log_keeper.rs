@@ -89,6 +89,12 @@ impl<S: Store> LogKeeper<S> {
         }
     }
 
+    pub fn close(&mut self) {
+        if let Slot::Open(_) = self.slot {
+            self.slot = Slot::Closed;
+        }
+    }
+
     pub fn open(&self) -> Option<&S::Log> {
         match &self.slot {
             Slot::Open(log) => Some(log),

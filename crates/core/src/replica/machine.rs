@@ -95,7 +95,7 @@ impl<S: Store> Machine<S> {
                 leader.on_isr_refused(bucket_epoch, cx)
             }
             (Input::Reconnected, Role::Following(follower)) => follower.on_reconnected(cx),
-            (Input::CancelPromotion, Role::Promoting(_)) => {
+            (Input::CancelPromotion(epoch), Role::Promoting(_)) if epoch == base.order().leader_epoch => {
                 base.rows.cancel_load(cx);
                 role.abandon(error!(Unavailable, "the transition was cancelled"), base, cx);
             }
@@ -105,7 +105,7 @@ impl<S: Store> Machine<S> {
                 Input::Fault(..)
                 | Input::IsrRefused(..)
                 | Input::Reconnected
-                | Input::CancelPromotion
+                | Input::CancelPromotion(_)
                 | Input::YieldRows,
                 _,
             ) => {}
@@ -373,6 +373,7 @@ impl<S: Store> Machine<S> {
 
     fn step_rows(&mut self, cx: &mut Context<S>) -> Result<(), Fault> {
         let (need, Base { assignment, log, rows }) = (self.role.need(&self.base), &mut self.base);
+        rows.set_urgent(matches!(self.role, Role::Promoting(_)), cx);
         rows.step(need, log, assignment, cx)
     }
 

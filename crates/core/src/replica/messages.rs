@@ -27,7 +27,7 @@ pub enum Input<S: Store> {
     IsrRefused(LeaderEpoch, BucketEpoch),
     /// To a follower: its leader has forgotten all that was said on the last stream.
     Reconnected,
-    CancelPromotion,
+    CancelPromotion(LeaderEpoch),
     /// Whoever was given a view has met this.
     Fault(Opening, Fault),
     /// The server is short of files, so a standby is to close its rows.
@@ -241,6 +241,8 @@ pub struct Position {
     pub stored_end: Offset,
     /// How many of its offsets hold placeholders. The first release does not say.
     pub lost_offsets: Option<u64>,
+    /// Of its order. Release 0.1 does not say.
+    pub bucket_epoch: Option<BucketEpoch>,
 }
 
 impl Position {

@@ -184,6 +184,13 @@ impl<S: Store> RowsKeeper<S> {
         cx.start(Task::Rows(RowsTask::Pause), Job::Wait(pause));
     }
 
+    /// Says whether a promotion is waiting.
+    pub fn set_urgent(&mut self, is_urgent: bool, cx: &mut Context<S>) {
+        if std::mem::replace(&mut self.is_urgent, is_urgent) != is_urgent {
+            cx.emit(Effect::Urgent(is_urgent));
+        }
+    }
+
     pub fn is_pausing(&self, cx: &Context<S>) -> bool {
         cx.is_running(Task::Rows(RowsTask::Pause))
     }
@@ -288,10 +295,6 @@ impl<S: Store> RowsKeeper<S> {
         assignment: &Assignment,
         cx: &mut Context<S>,
     ) -> Result<(), Fault> {
-        if self.is_urgent != (need == Need::Promotion) {
-            self.is_urgent = need == Need::Promotion;
-            cx.emit(Effect::Urgent(self.is_urgent));
-        }
         match need {
             Need::Promotion => cx.cancel(|task| task == Task::Rows(RowsTask::Warm)),
             Need::Standby { .. } | Need::Undecided => {}

@@ -256,5 +256,6 @@ pub async fn force_election(world: Rc<World>) -> Result<String> {
     let snapshot_end = state.snapshots.last().map_or(0, |snapshot| snapshot.offset);
     let (command, outcome) = logs::forced_choice(&cluster, id, &survey.remove(&id).unwrap_or_default(), snapshot_end)?;
     raft::propose(&world, Command::Buckets(vec![(id, state.bucket_epoch, command)])).await?;
+    back_up(&world);
     Ok(outcome)
 }

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use futures::FutureExt;
 use futures::channel::oneshot;
 use tabletd_core::cluster::Command;
 use tabletd_core::replica::{Input, SyncPolicy};
@@ -54,6 +55,8 @@ faults! {
     Disaster,
     /// An operator does not wait for a leaderless bucket's replicas.
     HastyElection,
+    /// Every complete replica dies, and an operator elects another before they return.
+    Desertion,
     Drain,
     ReplicaCount,
     WeatherChange,
@@ -184,7 +187,10 @@ impl Nemesis {
             }
             Fault::RowsStop => files.rows.borrow_mut().is_stopped = true,
             Fault::ShortOfFiles if world.is_running(victim) => _ = world.tell(victim, id, Input::YieldRows),
-            Fault::CancelledPromotion if world.is_running(victim) => _ = world.tell(victim, id, Input::CancelPromotion),
+            Fault::CancelledPromotion if world.is_running(victim) => {
+                let epoch = world.serving().1.leader_epoch;
+                world.tell(victim, id, Input::CancelPromotion(epoch));
+            }
             Fault::Isolation => cut(world, victim, COORDINATOR..SERVERS.end, until),
             Fault::CutFromCoordinator => cut(world, victim, [COORDINATOR], until),
             Fault::CutFromPeers => cut(world, victim, SERVERS, until),
@@ -210,6 +216,7 @@ impl Nemesis {
             Fault::HastyElection if !is_retiring && self.may_destroy_a_log() => {
                 spawn(OUTSIDE, force_election(world.clone()))
             }
+            Fault::Desertion if !is_retiring && self.may_destroy_a_log() => desert(world, self.ends_at),
             Fault::Drain => {
                 let draining =
                     SERVERS.into_iter().find(|id| world.cluster().servers.get(id).is_some_and(|entry| entry.draining));
@@ -240,6 +247,25 @@ impl Nemesis {
             server::kill(&self.world, victim)
         }
     }
+}
+
+/// One replica falls behind first.
+fn desert(world: &Rc<World>, ends_at: Millis) {
+    let (world, behind) = (world.clone(), world.serving().1.replicas.last().copied().unwrap());
+    spawn(
+        OUTSIDE,
+        timeout(ends_at - now(), async move {
+            server::kill(&world, behind);
+            sleep(within(0..2500)).await;
+            SERVERS.filter(|id| world.serving().1.counts_on(*id)).for_each(|id| server::kill(&world, id));
+            relieve(&world, behind);
+            sleep(1900).await;
+            force_election(world.clone()).await;
+            sleep(within(0..500)).await;
+            SERVERS.for_each(|id| relieve(&world, id));
+        })
+        .map(drop),
+    );
 }
 
 pub fn cut(world: &World, one: NodeId, others: impl IntoIterator<Item = NodeId>, until: Millis) {

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use tabletd_core::Fault;
 use tabletd_core::cluster::{Command, LakeMark, TieringReport};
-use tabletd_core::replica::{Answer, IfSealed, Input, LogView, Read, Request};
+use tabletd_core::replica::{Answer, IfSealed, Input, LogView, Opening, Read, Request};
 use tabletd_core::tiering::{self, LogSpan, Step};
 use tabletd_format::model::{BucketId, Offset, Result, error};
 use tabletd_format::record::Op;
@@ -85,13 +86,13 @@ async fn read<T: 'static>(
     world: &Rc<World>,
     id: BucketId,
     read: Read<Memory>,
-    use_view: impl FnOnce(Answer<Memory>) -> Result<T, Input<Memory>> + 'static,
+    use_view: impl FnOnce(Answer<Memory>) -> Result<T, (Opening, Fault)> + 'static,
 ) -> Result<T> {
     let leader = world.cluster().buckets.get(&id).and_then(|bucket| bucket.state.leader);
     let (leader, shared) = (leader.ok_or_else(|| error!(NotLeaderOrFollower, "nobody leads"))?, world.clone());
     let served = async move {
-        use_view(shared.ask(leader, id, Request::Read(read)).await?).map_err(|fault| {
-            shared.tell(leader, id, fault);
+        use_view(shared.ask(leader, id, Request::Read(read)).await?).map_err(|(opening, fault)| {
+            shared.tell(leader, id, Input::Fault(opening, fault));
             error!(Damaged, "the read has failed")
         })
     };
@@ -116,7 +117,7 @@ async fn copy_changes(
         let batches = read(world, id, Read::Changes { offset: Some(start), sleeper: Unmetered }, |answer| {
             let Answer::Log(view) = answer else { unreachable!("it is a view of the log") };
             let LogView { read, opening, .. } = *view;
-            read.map_or(Ok(Vec::new()), |read| read.run()).map_err(|fault| Input::Fault(opening, fault))
+            read.map_or(Ok(Vec::new()), |read| read.run()).map_err(|fault| (opening, fault))
         });
         let batches = batches.await?;
         start =
@@ -133,7 +134,7 @@ async fn copy_changes(
 async fn copy_rows(world: &Rc<World>, id: BucketId, rows: &mut KeyedRows) -> Result<()> {
     let contents = read(world, id, Read::Rows(IfSealed::Serve), |answer| {
         let Answer::Rows(view) = answer else { unreachable!("it is a view of the rows") };
-        view.reader.read().map_err(|fault| Input::Fault(view.opening, fault))
+        view.reader.read().map_err(|fault| (view.opening, fault))
     });
     for (row, found) in rows.iter_mut().zip(keyed_rows(&contents.await?.entries)) {
         *row = found.or(row.take());

@@ -179,6 +179,7 @@ fn is_restore_in_doubt(world: &World, id: BucketId) -> bool {
     !world.cluster().buckets[&id].has_orders()
         && newest.is_some_and(|Entry { order, deleted_at_ms, .. }| {
             deleted_at_ms.is_some()
+                || world.serving().1.forced_epoch > Some(order.leader_epoch)
                 || !SERVERS.into_iter().any(|server| order.counts_on(server))
                 || order.replicas.iter().any(|server| entry_on(*server).is_none())
         })

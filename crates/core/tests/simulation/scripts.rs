@@ -15,7 +15,7 @@ use tabletd_format::record::{ChangeBatch, Op, WriterSequence};
 
 use crate::network::call;
 use crate::requests::{self, Batch};
-use crate::runtime::{COORDINATOR, Millis, OUTSIDE, sleep};
+use crate::runtime::{COORDINATOR, Millis, OUTSIDE, sleep, timeout};
 use crate::table::{Shape, note};
 use crate::world::{Setup, World};
 use crate::{coordinator, faults, raft, schedule, server};
@@ -89,6 +89,9 @@ impl Player {
                     .map_or_else(refusal, |_| String::new());
             }
             ["wait", duration] => sleep(number(duration)).await,
+            ["wait-for-full-isr"] => {
+                assert!(timeout(5000, self.until_writable()).await.is_some(), "the ISR is not full")
+            }
             ["kill", server] => server::kill(world, number(server)),
             ["power-cut", server] => server::cut_power(world, number(server)),
             ["wipe", server] => server::wipe(world, number(server)),
@@ -114,6 +117,19 @@ impl Player {
         String::new()
     }
 
+    async fn until_writable(&self) {
+        let is_writable = || {
+            let (id, state) = self.world.serving();
+            let running = state.leader.and_then(|leader| self.world.running(leader, id));
+            running.is_some_and(|running| running.replica.borrow().is_leading())
+                && !state.accept_loss
+                && state.isr == state.replicas
+        };
+        while !is_writable() {
+            sleep(10).await;
+        }
+    }
+
     async fn send_last(&self, server: NodeId) -> String {
         let written = requests::write(&self.world, server, self.batches.last().unwrap().clone()).await;
         written.map_or_else(refusal, |offsets| format!("offsets {offsets:?}"))
@@ -137,8 +153,15 @@ impl Player {
         let (leader_epoch, summary) =
             (replica.borrow().order().leader_epoch, replica.borrow().log().unwrap().summary().clone());
         let log = EpochEnd { epoch: summary.epochs.last(), end: summary.end };
-        let position =
-            Position { leader_epoch, attempt: Attempt(0), start: true, log, stored_end: 0, lost_offsets: None };
+        let position = Position {
+            leader_epoch,
+            attempt: Attempt(0),
+            start: true,
+            log,
+            stored_end: 0,
+            lost_offsets: None,
+            bucket_epoch: None,
+        };
         self.world.tell(leader, id, Input::Position(Link { follower, session: stream.0.session, stream }, position));
     }
 

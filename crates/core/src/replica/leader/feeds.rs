@@ -55,6 +55,11 @@ impl<S: Store> Feeds<S> {
         }
     }
 
+    /// Makes each follower start over. An idle one would otherwise never learn that it has to.
+    pub fn refuse_all(&self, error: &Error, cx: &mut Context<S>) {
+        self.0.values().for_each(|feed| tell(feed.stream.clone(), &feed.start, News::Refused(error.clone()), cx));
+    }
+
     pub fn forget_closed(&mut self, rules: &mut Leadership, cx: &mut Context<S>) {
         let closed = Vec::from_iter(self.0.iter().filter(|(_, feed)| feed.stream.is_gone()).map(|(id, _)| *id));
         closed.iter().for_each(|follower| rules.on_lost_track(*follower, cx.env.now));
@@ -90,7 +95,8 @@ impl<S: Store> Feeds<S> {
             return tell(link.stream, &position, News::Refused(unknown), cx);
         };
         if position.stored_end <= feed.sent_end {
-            rules.on_progress(Progress { follower, session, stored_end: position.stored_end }, cx.env.now);
+            let Position { stored_end, bucket_epoch, .. } = position;
+            rules.on_progress(Progress { follower, session, stored_end, bucket_epoch }, cx.env.now);
             rules.refresh_liveness(cx.env.is_live);
         }
     }

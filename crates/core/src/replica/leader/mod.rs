@@ -87,6 +87,11 @@ impl<S: Store> Leader<S> {
         self.line.refuse_all(&not_leader, cx);
         self.gate.refuse_all(&not_leader, cx);
         self.reads.refuse_all(&not_leader, cx);
+        // It may yet recover in this leader epoch.
+        if base.assignment.failure.is_some() {
+            self.feeds.refuse_all(&not_leader, cx);
+            base.assignment.unsettled_at = self.pipeline.rules.unsettled_at();
+        }
         self.feeds.retain(|_| false, cx);
         if let Some(rows) = self.pipeline.rows {
             base.rows.take_from_leader(rows);
@@ -231,7 +236,7 @@ impl<S: Store> Leader<S> {
         self.uncommitted.retain(|(_, caller)| !caller.is_gone());
         self.line.forget_abandoned();
         self.gate.forget_abandoned();
-        self.reads.forget_abandoned();
+        self.reads.forget_abandoned(cx);
         if let Some(rows) = &self.pipeline.rows {
             self.snapshots.on_tick(rows, base, cx);
         }

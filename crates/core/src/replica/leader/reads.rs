@@ -40,7 +40,8 @@ impl<S: Store> Reads<S> {
         cx.refuse(self.cold.into_iter().map(|lookup| lookup.caller), error);
     }
 
-    pub fn forget_abandoned(&mut self) {
+    pub fn forget_abandoned(&mut self, cx: &mut Context<S>) {
+        self.cold.extract_if(.., |lookup| lookup.caller.is_gone()).for_each(|lookup| cx.cancel_job(lookup.job));
         self.sleepers.retain(|sleeper| !sleeper.is_gone());
     }
 
