@@ -4,12 +4,14 @@
 export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin
 # Through env, because make before 4.4 looks commands up in the PATH it was started with.
 CARGO := env cargo
+CARGO_TEST := $(CARGO) test --locked --workspace --features sabotage
 
 # Only when TABLETD_BIN does not name the server for the tests in Python.
 BUILD_DEBUG := $(if $(TABLETD_BIN),,$(CARGO) build --locked)
 COMPAT_PYTHON = scripts/compat.sh -m 'not java and not rust' $(PYTEST_ARGS)
 
 .PHONY: build run test compat compat-python lint faults upgrade-test bench bench-cluster setup deploy-test image image-test
+.PHONY: suite-rust suite-compat suite-deploy
 
 build:
 	@scripts/setup.sh build
@@ -18,10 +20,19 @@ build:
 run: build
 	target/release/tabletd dev --demo
 
+# The suites mostly wait for timeouts, so they run side by side, with more threads than cores.
 test:
 	@scripts/setup.sh test
-	$(CARGO) test --locked --workspace --features sabotage
+	$(CARGO_TEST) --no-run
+	@$(MAKE) --no-print-directory --jobs --keep-going --output-sync=target suite-rust suite-compat suite-deploy
+
+suite-rust:
+	$(CARGO_TEST) --no-fail-fast -- --test-threads=$$(($$(nproc) + 3))
+
+suite-compat:
 	$(COMPAT_PYTHON)
+
+suite-deploy:
 	scripts/deploy-test.sh
 
 compat:

@@ -122,7 +122,7 @@ def test_a_long_release_name_leaves_room_for_the_revision_hash():
 
 
 def test_the_chart_names_this_version():
-    version = tomllib.loads((ROOT / "Cargo.toml").read_text())["package"]["version"]
+    version = tomllib.loads((ROOT / "Cargo.toml").read_text())["workspace"]["package"]["version"]
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
 
 

@@ -36,7 +36,7 @@ fn the_client_has_nothing_of_the_server() {
 async fn the_servers_crate_offers_the_client() {
     use tabletd::{Client, Field, Schema, TableDescriptor};
 
-    let cluster = Cluster::start(1, &[]);
+    let cluster = Cluster::dev(&[]);
     let client = Client::connect([cluster.address(1)]).await.unwrap();
     let schema = Schema::new(Field::parse_list("id BIGINT, name STRING").unwrap(), vec!["id".into()]);
     client.create_table("users", &TableDescriptor::new(schema), true).await.unwrap();

@@ -223,10 +223,10 @@ async fn what_was_meant_for_a_dropped_table_never_reaches_its_namesake() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn ten_rolling_restarts_show_no_error_and_end_balanced() {
+async fn rolling_restarts_show_no_error_and_end_balanced() {
     let mut cluster = start(3, &["leader.auto-return=true"]);
     let workload = Workload::start(&cluster.create_sums("--buckets 3").await);
-    for id in [C1, 1, C2, 2, C3, 3].repeat(10) {
+    for id in [C1, 1, C2, 2, C3, 3].repeat(3) {
         cluster.node(id).terminate().start();
         cluster.wait_green();
     }

@@ -16,7 +16,7 @@ use crate::runtime::{
 };
 use crate::table::Shape;
 use crate::weather::Weather;
-use crate::world::{Setup, World};
+use crate::world::World;
 use crate::{coordinator, raft, server};
 
 macro_rules! faults {
@@ -155,7 +155,9 @@ impl Nemesis {
             self.harm = if self.harm == Harm::None { Harm::NeedsOperator } else { self.harm };
             return true;
         }
-        is_first && self.world.cluster().buckets.values().all(|bucket| bucket.state.isr.len() == 3)
+        is_first
+            && self.world.setup.sync == SyncPolicy::Always
+            && self.world.cluster().buckets.values().all(|bucket| bucket.state.isr.len() == 3)
     }
 
     fn inflict(&mut self, fault: Fault, victim: NodeId, duration: Millis) {
@@ -240,8 +242,7 @@ impl Nemesis {
     }
 
     fn cut_power(&mut self, victim: NodeId) {
-        let Setup { sync, shape, .. } = self.world.setup;
-        if sync == SyncPolicy::Always || (shape != Shape::Retiring && self.may_destroy_a_log()) {
+        if self.world.setup.sync == SyncPolicy::Always || self.may_destroy_a_log() {
             server::cut_power(&self.world, victim)
         } else {
             server::kill(&self.world, victim)

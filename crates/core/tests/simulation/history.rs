@@ -54,6 +54,8 @@ pub struct Era {
     /// Each key's rows, with the version that brought each.
     rows: [Vec<(Version, Option<Bytes>)>; KEYS],
     written: BTreeMap<(i64, i32), Version>,
+    /// Its first leader's batches above the high watermark. A successor may have known better, and trimmed them.
+    pub inherited_tail: Vec<ChangeBatch>,
 }
 
 pub fn show(rows: &KeyedRows) -> Vec<Option<String>> {
@@ -66,12 +68,13 @@ impl Era {
     }
 
     pub fn start_from(&mut self, id: BucketId, end: Offset, batches: Vec<ChangeBatch>, rows: KeyedRows) {
-        let batches = Vec::from_iter(
-            batches.into_iter().filter(|batch| batch.header.end_offset() <= end).map(|batch| (batch, 0)),
-        );
+        let (batches, inherited_tail) =
+            batches.into_iter().partition::<Vec<_>, _>(|batch| batch.header.end_offset() <= end);
+        let batches = Vec::from_iter(batches.into_iter().map(|batch| (batch, 0)));
         let writers = batches.iter().filter_map(|(batch, _)| batch.header.writer);
         *self = Self {
             has_start: true,
+            inherited_tail,
             written: writers.map(|writer| ((writer.id, writer.sequence), 0)).collect(),
             logs: [(id, CommittedLog { inherited_end: end, end, batches, epoch: self.first_epoch })].into(),
             rows: rows.map(|row| vec![(0, row)]),

@@ -7,6 +7,7 @@ use tabletd_core::cluster::Bucket;
 use tabletd_core::log::LogOps;
 use tabletd_core::replica::Replica;
 use tabletd_format::model::{BucketEpoch, BucketId, LeaderEpoch, NodeId};
+use tabletd_format::record::ChangeBatch;
 
 use crate::history::{Check, Era, Violation, show};
 use crate::runtime::now;
@@ -128,7 +129,10 @@ impl Observer {
             && high_watermark > era.end(id)
             && let Some(log) = replica.log()
         {
-            let batches = log.files.batches_from(era.end(id)).into_iter();
+            let is_trimmed = |batch: &ChangeBatch| (era.end(id)..log.start()).contains(&batch.header.base_offset);
+            let trimmed = Vec::from_iter(era.inherited_tail.iter().filter(|batch| is_trimmed(batch)).cloned());
+            let rest = log.files.batches_from(trimmed.last().map_or(era.end(id), |batch| batch.header.end_offset()));
+            let batches = trimmed.into_iter().chain(rest);
             let mut committed = batches.take_while(|batch| batch.header.end_offset() <= high_watermark);
             let check = committed.try_for_each(|batch| era.commit(id, order.leader_epoch, batch));
             self.judge(server, check);
