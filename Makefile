@@ -50,6 +50,8 @@ lint:
 	$(CARGO) fmt --check --all
 	$(CARGO) fmt --check --manifest-path compat/rust/Cargo.toml
 	$(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
+	@# Without the features that the server and the tests switch on.
+	$(CARGO) clippy --locked --package tabletd-client --package tabletd-core -- -D warnings
 	scripts/lint-python.sh
 
 faults:

@@ -11,7 +11,7 @@ static SAMPLES: LazyLock<Vec<Sample<()>>> = LazyLock::new(|| {
         for (op, row) in [Op::Insert, Op::UpdateBefore, Op::UpdateAfter, Op::Delete].into_iter().zip(&rows) {
             builder.push(op, b"k", row);
         }
-        Sample { context: (), bytes: builder.finish(1, 0, 1, 0, None).bytes.repeat(2) }
+        Sample { context: (), bytes: builder.finish(1, 0, Default::default(), 0, None).bytes.repeat(2) }
     };
     schemas_with_rows(4).map(sample).collect()
 });
