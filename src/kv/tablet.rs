@@ -18,6 +18,9 @@ use super::row_cache::{Entry, RowCache};
 use super::tablet_reader::{APPLIED_KEY, META, ROWS, TabletReader};
 use crate::model::Offset;
 
+/// Past this, rows are left to a job, which charges for each as it reads.
+const UNCHARGED_BYTES_MAX: usize = 4 << 20;
+
 /// The only writer of its RocksDB instance.
 pub struct Tablet {
     reader: TabletReader,
@@ -142,12 +145,17 @@ impl RowOps for Tablet {
         // One key at a time, because a batched read goes to the disk whatever its tier.
         let (mut options, family) = (ReadOptions::default(), self.reader.family(ROWS));
         options.set_read_tier(ReadTier::BlockCache);
+        let mut read_bytes = 0;
         for (key, value) in missed {
+            if read_bytes > UNCHARGED_BYTES_MAX {
+                break;
+            }
             *value = match self.reader.db().get_pinned_cf_opt(family, key, &options) {
-                // Both mean that a block is not cached: no stored value is empty. A job is due, and reads the rest faster.
+                // Both mean that a block is not cached: no stored value is empty. A job is due anyway.
                 Ok(Some(stored)) if stored.is_empty() => break,
                 Err(error) if error.kind() == ErrorKind::Incomplete => break,
                 Ok(Some(stored)) => {
+                    read_bytes += stored.len();
                     self.cache.insert(key, &stored);
                     Cached::Found(Stored::Read(stored))
                 }

@@ -98,10 +98,10 @@ impl TabletReader {
         let (moment, mut options, mut values) =
             (self.0.db.snapshot(), ReadOptions::default(), Values::new(keys.len(), limit_bytes));
         options.set_snapshot(&moment);
-        for keys in keys.chunks(Values::KEYS_AT_ONCE) {
-            let found = self.0.db.batched_multi_get_cf_opt(self.family(ROWS), keys, false, &options);
-            let found = found.into_iter().collect::<Result<Vec<_>, _>>().map_err(classify)?;
-            values.extend(found.iter().map(|value| value.as_deref().unwrap_or_default()), permit)?;
+        // One at a time, since nothing says how large a row is until it has been read.
+        for key in keys {
+            let found = self.0.db.get_pinned_cf_opt(self.family(ROWS), key, &options).map_err(classify)?;
+            values.extend([found.as_deref().unwrap_or_default()].into_iter(), permit)?;
         }
         Ok(values.finish())
     }

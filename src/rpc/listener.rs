@@ -10,9 +10,10 @@ use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt, future};
 use rustls::ServerConfig;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
+use super::seats::{self, Seated};
 use crate::model::Error;
 use crate::runtime::{Tls, TlsConfigs};
 
@@ -21,11 +22,11 @@ const HANDSHAKES_AT_ONCE: usize = 1024;
 /// Accepting fails when descriptors run out, and then trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
-pub fn connections(listener: TcpListener) -> impl Stream<Item = TcpStream> {
+pub fn connections(listener: TcpListener) -> impl Stream<Item = Seated> {
     stream::unfold(listener, |listener| async {
         loop {
             match listener.accept().await.and_then(|(stream, _)| stream.set_nodelay(true).map(|()| stream)) {
-                Ok(stream) => return Some((stream, listener)),
+                Ok(stream) => return Some((seats::seat(stream).await, listener)),
                 Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
             }
         }

@@ -5,6 +5,7 @@ pub mod fluss;
 pub mod grpc;
 pub mod http;
 mod listener;
+mod seats;
 
 use std::sync::Arc;
 use std::time::Duration;

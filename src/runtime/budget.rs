@@ -1,13 +1,15 @@
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
 use super::cgroup;
-use crate::model::{Result, error};
+use crate::model::{Result, bail};
 
 const PATIENCE: Duration = Duration::from_secs(5);
+/// Requests up to this size have a reserve of their own, a quarter of each pool's size, so large ones cannot shut them out.
+const SMALL_BYTES: usize = 512 << 10;
 
 /// Divides `memory.budget`. The remaining 23% is for what cannot be metered: open RocksDB
 /// instances, compactions, network buffers and the allocator's slack.
@@ -66,12 +68,28 @@ pub struct Pool(Arc<PoolState>);
 struct PoolState {
     name: &'static str,
     limit: usize,
-    used: AtomicUsize,
+    used: Mutex<Used>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Used {
+    total: usize,
+    by_small: usize,
+}
+
+impl Used {
+    fn replacing(self, old_bytes: usize, new_bytes: usize) -> Self {
+        let if_small = |bytes| if bytes <= SMALL_BYTES { bytes } else { 0 };
+        Self {
+            total: self.total - old_bytes + new_bytes,
+            by_small: self.by_small - if_small(old_bytes) + if_small(new_bytes),
+        }
+    }
 }
 
 impl Pool {
     fn new(name: &'static str, limit: usize) -> Self {
-        Self(Arc::new(PoolState { name, limit, used: AtomicUsize::new(0) }))
+        Self(Arc::new(PoolState { name, limit, used: Mutex::default() }))
     }
 
     pub fn try_acquire(&self, bytes: usize) -> Result<Permit> {
@@ -82,8 +100,9 @@ impl Pool {
 
     /// Counts memory that is in use already, so that later requests are refused in its place.
     pub fn charge(&self, bytes: usize) -> Permit {
-        self.0.used.fetch_add(bytes, Relaxed);
-        Permit { pool: self.clone(), bytes }
+        let mut permit = Permit { pool: self.clone(), bytes: 0 };
+        permit.force(bytes);
+        permit
     }
 
     /// Charges for `bytes` until their last copy is dropped.
@@ -101,7 +120,7 @@ impl Pool {
     }
 
     pub fn used_bytes(&self) -> usize {
-        self.0.used.load(Relaxed)
+        self.0.used.lock().total
     }
 }
 
@@ -134,13 +153,21 @@ impl Permit {
     /// A request larger than the whole pool is let through when it is nearly alone, or it would never be.
     pub fn try_resize(&mut self, bytes: usize) -> Result<()> {
         let PoolState { name, limit, used } = &*self.pool.0;
-        used.fetch_update(Relaxed, Relaxed, |used| {
-            let others = used - self.bytes;
-            (bytes <= self.bytes || others + bytes <= *limit || others <= limit / 16).then_some(others + bytes)
-        })
-        .map_err(|_| error!(Overloaded, "the server's memory for {name} is used up; try again shortly"))?;
-        self.bytes = bytes;
+        let mut used = used.lock();
+        let after = used.replacing(self.bytes, bytes);
+        let fits_the_reserve = bytes <= SMALL_BYTES && after.by_small <= limit / 4;
+        if !(bytes <= self.bytes || after.total <= *limit || fits_the_reserve || after.total - bytes <= limit / 16) {
+            bail!(Overloaded, "the server's memory for {name} is used up; try again shortly");
+        }
+        (*used, self.bytes) = (after, bytes);
         Ok(())
+    }
+
+    fn force(&mut self, bytes: usize) {
+        if bytes != self.bytes {
+            let mut used = self.pool.0.used.lock();
+            (*used, self.bytes) = (used.replacing(self.bytes, bytes), bytes);
+        }
     }
 }
 
@@ -156,7 +183,7 @@ impl tabletd_core::rows::Permit for Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.pool.0.used.fetch_sub(self.bytes, Relaxed);
+        self.force(0);
     }
 }
 
@@ -174,8 +201,16 @@ mod tests {
         assert!(first.try_resize(51).is_err());
         drop((first, second));
         assert_eq!(pool.used_bytes(), 0);
-        let oversized = pool.try_acquire(500).unwrap();
+    }
+
+    #[test]
+    fn a_large_request_leaves_small_ones_their_reserve() {
+        let pool = Pool::new("writes", 4 * SMALL_BYTES);
+        let oversized = pool.try_acquire(40 * SMALL_BYTES).unwrap();
+        assert!(pool.try_acquire(SMALL_BYTES + 1).is_err());
+        let small = pool.try_acquire(SMALL_BYTES).unwrap();
         assert!(pool.try_acquire(1).is_err());
-        drop(oversized);
+        drop((oversized, small));
+        assert_eq!(pool.used_bytes(), 0);
     }
 }

@@ -23,12 +23,14 @@ pub struct Disks {
     pub ledger: Ledger,
     /// As of the start: the last process crashed under `log.sync=interval`, or the ledger was damaged.
     pub may_have_lost_writes: bool,
-    /// Four sets, so that neither a scan nor a recovery ever stands in the way of a commit. These sync and roll logs.
+    /// Separate sets, so that neither a scan nor a recovery ever stands in the way of a commit. These sync and roll logs.
     pub syncers: Workers,
     /// For the short reads that writes, lookups and followers wait on.
     pub seekers: Workers,
     pub scanners: Workers,
     pub loaders: Workers,
+    /// Starting a flush blocks while RocksDB has a backlog.
+    pub flushers: Workers,
     closing_since: OnceLock<Instant>,
 }
 
@@ -70,6 +72,7 @@ impl Disks {
             syncers: Workers::new(16),
             seekers: Workers::new(8),
             scanners: Workers::new(8),
+            flushers: Workers::new(4),
             loaders: Workers::new(loader_count),
             closing_since: OnceLock::new(),
         })
@@ -176,8 +179,10 @@ impl Disks {
     }
 
     pub async fn drained(&self) {
-        futures::future::join_all([&self.loaders, &self.scanners, &self.seekers, &self.syncers].map(Workers::drained))
-            .await;
+        futures::future::join_all(
+            [&self.loaders, &self.flushers, &self.scanners, &self.seekers, &self.syncers].map(Workers::drained),
+        )
+        .await;
     }
 }
 

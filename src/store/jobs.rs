@@ -122,7 +122,7 @@ impl JobRunner {
                 let counted = rows.recount();
                 Outcome::RowsBack(rows, counted)
             }),
-            Job::Flush(reader) => self.on(scanners, move |_| {
+            Job::Flush(reader) => self.on(&self.disks.flushers, move |_| {
                 let flushed = reader.flushed_offset();
                 Outcome::Reached(reader.start_flush().and(flushed))
             }),

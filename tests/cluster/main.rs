@@ -4,6 +4,7 @@ mod alerts;
 mod catalogue;
 mod commands;
 mod crates;
+mod crowding;
 mod damage;
 mod defaults;
 mod faults;

@@ -3,17 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 use tabletd::Value;
 
 use crate::support::*;
-
-/// `None` lifts the limit again.
-fn limit_files(node: &Node, limit: Option<u64>) {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    prlimit(Pid::from_raw(node.pid() as i32), Resource::Nofile, Rlimit { current: limit.or(maximum), maximum })
-        .unwrap();
-}
 
 #[tokio::test(flavor = "multi_thread")]
 async fn standbys_give_way_to_leaders_and_say_why() {
@@ -21,7 +13,7 @@ async fn standbys_give_way_to_leaders_and_say_why() {
     let workload = Workload::start(&cluster.create_sums("--buckets 48 --replicas 2").await);
     let node = &cluster.nodes[&1];
     let limit = node.metric("open_files") + 16;
-    limit_files(node, Some(limit));
+    node.limit_files(Some(limit));
     cluster.wait_for_reason(&format!("near its limit of {limit} open files"));
     assert_eq!(node.metric("open_files_limit"), limit);
 
@@ -31,7 +23,7 @@ async fn standbys_give_way_to_leaders_and_say_why() {
     assert!(node.metric("ready_standby_replicas") < 24);
     assert!(!node.output().contains("Too many open files"));
 
-    limit_files(node, None);
+    node.limit_files(None);
     workload.finish(&cluster).await;
 }
 
@@ -46,7 +38,7 @@ async fn rows_whose_flush_found_no_descriptor_are_reopened_without_a_restart() {
     writer.flush().await.unwrap();
 
     let (node, stopped) = (&cluster.nodes[&1], stop.clone());
-    limit_files(node, Some(0));
+    node.limit_files(Some(0));
     let writes = tokio::spawn(async move {
         let mut written = 1;
         while written < 2000 && !stopped.load(SeqCst) {
@@ -59,7 +51,7 @@ async fn rows_whose_flush_found_no_descriptor_are_reopened_without_a_restart() {
     let is_that_failure = |line: &str| line.contains("the rows") && line.contains("Too many open files");
     wait_until("RocksDB to stop", || node.output().lines().any(is_that_failure));
     stop.store(true, SeqCst);
-    limit_files(node, None);
+    node.limit_files(None);
     let written = writes.await.unwrap();
     assert_eq!(total(&table, 1).await.unwrap(), written);
 }

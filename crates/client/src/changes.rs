@@ -1,6 +1,7 @@
 //! Reads a table's changelog, with one long poll for all the buckets that a server leads.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
@@ -186,7 +187,11 @@ impl Changes {
         loop {
             while let Some((bucket, batch, from)) = self.fetched.pop_front() {
                 self.table.table = self.table.knowing(batch.header.schema_id).await?;
-                let changes = self.decode(bucket, &batch, from)?;
+                let until = from.max(batch.header.base_offset) + self.table.rows_at_once() as u64;
+                let changes = self.decode(bucket, &batch, from..until)?;
+                if until < batch.header.end_offset() {
+                    self.fetched.push_front((bucket, batch, until));
+                }
                 if !changes.is_empty() {
                     return Ok(Some(changes));
                 }
@@ -280,7 +285,7 @@ impl Changes {
         Ok(())
     }
 
-    fn decode(&self, id: BucketId, batch: &ChangeBatch, from: Offset) -> Result<Vec<Change>> {
+    fn decode(&self, id: BucketId, batch: &ChangeBatch, wanted: Range<Offset>) -> Result<Vec<Change>> {
         let (position, header, original) = (&self.positions[&id], &batch.header, batch.original_partition());
         let partition = original.unwrap_or(&position.partition);
         let (columns, mut offsets, mut changes) =
@@ -289,7 +294,7 @@ impl Changes {
             return Ok(changes);
         }
         batch.each_row(columns, |op, row| {
-            if let Some(offset) = offsets.next().filter(|offset| (from..position.end).contains(offset)) {
+            if let Some(offset) = offsets.next().filter(|offset| wanted.contains(offset) && *offset < position.end) {
                 let (partition, historical, row) =
                     (partition.into(), original.is_some(), self.table.fit(decode_row(columns, row)?));
                 changes.push(Change {

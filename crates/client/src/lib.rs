@@ -209,6 +209,11 @@ impl TableClient {
         values.iter().map(decode).collect()
     }
 
+    /// A null takes a bit when encoded, and some tens of bytes once decoded. So wide rows are decoded a few at a time.
+    fn rows_at_once(&self) -> usize {
+        (64 << 10) / self.table.columns().len()
+    }
+
     fn fit(&self, mut row: Vec<Value>) -> Vec<Value> {
         row.resize(self.table.columns().len(), Value::Null);
         row

@@ -196,7 +196,7 @@ impl Scan {
             return Ok(Some(rows));
         }
         while let Some(&bucket) = self.buckets.front().filter(|_| self.left > 0) {
-            let limit = self.left.try_into().unwrap_or(0);
+            let limit = self.left.min(self.table.rows_at_once() as u64) as u32;
             let page = self.table.encoded_page(bucket, self.prefix.clone(), self.after.clone(), limit).await?;
             self.left = self.left.saturating_sub(page.values.len() as u64);
             self.after = page.resume_after;

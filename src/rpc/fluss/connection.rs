@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 use bytes::{BufMut, Bytes};
 use futures::future::{self, BoxFuture, OptionFuture};
 use futures::{FutureExt, StreamExt};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, BufWriter, ReadHalf, WriteHalf};
+use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::time::timeout;
 
@@ -17,6 +16,7 @@ use super::refusal::Answer;
 use super::{API_VERSIONS, AUTHENTICATE, Call, FlussDoor, api_ranges, decode, encode, find_api};
 use crate::model::{Error, Result, bail, error, limits};
 use crate::proto::fluss::{self, Failure};
+use crate::rpc::seats::Seated;
 use crate::rpc::{Doors, listener};
 use crate::runtime::{Login, Permit, Privilege, Users};
 use tabletd_format::frame::{self, Reply, Request};
@@ -29,7 +29,7 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(320);
 const IN_FLIGHT_MAX: usize = 1024;
 const FRAME_BYTES_BEFORE_LOGIN: usize = 64 << 10;
 /// Memory follows the bytes that have come, not those that were announced.
-const READ_STEP_BYTES: usize = 256 << 10;
+const READ_STEP_BYTES: usize = 4 << 10;
 const DECODED_FIELD_BYTES: usize = 96;
 /// The work in progress for one bucket of a request.
 const ENTRY_BYTES: usize = 4 << 10;
@@ -43,8 +43,8 @@ pub async fn serve(listener: TcpListener, doors: Doors) {
     tokio::join!(accept, door.scanners.expire());
 }
 
-async fn converse(stream: TcpStream, door: Arc<FlussDoor>) {
-    let ((incoming, outgoing), (replies, queued)) = (stream.into_split(), mpsc::channel(16));
+async fn converse(stream: Seated, door: Arc<FlussDoor>) {
+    let ((incoming, outgoing), (replies, queued)) = (tokio::io::split(stream), mpsc::channel(16));
     let (users, logins) = (door.doors.access.users.clone(), watch::Sender::new(None));
     let user_changed = until_user_changed(users, logins.subscribe());
     let connection = Connection {
@@ -79,7 +79,7 @@ async fn until_user_changed(users: Option<Arc<Users>>, mut logins: watch::Receiv
 }
 
 /// An empty frame closes the connection.
-async fn write_replies(outgoing: OwnedWriteHalf, mut queued: mpsc::Receiver<Bytes>) {
+async fn write_replies(outgoing: WriteHalf<Seated>, mut queued: mpsc::Receiver<Bytes>) {
     let (mut outgoing, mut frames) = (BufWriter::new(outgoing), Vec::new());
     while queued.recv_many(&mut frames, 64).await > 0 {
         let write = async {
@@ -97,7 +97,7 @@ async fn write_replies(outgoing: OwnedWriteHalf, mut queued: mpsc::Receiver<Byte
 
 struct Connection {
     door: Arc<FlussDoor>,
-    incoming: BufReader<OwnedReadHalf>,
+    incoming: BufReader<ReadHalf<Seated>>,
     login: watch::Sender<Option<Login>>,
     follows_leaders: bool,
 }
@@ -168,7 +168,8 @@ impl Connection {
             let mut frame = Vec::new();
             while frame.len() < size_bytes {
                 if frame.len() == frame.capacity() {
-                    let step = frame.len().max(READ_STEP_BYTES).min(size_bytes - frame.len());
+                    let step =
+                        (frame.len() + self.incoming.buffer().len()).max(READ_STEP_BYTES).min(size_bytes - frame.len());
                     // Not reading is the push-back. Connections that wait on each other's memory give up in the end.
                     permit.grow_patiently(step).await?;
                     frame.reserve_exact(step);

@@ -1,5 +1,5 @@
-//! Charges gRPC messages to the memory budget while they are on the wire: a request from its length
-//! prefix until it is decoded, and a reply until the socket has taken it.
+//! Charges gRPC messages to the memory budget while they are on the wire: a request as it
+//! arrives and until it is decoded, and a reply until the socket has taken it.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -12,7 +12,7 @@ use tokio::time::Sleep;
 use tonic::Status;
 use tonic::body::Body;
 
-use crate::model::{Result, error, limits};
+use crate::model::{Result, error};
 use crate::runtime::{Permit, Pool};
 
 /// A sender that stalls within a message must not keep its memory.
@@ -33,13 +33,15 @@ pub fn reply(body: Body, pool: Pool) -> Body {
 #[derive(Default)]
 struct Messages {
     prefix: Vec<u8>,
+    /// Of the last message to have begun.
+    size_bytes: usize,
     missing_bytes: usize,
 }
 
 impl Messages {
-    /// The size of a message that begins in this chunk and does not end in it.
-    fn advance(&mut self, mut chunk: &[u8]) -> Option<usize> {
-        let mut begun = None;
+    /// Says whether a message begins in this chunk and does not end in it.
+    fn advance(&mut self, mut chunk: &[u8]) -> bool {
+        let mut has_begun = false;
         while !chunk.is_empty() {
             let wanted = if self.missing_bytes > 0 { self.missing_bytes } else { PREFIX_BYTES - self.prefix.len() };
             let (taken, rest) = chunk.split_at(wanted.min(chunk.len()));
@@ -52,10 +54,11 @@ impl Messages {
             if let [_compressed, a, b, c, d] = self.prefix[..] {
                 self.prefix.clear();
                 self.missing_bytes = u32::from_be_bytes([a, b, c, d]) as usize;
-                begun = Some(self.missing_bytes);
+                self.size_bytes = self.missing_bytes;
+                has_begun = true;
             }
         }
-        begun.filter(|_| self.missing_bytes > 0)
+        has_begun && self.missing_bytes > 0
     }
 }
 
@@ -68,12 +71,12 @@ struct Arriving {
 
 impl Arriving {
     fn admit(&mut self, chunk: &[u8]) -> Result<()> {
-        // The decoder refuses what is past the limit, and with a better message.
-        if let Some(size_bytes) = self.messages.advance(chunk).filter(|size| *size <= limits::REQUEST_BYTES) {
-            self.admitted = None;
-            self.admitted = Some((self.pool.try_acquire(size_bytes)?, Box::pin(tokio::time::sleep(ARRIVAL_LIMIT))));
+        if self.messages.advance(chunk) {
+            self.admitted = Some((self.pool.charge(0), Box::pin(tokio::time::sleep(ARRIVAL_LIMIT))));
         }
-        Ok(())
+        // The decoder reserves the announced size, but only what it has written to is resident.
+        let arrived_bytes = self.messages.size_bytes - self.messages.missing_bytes;
+        self.admitted.as_mut().map_or(Ok(()), |(permit, _)| permit.try_resize(arrived_bytes))
     }
 }
 
@@ -119,14 +122,16 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_request_is_charged_from_its_prefix_until_it_is_whole() {
+    async fn a_request_is_charged_for_what_has_come_until_it_is_whole() {
         let pool = MemoryBudget::new(20_000).arriving;
         let mut first = stalled_after(&[&[0, 0, 0, 0, 1, 7, 0, 0], &[0, 3, 0, 9]], &pool);
         drain(&mut first).unwrap();
-        assert_eq!(pool.used_bytes(), 768);
-        let refused = drain(&mut stalled_after(&[&[0, 0, 0, 3, 0]], &pool));
+        assert_eq!(pool.used_bytes(), 1);
+        let mut second = stalled_after(&[&[0, 0, 0, 3, 0], &[7; 700]], &pool);
+        drain(&mut second).unwrap();
+        let refused = drain(&mut stalled_after(&[&[0, 0, 0, 3, 0], &[7; 700]], &pool));
         assert_eq!(refused.unwrap_err().code, ErrorCode::Overloaded);
-        drop(first);
+        drop((first, second));
         let mut whole = stalled_after(&[&[0, 0, 0, 0, 2, 1], &[1]], &pool);
         drain(&mut whole).unwrap();
         assert_eq!(pool.used_bytes(), 0);

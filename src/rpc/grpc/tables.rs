@@ -19,6 +19,8 @@ use crate::service::Service;
 
 /// Keeps a streamed message under the 4 MiB that gRPC clients take by default.
 const MESSAGE_BYTES: usize = 1 << 20;
+/// What a follower of changes holds while it waits. Its replies are charged as they are sent.
+const FOLLOWER_BYTES: usize = 4 << 10;
 /// Decoded rows take a few times their size on the wire.
 const DECODED_FACTOR: usize = 4;
 
@@ -198,7 +200,7 @@ impl Tables for TablesDoor {
     type ChangesStream = Stream<proto::ChangesResponse>;
 
     async fn changes(&self, request: Request<proto::ChangesRequest>) -> Answer<Self::ChangesStream> {
-        let (request, permit) = (request.into_inner(), self.service.budget.routed.try_acquire(MESSAGE_BYTES)?);
+        let (request, permit) = (request.into_inner(), self.service.budget.routed.try_acquire(FOLLOWER_BYTES)?);
         let table = self.client.table(&request.table).await?;
         let mut from = ChangesFrom::default();
         from.offsets = request.from_offsets.into_iter().map(|at| ((at.partition, at.bucket), at.offset)).collect();

@@ -1,14 +1,14 @@
 //! Rows and values to and from their typed proto form.
 
 use crate::model::text::{self, quote};
-use crate::model::{DataType, Field, Result, TypeKind, Value, bail, position};
+use crate::model::{DataType, Field, Result, TypeKind, Value, bail, finder};
 use crate::proto::{self, value::Kind};
 
 /// One cell for each field; `None` where the row does not name it.
 pub fn to_cells(row: proto::Row, fields: &[Field]) -> Result<Vec<Option<Value>>> {
-    let mut cells = vec![None; fields.len()];
+    let (mut cells, find) = (vec![None; fields.len()], finder(fields, row.values.len()));
     for (name, value) in row.values {
-        let column = position(fields, &name)?;
+        let column = find(&name)?;
         cells[column] = Some(
             to_value(value, &fields[column].data_type)
                 .map_err(|e| e.context(format_args!("column {}", quote(&name))))?,

@@ -114,6 +114,14 @@ impl Node {
         wait_for(&format!("{} to exit", self.name), || self.exit_status())
     }
 
+    /// `None` lifts the limit again.
+    pub fn limit_files(&self, limit: Option<u64>) {
+        use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        prlimit(Pid::from_raw(self.pid() as i32), Resource::Nofile, Rlimit { current: limit.or(maximum), maximum })
+            .unwrap();
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_raw(self.pid() as i32).unwrap(), signal).unwrap();
     }

@@ -280,8 +280,12 @@ impl<S: Store> Machine<S> {
         }
         let awaits_flush = self.trim(cx);
         if let Some(rows) = self.role.rows(&mut self.base) {
+            if awaits_flush {
+                rows.flush(cx)
+            } else {
+                upkeep::maybe_flush(rows, cx)
+            }
             rows.on_tick();
-            if awaits_flush { rows.flush(cx) } else { upkeep::maybe_flush(rows, cx) }
         }
         self.note_backlog(cx);
     }

@@ -14,7 +14,7 @@ use crate::model::{Lifecycle, Offset};
 use crate::record::ChangeBatch;
 use crate::rows::{Edits, RowOps, historical};
 
-/// Flushing less than this frees nothing: an empty memtable is as large.
+/// Rows that are still being written are not flushed for less.
 const FLUSH_BYTES_MIN: usize = 128 << 10;
 
 pub(super) struct OpenRows<S: Store> {
@@ -28,6 +28,7 @@ pub(super) struct Notes {
     pub flushed: Offset,
     /// Roughly what has been applied since the last flush began.
     pub unflushed_bytes: usize,
+    unflushed_at_tick: usize,
     /// Whether they have been counted afresh since they may have crossed lost changes.
     pub is_recounted: bool,
     /// No historical entry below this offset is left.
@@ -64,8 +65,10 @@ impl<S: Store> OpenRows<S> {
         Ok(())
     }
 
+    /// A memtable takes a block of memory with its first row, so thousands of nearly empty ones can fill the budget.
     pub fn is_worth_flushing(&self) -> bool {
-        self.notes.unflushed_bytes > FLUSH_BYTES_MIN
+        let Notes { unflushed_bytes, unflushed_at_tick, .. } = self.notes;
+        unflushed_bytes > FLUSH_BYTES_MIN || (unflushed_bytes > 0 && unflushed_bytes == unflushed_at_tick)
     }
 
     pub fn flush(&mut self, cx: &mut Context<S>) {
@@ -77,6 +80,7 @@ impl<S: Store> OpenRows<S> {
 
     pub fn on_tick(&mut self) {
         self.notes.is_resting = false;
+        self.notes.unflushed_at_tick = self.notes.unflushed_bytes;
     }
 
     pub fn step_cleanup(&mut self, lifecycle: &Lifecycle, cx: &mut Context<S>) {

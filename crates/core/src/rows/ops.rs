@@ -60,7 +60,7 @@ pub struct Values {
 }
 
 impl Values {
-    /// Reading this many keys at once bounds what is held before it is charged.
+    /// So many are taken from the caches before they are charged.
     pub const KEYS_AT_ONCE: usize = 256;
 
     pub fn new(count: usize, limit_bytes: usize) -> Self {

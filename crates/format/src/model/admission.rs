@@ -4,8 +4,8 @@
 use super::options::Options;
 use super::text::quote;
 use super::{
-    AutoPartition, DeleteBehavior, Edits, ErrorCode, FormatLevel, MergeEngine, Result, Table, TableChange,
-    TableDescriptor, TableOptions, bail, time_zone,
+    AutoPartition, DeleteBehavior, Edits, ErrorCode, Field, FormatLevel, MergeEngine, Result, Table, TableChange,
+    TableDescriptor, TableOptions, TypeKind, bail, limits, time_zone,
 };
 
 /// Fluss passes the custom properties with this prefix on to the lake.
@@ -23,6 +23,7 @@ impl TableDescriptor {
     /// The new table as it is to be stored.
     pub fn admitted(mut self, replication_factor: u32, level: FormatLevel) -> Result<Self> {
         check_paimon_options(&self.custom_properties)?;
+        check_comments(&self.schema.columns)?;
         if let Some(zone) = self.options.get_mut(AutoPartition::TIME_ZONE)
             && let Some(respelled) = time_zone::respelled(zone.trim())
         {
@@ -42,6 +43,9 @@ impl TableChange {
     /// The change as it is to be logged.
     pub fn admitted(mut self, table: &Table, level: FormatLevel) -> Result<Self> {
         check_paimon_options(&self.custom_properties.set).map_err(|e| e.with_code(ErrorCode::InvalidAlter))?;
+        if !self.add_columns.is_empty() {
+            check_comments(table.columns().iter().chain(&self.add_columns))?;
+        }
         let Edits { set, reset } = &self.options;
         if set.keys().chain(reset).any(|key| key == TableOptions::DELETE_BEHAVIOR) {
             level.require(FormatLevel::SECOND, "altering table.delete.behavior")?;
@@ -51,6 +55,26 @@ impl TableChange {
         }
         Ok(self)
     }
+}
+
+/// A stored table is held only to the limit on its outermost comments, because release 0.1 counted no others.
+fn check_comments<'a>(columns: impl IntoIterator<Item = &'a Field>) -> Result<()> {
+    if columns.into_iter().map(comment_bytes).sum::<usize>() > limits::PROPERTY_BYTES {
+        bail!(TooLarge, "a table's comments, those inside types included, may take at most 1 MiB");
+    }
+    Ok(())
+}
+
+fn comment_bytes(field: &Field) -> usize {
+    fn within(kind: &TypeKind) -> usize {
+        match kind {
+            TypeKind::Array(element) => within(&element.kind),
+            TypeKind::Map(key, value) => within(&key.kind) + within(&value.kind),
+            TypeKind::Row(fields) => fields.iter().map(comment_bytes).sum(),
+            _ => 0,
+        }
+    }
+    field.comment.len() + within(&field.data_type.kind)
 }
 
 fn mark_chosen_ignore(options: &mut Options) {

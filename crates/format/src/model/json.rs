@@ -45,9 +45,9 @@ fn describe(json: &Json) -> String {
 
 /// One cell for each field; `None` where the object does not name it.
 pub fn to_cells(object: &Map<String, Json>, fields: &[Field]) -> Result<Vec<Option<Value>>> {
-    let mut cells = vec![None; fields.len()];
+    let (mut cells, find) = (vec![None; fields.len()], schema::finder(fields, object.len()));
     for (name, json) in object {
-        let position = schema::position(fields, name)?;
+        let position = find(name)?;
         let value = to_value(json, &fields[position].data_type);
         cells[position] = Some(value.map_err(|e| e.context(format_args!("column {}", quote(name))))?);
     }

@@ -33,7 +33,7 @@ pub use ids::{BucketId, NodeId, Offset, PartitionId, TableId, TablePath};
 pub use lost::{LostOffsets, Remains};
 pub use options::{Aggregate, ArrowCompression, DeleteBehavior, MergeEngine, TableOptions, nearest};
 pub use safeguard::Safeguard;
-pub use schema::{Schema, position};
+pub use schema::{Schema, finder, position};
 pub use table::{History, Table, TableDescriptor};
 pub use value::Value;
 

@@ -1,3 +1,5 @@
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::text::quote;
@@ -77,4 +79,11 @@ pub fn position(fields: &[Field], name: &str) -> Result<usize> {
             bail!(InvalidRecord, "there is no column {}{hint}", quote(name))
         }
     }
+}
+
+/// Finds `count` columns by name, in time that grows with the columns and not with their square.
+pub fn finder<'a>(fields: &'a [Field], count: usize) -> impl Fn(&str) -> Result<usize> + 'a {
+    let indexed = if count > 32 { fields } else { &[] };
+    let index: HashMap<_, _> = indexed.iter().map(|field| field.name.as_str()).zip(0..).collect();
+    move |name| index.get(name).map_or_else(|| position(fields, name), |position| Ok(*position))
 }
