@@ -78,8 +78,11 @@ impl Link {
         loop {
             let cluster = state.borrow_and_update().clone();
             if let Some(update) = wire::routes_since(&cluster, sent.as_deref())
-                && control.clone().update_routes(update).await.is_err()
+                && let Err(error) = control.clone().update_routes(update).await
             {
+                if !error.code.is_retriable() {
+                    tracing::warn!("server {} has refused its routes: {error}", self.server.id);
+                }
                 // It may or may not have arrived, so there is no known state to send a difference from.
                 sent = None;
                 backoff.pause().await;

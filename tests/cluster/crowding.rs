@@ -155,11 +155,12 @@ async fn idle_sockets_leave_files_for_storage_and_are_closed() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_little_data_in_many_buckets_does_not_stop_writes() {
     let cluster = start(&[]);
-    cluster.create("spread", "id INT", "--key id --buckets 600");
+    cluster.create("spread", "id INT, blob BYTES", "--key id --buckets 1000");
     cluster.wait_green();
-    fill(&cluster, "spread", (0..6000).map(|id| vec![id.into()])).await;
+    fill(&cluster, "spread", (0..5000).map(|id| vec![id.into(), Value::Bytes(vec![7; 2500])])).await;
     assert_a_quiet_client_is_served(&cluster).await;
-    assert_eq!(cluster.cli("scan spread --count").json(), 6000);
+    assert_eq!(cluster.cli("scan spread --count").json(), 5000);
+    wait_until("the memtables to be flushed", || cluster.nodes[&1].metric("memory_memtable_bytes") < 32 << 20);
 }
 
 #[tokio::test(flavor = "multi_thread")]

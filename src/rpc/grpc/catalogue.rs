@@ -68,10 +68,13 @@ pub async fn list_databases(coordinator: Coordinator, _: ListDatabasesRequest) -
 pub async fn create_table(coordinator: Coordinator, request: CreateTableRequest) -> Result<Table> {
     let path: TablePath = request.table.parse()?;
     let descriptor = model::TableDescriptor::try_from(request.definition.unwrap_or_default())?;
-    let level = coordinator.current().await?.format_level;
-    let descriptor = descriptor.admitted(coordinator.settings.default_replicas, level)?;
+    let cluster = coordinator.current().await?;
+    let descriptor = descriptor.admitted(coordinator.settings.default_replicas, cluster.format_level)?;
     // Checked before it enters the log too, where every node must be able to read it back.
     let planned = model::Table::new(0, path.clone(), 1, descriptor.clone())?;
+    if cluster.table(&path).is_err() {
+        cluster.check_room_for(&planned)?;
+    }
     if planned.options.lake {
         lake::check_table(&planned)?;
     }
@@ -102,6 +105,7 @@ pub async fn alter_table(coordinator: Coordinator, request: AlterTableRequest) -
     let (before, adds_columns) = (cluster.table(&path)?, !change.add_columns.is_empty());
     let change = change.admitted(&before.table, cluster.format_level)?;
     let planned = before.table.altered(change.clone(), 0)?;
+    cluster.check_room_for(&planned)?;
     if planned.options.lake && !before.table.options.lake && !before.expiry.dropped.is_empty() {
         cluster
             .format_level

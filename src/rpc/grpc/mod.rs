@@ -23,7 +23,7 @@ use tonic::{Response, Status};
 
 use super::listener::{self, Certificate, Socket};
 use super::{Doors, Node};
-use crate::client::transport::{CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES};
+use crate::client::transport::{CONNECTION_WINDOW_BYTES, REPLY_BYTES_MAX, STREAM_WINDOW_BYTES};
 use crate::model::limits;
 use crate::proto::{self, DESCRIPTORS};
 
@@ -63,7 +63,10 @@ pub async fn serve(listener: TcpListener, doors: Doors) {
             routes = routes
                 .add_service(service!(tables_server::TablesServer, tables))
                 .add_service(service!(tablet_server::TabletServer, tablet))
-                .add_service(service!(control_server::ControlServer, control))
+                // Release 0.1 had no limit on the catalogue.
+                .add_service(
+                    service!(control_server::ControlServer, control).max_decoding_message_size(REPLY_BYTES_MAX),
+                )
                 .add_service(service!(
                     replication_server::ReplicationServer,
                     control::ReplicationDoor(server.replication)

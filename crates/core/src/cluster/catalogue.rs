@@ -44,6 +44,21 @@ impl ClusterState {
         Ok(())
     }
 
+    /// For a new or altered table. A catalogue that is over the limit already can still shrink.
+    pub fn check_room_for(&self, planned: &Table) -> Result<()> {
+        let size_bytes = |table: &Table| table.descriptor.size_bytes();
+        let present_bytes = self.table(&planned.path).map_or(0, |entry| size_bytes(&entry.table));
+        let added_bytes = size_bytes(planned).saturating_sub(present_bytes);
+        let total_bytes = || self.tables.values().map(|entry| size_bytes(&entry.table)).sum::<usize>();
+        if added_bytes > 0 && total_bytes() + added_bytes > limits::CATALOGUE_BYTES {
+            bail!(
+                TooLarge,
+                "the columns, comments and properties of all tables may take at most 64 MiB; drop or shorten some"
+            );
+        }
+        Ok(())
+    }
+
     pub fn database(&self, name: &str) -> Result<&Database> {
         self.databases.get(name).ok_or_else(|| error!(DatabaseNotExist, "database {} does not exist", quote(name)))
     }

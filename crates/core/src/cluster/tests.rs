@@ -543,3 +543,20 @@ fn a_restore_has_the_bucket_tiered_again() {
     let lifecycle = scene.bucket().state.lifecycle;
     assert_eq!((lifecycle.tiered_offset, lifecycle.retier != BucketEpoch::ZERO), (0, true));
 }
+
+#[test]
+fn the_catalogue_has_room_for_64_mebibytes() {
+    let mut scene = Scene::empty(1);
+    let table = |number: u32, comment_bytes| {
+        let mut descriptor = Table::example("id INT", &["id"], &[]).unwrap().descriptor;
+        descriptor.comment = "x".repeat(comment_bytes);
+        Table::new(0, format!("t{number}").parse().unwrap(), 1, descriptor).unwrap()
+    };
+    for number in 0..70 {
+        let Table { path, descriptor, .. } = table(number, 1_000_000);
+        assert_eq!(scene.cluster.check_room_for(&table(number, 1_000_000)).is_ok(), number < 67, "{number}");
+        scene.run(Command::CreateTable { path, descriptor, if_not_exists: false, now_ms: 0 });
+    }
+    assert_eq!(scene.cluster.check_room_for(&table(0, 1_001_000)).unwrap_err().code, TooLarge);
+    assert!(scene.cluster.check_room_for(&table(0, 10)).is_ok());
+}

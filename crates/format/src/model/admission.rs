@@ -37,6 +37,13 @@ impl TableDescriptor {
         }
         Ok(self.with_defaults(replication_factor))
     }
+
+    /// Roughly what it takes to hold or send.
+    pub fn size_bytes(&self) -> usize {
+        let pairs = self.options.iter().chain(&self.custom_properties).map(|(key, value)| key.len() + value.len() + 8);
+        let columns = sum_over(&self.schema.columns, &|field| field.name.len() + field.comment.len() + 32);
+        self.comment.len() + pairs.sum::<usize>() + columns
+    }
 }
 
 impl TableChange {
@@ -59,22 +66,23 @@ impl TableChange {
 
 /// A stored table is held only to the limit on its outermost comments, because release 0.1 counted no others.
 fn check_comments<'a>(columns: impl IntoIterator<Item = &'a Field>) -> Result<()> {
-    if columns.into_iter().map(comment_bytes).sum::<usize>() > limits::PROPERTY_BYTES {
+    if sum_over(columns, &|field| field.comment.len()) > limits::PROPERTY_BYTES {
         bail!(TooLarge, "a table's comments, those inside types included, may take at most 1 MiB");
     }
     Ok(())
 }
 
-fn comment_bytes(field: &Field) -> usize {
-    fn within(kind: &TypeKind) -> usize {
+/// Of these fields and those inside their types.
+fn sum_over<'a>(fields: impl IntoIterator<Item = &'a Field>, measure: &dyn Fn(&Field) -> usize) -> usize {
+    fn within(kind: &TypeKind, measure: &dyn Fn(&Field) -> usize) -> usize {
         match kind {
-            TypeKind::Array(element) => within(&element.kind),
-            TypeKind::Map(key, value) => within(&key.kind) + within(&value.kind),
-            TypeKind::Row(fields) => fields.iter().map(comment_bytes).sum(),
+            TypeKind::Array(element) => within(&element.kind, measure),
+            TypeKind::Map(key, value) => within(&key.kind, measure) + within(&value.kind, measure),
+            TypeKind::Row(fields) => sum_over(fields, measure),
             _ => 0,
         }
     }
-    field.comment.len() + within(&field.data_type.kind)
+    fields.into_iter().map(|field| measure(field) + within(&field.data_type.kind, measure)).sum()
 }
 
 fn mark_chosen_ignore(options: &mut Options) {

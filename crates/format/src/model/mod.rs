@@ -51,4 +51,6 @@ pub mod limits {
     pub const BUCKETS_PER_TABLE: usize = 32_768;
     /// Of the comments, options and custom properties of one table or database.
     pub const PROPERTY_BYTES: usize = 1 << 20;
+    /// Of all tables' definitions. Every server holds them, and a new session gets them in one message.
+    pub const CATALOGUE_BYTES: usize = 64 << 20;
 }
