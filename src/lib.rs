@@ -35,3 +35,5 @@ pub mod internals {
     pub use crate::kv::Engine;
     pub use crate::runtime::MemoryBudget;
 }
+#[doc(hidden)]
+pub use runtime::allocator::Allocator;

@@ -1,5 +1,5 @@
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: tabletd::Allocator = tabletd::Allocator;
 
 fn main() {
     tabletd::main()

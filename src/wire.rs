@@ -3,8 +3,8 @@
 use tabletd_core::control::{Description, Frozen, LogDescription, Stop, StopReason};
 use tabletd_core::log::EpochEnd;
 
-use crate::cluster::ClusterState;
 use crate::cluster::health::{HealthStatus, ServerHealth};
+use crate::cluster::{ClusterState, differences};
 use crate::model::{BucketEpoch, BucketId, ErrorCode, LeaderEpoch, Remains, Result, bail, error};
 use crate::proto::follow_response::update::Kind;
 use crate::proto::stop_replica_request::{self, Reason};
@@ -179,12 +179,11 @@ pub fn routes_since(cluster: &ClusterState, sent: Option<&ClusterState>) -> Opti
     let before = sent.unwrap_or(&nothing);
     let mut update = proto::UpdateMetadataRequest { replace: sent.is_none(), ..Default::default() };
     let mut metadata = metadata_of_no_table(cluster);
-    update.dropped_tables = before.tables.keys().copied().filter(|id| !cluster.tables.contains_key(id)).collect();
-    for (id, entry) in &cluster.tables {
-        let old = before.tables.get(id);
-        if old.is_some_and(|old| std::sync::Arc::ptr_eq(old, entry)) {
+    for (ref id, old, new) in differences(&before.tables, &cluster.tables) {
+        let Some(entry) = new else {
+            update.dropped_tables.push(*id);
             continue;
-        }
+        };
         let had = |partition: &proto::Partition| {
             old.is_some_and(|old| old.partitions.get(&partition.name) == Some(&partition.id))
         };
@@ -196,11 +195,10 @@ pub fn routes_since(cluster: &ClusterState, sent: Option<&ClusterState>) -> Opti
             .dropped_partitions
             .extend(gone.filter(|partition| entry.partitions.get(&partition.name) != Some(&partition.id)));
     }
-    let changed = cluster
-        .buckets
-        .iter()
-        .filter(|(id, new)| before.buckets.get(id).and_then(|old| old.state.leader) != new.state.leader);
-    metadata.leaders = changed.map(|(id, bucket)| leader(*id, bucket.state.leader)).collect();
+    for (id, old, new) in differences(&before.buckets, &cluster.buckets) {
+        let moved = new.filter(|new| old.and_then(|old| old.state.leader) != new.state.leader);
+        metadata.leaders.extend(moved.map(|bucket| leader(id, bucket.state.leader)));
+    }
     let unchanged = update == Default::default() && metadata == metadata_of_no_table(before);
     (!unchanged).then_some(proto::UpdateMetadataRequest { metadata: Some(metadata), ..update })
 }

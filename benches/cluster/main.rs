@@ -1,7 +1,10 @@
 //! Failover and scale, with real processes and from a client's side. Run it on a quiet machine:
-//! `make bench-cluster`. `BENCH_ARGS` picks from `failover many-replicas coordinator historical lake-commits`.
+//! `make bench-cluster`. `BENCH_ARGS` picks from `failover many-replicas idle-replicas many-tables crowd followers
+//! wide-rows coordinator historical lake-commits`.
 
+mod crowds;
 mod lake;
+mod scale;
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -26,6 +29,21 @@ async fn main() {
     }
     if wanted("many-replicas") {
         many_replicas().await;
+    }
+    if wanted("idle-replicas") {
+        scale::idle_replicas().await;
+    }
+    if wanted("many-tables") {
+        scale::many_tables().await;
+    }
+    if wanted("wide-rows") {
+        scale::wide_rows().await;
+    }
+    if wanted("crowd") {
+        crowds::all_at_once().await;
+    }
+    if wanted("followers") {
+        crowds::followers().await;
     }
     if wanted("coordinator") {
         coordinator().await;

@@ -59,7 +59,7 @@ async fn follow_clock(quorum: &Quorum) -> Result<()> {
     let partitions =
         cluster.tables_to_advance(now_ms).into_iter().map(|table| Command::AdvancePartitions { table, now_ms });
     for command in partitions.chain(cluster.has_expired_leases(now_ms).then_some(Command::ExpireLeases { now_ms })) {
-        outcome = outcome.and(quorum.propose(command).await.map(drop));
+        outcome = outcome.and(quorum.propose_if_room(command).await.map(drop));
     }
     outcome
 }

@@ -13,6 +13,10 @@ use crate::runtime::MemoryBudget;
 /// Also bounds the log that a restart replays.
 const MEMTABLE_BYTES: usize = 32 << 20;
 
+#[derive(Default)]
+struct Blooms(Arc<()>);
+
+#[derive(Clone)]
 pub struct Engine {
     cache: Cache,
     pub(super) rows: RowCache,
@@ -20,7 +24,7 @@ pub struct Engine {
     memtable_limit: usize,
     /// Each tablet with a memtable bloom filter holds a clone. The filters are allocated up front,
     /// so thousands of tablets cannot all have one.
-    blooms: Arc<()>,
+    blooms: Arc<Blooms>,
 }
 
 impl Engine {
@@ -35,7 +39,7 @@ impl Engine {
         let memtables =
             WriteBufferManager::new_write_buffer_manager_with_cache(budget.memtable_bytes, false, cache.clone());
         let rows = RowCache::new(budget.row_cache_bytes);
-        Self { cache, rows, memtables, memtable_limit: budget.memtable_bytes, blooms: Arc::new(()) }
+        Self { cache, rows, memtables, memtable_limit: budget.memtable_bytes, blooms: Arc::default() }
     }
 
     pub fn cache_bytes(&self) -> usize {
@@ -104,7 +108,8 @@ impl Engine {
 
         let mut rows = meta.clone();
         rows.set_compression_per_level(&[DBCompressionType::None, DBCompressionType::Lz4]);
-        let bloom = (Arc::strong_count(&self.blooms) <= self.memtable_limit / (8 << 20)).then(|| self.blooms.clone());
+        let bloom =
+            (Arc::strong_count(&self.blooms.0) <= self.memtable_limit / (8 << 20)).then(|| self.blooms.0.clone());
         if bloom.is_some() {
             rows.set_memtable_prefix_bloom_ratio(0.02);
             rows.set_memtable_whole_key_filtering(true);

@@ -1,8 +1,10 @@
 //! A bucket's rows: the RocksDB tablet and its snapshots.
 
+mod database;
 mod downloads;
 mod engine;
 mod faults;
+mod instance;
 pub mod integrity;
 mod row_cache;
 pub mod snapshot;
@@ -12,5 +14,6 @@ mod tablet_reader;
 pub use downloads::Downloads;
 pub use engine::Engine;
 pub use faults::classify;
+pub use instance::Tablets;
 pub use tablet::Tablet;
 pub use tablet_reader::{Page, TabletReader};

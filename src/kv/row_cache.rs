@@ -75,6 +75,7 @@ impl Weighter<Entry, Entry> for BySize {
 }
 
 /// One tablet's part of the cache. Only the tablet's owner uses it, so no read races with a write.
+#[derive(Clone)]
 pub struct RowCache {
     entries: Arc<Entries>,
     /// Never used again, so a tablet that is reopened or rebuilt meets none of its old entries.
@@ -103,10 +104,10 @@ impl RowCache {
         self.entries.get(&Key { tablet: self.tablet, key })
     }
 
-    pub fn insert(&self, key: &[u8], value: &[u8]) {
-        if let Some(entry) = Entry::new(&Key { tablet: self.tablet, key }, value) {
-            self.entries.insert(entry.clone(), entry);
-        }
+    /// `None` if it is too large to be kept.
+    pub fn insert(&self, key: &[u8], value: &[u8]) -> Option<Entry> {
+        Entry::new(&Key { tablet: self.tablet, key }, value)
+            .inspect(|entry| self.entries.insert(entry.clone(), entry.clone()))
     }
 
     /// Follows a write. It adds no key, so a bulk load or a standby pushes out nothing that is being read.

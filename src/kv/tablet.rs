@@ -2,20 +2,20 @@
 //! written with them, and recovery replays the changelog from there.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use rocksdb::{
-    ColumnFamilyDescriptor, DB, DBPinnableSlice, ErrorKind, FlushOptions, ReadOptions, ReadTier, WriteBatch,
-    WriteOptions,
-};
+use rocksdb::{ErrorKind, FlushOptions, ReadOptions, ReadTier, WriteBatch, WriteOptions};
 use tabletd_core::Fault;
 use tabletd_core::rows::{Applied, Cached, Edits, RowOps};
 
-use super::Engine;
-use super::faults::{classify, classify_open, classify_write};
+use super::database::Database;
+use super::engine::Engine;
+use super::faults::{classify, classify_write};
+use super::instance::{self, Instance, Tablets};
 use super::row_cache::{Entry, RowCache};
-use super::tablet_reader::{APPLIED_KEY, META, ROWS, TabletReader};
+use super::tablet_reader::TabletReader;
 use crate::model::Offset;
 
 /// Past this, rows are left to a job, which charges for each as it reads.
@@ -23,18 +23,18 @@ const UNCHARGED_BYTES_MAX: usize = 4 << 20;
 
 /// The only writer of its RocksDB instance.
 pub struct Tablet {
-    reader: TabletReader,
+    instance: Arc<Instance>,
     cache: RowCache,
     applied: Applied,
 }
 
 /// A schema id and a row.
-pub enum Stored<'a> {
+pub enum Stored {
     Cached(Entry),
-    Read(DBPinnableSlice<'a>),
+    Read(Vec<u8>),
 }
 
-impl std::ops::Deref for Stored<'_> {
+impl std::ops::Deref for Stored {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -52,28 +52,25 @@ enum IfStalled {
 }
 
 impl Tablet {
-    /// Five for the instance, and one for each table file.
-    pub const USUAL_OPEN_FILES: u64 = 8;
+    pub const USUAL_OPEN_FILES: u64 = instance::USUAL_OPEN_FILES;
 
-    pub fn open(engine: &Engine, dir: &Path) -> Result<Self, Fault> {
-        let (rows, mut meta, bloom) = engine.options();
-        // Each flush adds a file for this one entry, and each file takes a descriptor.
-        meta.set_level_zero_file_num_compaction_trigger(1);
-        let families = [ColumnFamilyDescriptor::new(ROWS, rows), ColumnFamilyDescriptor::new(META, meta.clone())];
-        let db = DB::open_cf_descriptors(&meta, dir, families).map_err(classify_open)?;
-        Self::over(engine, TabletReader::new(db, bloom))
+    pub fn open(tablets: &Arc<Tablets>, dir: &Path) -> Result<Self, Fault> {
+        Self::over(&tablets.engine, Instance::open(tablets, dir)?)
+    }
+
+    /// Empty rows that take no files until they are first written.
+    pub fn blank(tablets: &Arc<Tablets>, dir: &Path) -> Result<Self, Fault> {
+        Self::over(&tablets.engine, Instance::blank(tablets, dir))
     }
 
     /// For a checkpoint.
     pub fn open_read_only(engine: &Engine, dir: &Path) -> Result<Self, Fault> {
-        let (_, options, _) = engine.options();
-        let families = [ROWS, META].map(|name| ColumnFamilyDescriptor::new(name, options.clone()));
-        let db = DB::open_cf_descriptors_read_only(&options, dir, families, false).map_err(classify)?;
-        Self::over(engine, TabletReader::new(db, None))
+        Self::over(engine, Instance::of_copy(dir, Database::open_read_only(engine, dir)?))
     }
 
-    fn over(engine: &Engine, reader: TabletReader) -> Result<Self, Fault> {
-        Ok(Self { applied: reader.applied(&ReadOptions::default())?, reader, cache: engine.rows.for_new_tablet() })
+    fn over(engine: &Engine, instance: Arc<Instance>) -> Result<Self, Fault> {
+        let applied = instance.peek().map_or_else(Ok, |database| database.applied())?;
+        Ok(Self { applied, instance, cache: engine.rows.for_new_tablet() })
     }
 
     /// For a job, which may wait out a stall.
@@ -82,26 +79,35 @@ impl Tablet {
     }
 
     fn edit(&mut self, edits: &Edits, if_stalled: IfStalled) -> Result<(), Fault> {
-        let mut write = WriteBatch::with_capacity_bytes(edits.size_bytes());
-        for (key, value) in edits.iter() {
+        let (database, mut write) = (self.database(if_stalled)?, WriteBatch::with_capacity_bytes(edits.size_bytes()));
+        edits.each(|key, value| {
             match value {
                 Some(value) => write.put(key, value),
                 None => write.delete(key),
             }
-        }
-        // First, while merging has left the entries in the CPU's cache.
-        edits.iter().for_each(|(key, value)| self.cache.update(key, value));
-        let written = self.write(write, edits.applied, if_stalled);
-        written.inspect_err(|_| edits.iter().for_each(|(key, _)| self.cache.update(key, None)))
+            // First, while merging has left the entry in the CPU's cache.
+            self.cache.update(key, value);
+        });
+        let written = self.write(&database, write, edits.applied, if_stalled);
+        written.inspect_err(|_| edits.keys().for_each(|key| self.cache.update(key, None)))
     }
 
-    fn write(&mut self, mut write: WriteBatch, applied: Applied, if_stalled: IfStalled) -> Result<(), Fault> {
-        let position = [applied.offset, applied.epoch.0, applied.rows].map(u64::to_le_bytes);
-        write.put_cf(self.reader.family(META), APPLIED_KEY, position.as_flattened());
+    fn database(&self, if_stalled: IfStalled) -> Result<Arc<Database>, Fault> {
+        if if_stalled == IfStalled::Wait { self.instance.wake() } else { self.instance.rouse() }
+    }
+
+    fn write(
+        &mut self,
+        database: &Database,
+        mut write: WriteBatch,
+        applied: Applied,
+        if_stalled: IfStalled,
+    ) -> Result<(), Fault> {
+        database.put_applied(&mut write, applied);
         let mut options = WriteOptions::default();
         options.disable_wal(true);
         options.set_no_slowdown(if_stalled == IfStalled::Fail);
-        self.reader.db().write_opt(write, &options).map_err(classify_write)?;
+        database.write_opt(write, &options).map_err(classify_write)?;
         self.applied = applied;
         Ok(())
     }
@@ -109,32 +115,31 @@ impl Tablet {
     /// After a replay across lost changes, whose inserts and deletes went uncounted. It flushes, so that no later
     /// recovery has to cross them again.
     pub fn recount(&mut self) -> Result<(), Fault> {
-        let applied = Applied { rows: self.reader.count_by_scanning()?, ..self.applied };
-        self.write(WriteBatch::default(), applied, IfStalled::Wait)?;
-        let families = [self.reader.family(ROWS), self.reader.family(META)];
-        self.reader.db().flush_cfs_opt(&families, &FlushOptions::default()).map_err(classify_write)
+        let (database, rows) = (self.instance.wake()?, self.reader().count_by_scanning()?);
+        self.write(&database, WriteBatch::default(), Applied { rows, ..self.applied }, IfStalled::Wait)?;
+        database.flush_cfs_opt(&database.families(), &FlushOptions::default()).map_err(classify_write)
     }
 
     /// Blocks until readers have let go, so that the directory can be opened again, and says how far its files
     /// reach. What is not flushed by `flush_deadline` is replayed from the log then.
     pub fn close(self, flush_deadline: Instant) -> Result<Offset, Fault> {
-        self.reader.close(flush_deadline)
+        self.instance.close(flush_deadline)
     }
 }
 
 impl RowOps for Tablet {
     type Reader = TabletReader;
-    type Value<'a> = Stored<'a>;
+    type Value<'a> = Stored;
 
     fn applied(&self) -> Applied {
         self.applied
     }
 
     fn reader(&self) -> TabletReader {
-        self.reader.clone()
+        TabletReader(self.instance.clone())
     }
 
-    fn get_cached<'k>(&self, keys: impl Iterator<Item = &'k [u8]> + Clone) -> Result<Vec<Cached<Stored<'_>>>, Fault> {
+    fn get_cached<'k>(&self, keys: impl Iterator<Item = &'k [u8]> + Clone) -> Result<Vec<Cached<Stored>>, Fault> {
         let from_row_cache =
             |key| self.cache.get(key).map_or(Cached::Unknown, |entry| Cached::Found(Stored::Cached(entry)));
         let mut values = Vec::from_iter(keys.clone().map(from_row_cache));
@@ -142,22 +147,24 @@ impl RowOps for Tablet {
         if missed.peek().is_none() {
             return Ok(values);
         }
+        let Some(database) = self.instance.if_awake() else { return Ok(values) };
         // One key at a time, because a batched read goes to the disk whatever its tier.
-        let (mut options, family) = (ReadOptions::default(), self.reader.family(ROWS));
+        let (mut options, family) = (ReadOptions::default(), database.rows());
         options.set_read_tier(ReadTier::BlockCache);
         let mut read_bytes = 0;
         for (key, value) in missed {
             if read_bytes > UNCHARGED_BYTES_MAX {
                 break;
             }
-            *value = match self.reader.db().get_pinned_cf_opt(family, key, &options) {
+            *value = match database.get_pinned_cf_opt(family, key, &options) {
                 // Both mean that a block is not cached: no stored value is empty. A job is due anyway.
                 Ok(Some(stored)) if stored.is_empty() => break,
                 Err(error) if error.kind() == ErrorKind::Incomplete => break,
                 Ok(Some(stored)) => {
                     read_bytes += stored.len();
-                    self.cache.insert(key, &stored);
-                    Cached::Found(Stored::Read(stored))
+                    Cached::Found(
+                        self.cache.insert(key, &stored).map_or_else(|| Stored::Read(stored.to_vec()), Stored::Cached),
+                    )
                 }
                 Ok(None) => Cached::Absent,
                 Err(error) => return Err(classify(error)),
@@ -175,12 +182,15 @@ impl RowOps for Tablet {
     }
 
     fn remove(&mut self, keys: &[Bytes]) -> Result<(), Fault> {
-        let mut write = WriteBatch::default();
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let (database, mut write) = (self.instance.rouse()?, WriteBatch::default());
         for key in keys {
             write.delete(key);
             self.cache.update(key, None);
         }
-        if write.is_empty() { Ok(()) } else { self.write(write, self.applied, IfStalled::Fail) }
+        self.write(&database, write, self.applied, IfStalled::Fail)
     }
 
     fn skip_to(&mut self, applied: Applied) {
@@ -201,6 +211,10 @@ mod tests {
 
     const AMPLE: Duration = Duration::from_secs(60);
 
+    fn tablets(budget: &MemoryBudget) -> Arc<Tablets> {
+        Tablets::new(Engine::new(budget), 100)
+    }
+
     fn apply(tablet: &mut Tablet, changes: ChangeBatchBuilder) -> Result<(), Fault> {
         let batch = changes.finish(1, tablet.applied().offset, Default::default(), 0, None);
         tablet.apply_patiently(&Edits::of(tablet.applied(), [&batch])?)
@@ -213,7 +227,7 @@ mod tests {
             Cached::Absent => Vec::new(),
             Cached::Unknown => {
                 let mut permit = MemoryBudget::new(64 << 20).reads.charge(0);
-                tablet.reader.values(&[Bytes::copy_from_slice(key)], usize::MAX, &mut permit).unwrap()[0].to_vec()
+                tablet.reader().values(&[Bytes::copy_from_slice(key)], usize::MAX, &mut permit).unwrap()[0].to_vec()
             }
         }
     }
@@ -221,7 +235,7 @@ mod tests {
     #[test]
     fn rows_that_are_only_on_disk_are_unknown_until_a_job_has_read_them() {
         let root = tempfile::tempdir().unwrap();
-        let open = || Tablet::open(&Engine::new(&MemoryBudget::new(64 << 20)), root.path()).unwrap();
+        let open = || Tablet::open(&tablets(&MemoryBudget::new(64 << 20)), root.path()).unwrap();
         let (mut tablet, mut changes) = (open(), ChangeBatchBuilder::with_capacity(0));
         let keys = Vec::from_iter((0..200u8).map(|key| [key]));
         keys.iter().for_each(|key| _ = changes.push(Op::Insert, key, &[key[0]; 500]));
@@ -246,40 +260,61 @@ mod tests {
 
     #[test]
     fn closing_flushes_only_if_there_is_time_and_says_how_far_the_files_reach() {
-        let (engine, root) = (Engine::new(&MemoryBudget::new(64 << 20)), tempfile::tempdir().unwrap());
+        let (shared, root) = (tablets(&MemoryBudget::new(64 << 20)), tempfile::tempdir().unwrap());
         for (patience, reached) in [(AMPLE, 1), (Duration::ZERO, 1), (AMPLE, 2)] {
             let (mut tablet, mut changes) =
-                (Tablet::open(&engine, root.path()).unwrap(), ChangeBatchBuilder::with_capacity(0));
+                (Tablet::open(&shared, root.path()).unwrap(), ChangeBatchBuilder::with_capacity(0));
             changes.push(Op::Insert, &tablet.applied().offset.to_le_bytes(), b"row");
             apply(&mut tablet, changes).unwrap();
             assert_eq!(tablet.close(Instant::now() + patience), Ok(reached));
-            let reopened = Tablet::open_read_only(&engine, root.path()).unwrap();
+            let reopened = Tablet::open_read_only(&shared.engine, root.path()).unwrap();
             assert_eq!((reopened.applied().offset, reopened.reader().count_by_scanning()), (reached, Ok(reached)));
         }
     }
 
     #[test]
+    fn a_tablet_that_dozes_keeps_its_rows_and_notices_if_its_files_go() {
+        let (shared, root) = (tablets(&MemoryBudget::new(64 << 20)), tempfile::tempdir().unwrap());
+        let mut tablet = Tablet::blank(&shared, root.path()).unwrap();
+        assert!(tablet.reader().page(&[], &[], 10, 100).unwrap().values.is_empty() && shared.awake_count() == 0);
+        for key in 0..3 {
+            let mut changes = ChangeBatchBuilder::with_capacity(0);
+            changes.push(Op::Insert, &[key], &[key; 5000]);
+            apply(&mut tablet, changes).unwrap();
+            let in_use = tablet.instance.if_awake();
+            assert!(!tablet.instance.doze(Duration::ZERO));
+            drop(in_use);
+            assert!(!tablet.instance.doze(AMPLE) && tablet.instance.doze(Duration::ZERO));
+            assert_eq!(tablet.reader().flushed_offset(), Ok(u64::from(key) + 1));
+        }
+        assert_eq!([0, 1, 2].map(|key| read(&tablet, &[key])[2]), [0, 1, 2]);
+        assert!(tablet.instance.doze(Duration::ZERO));
+        std::fs::remove_file(root.path().join("CURRENT")).unwrap();
+        assert_eq!(tablet.reader().count_by_scanning().unwrap_err().kind, tabletd_core::FaultKind::RowsCorrupt);
+    }
+
+    #[test]
     fn a_write_that_fails_leaves_nothing_in_the_row_cache() {
-        let (engine, root) = (Engine::new(&MemoryBudget::new(64 << 20)), tempfile::tempdir().unwrap());
+        let (shared, root) = (tablets(&MemoryBudget::new(64 << 20)), tempfile::tempdir().unwrap());
         let put = |tablet: &mut Tablet, row| {
             let mut changes = ChangeBatchBuilder::with_capacity(0);
             changes.push(Op::Insert, b"key", &[row]);
             let applied = apply(tablet, changes).is_ok();
             (applied, read(tablet, b"key")[2])
         };
-        let mut tablet = Tablet::open(&engine, root.path()).unwrap();
+        let mut tablet = Tablet::open(&shared, root.path()).unwrap();
         assert_eq!(put(&mut tablet, 1), (true, 1));
         tablet.close(Instant::now() + AMPLE).unwrap();
-        let mut read_only = Tablet::open_read_only(&engine, root.path()).unwrap();
+        let mut read_only = Tablet::open_read_only(&shared.engine, root.path()).unwrap();
         assert_eq!([2, 3].map(|row| put(&mut read_only, row)), [(false, 1); 2]);
     }
 
     #[test]
     fn tablets_that_share_a_small_row_cache_read_what_each_last_wrote() {
         let budget = MemoryBudget { row_cache_bytes: 16 << 10, ..MemoryBudget::new(64 << 20) };
-        let (engine, root, mut random) = (Engine::new(&budget), tempfile::tempdir().unwrap(), StdRng::seed_from_u64(1));
+        let (shared, root, mut random) = (tablets(&budget), tempfile::tempdir().unwrap(), StdRng::seed_from_u64(1));
         let mut tablets =
-            ["a", "b"].map(|name| (Tablet::open(&engine, &root.path().join(name)).unwrap(), HashMap::new()));
+            ["a", "b"].map(|name| (Tablet::open(&shared, &root.path().join(name)).unwrap(), HashMap::new()));
         let mut hits = 0;
         for _ in 0..3000 {
             let (tablet, written) = tablets.choose_mut(&mut random).unwrap();
@@ -297,6 +332,6 @@ mod tests {
                 assert_eq!(read(tablet, key), written.get(key).cloned().flatten().unwrap_or_default());
             }
         }
-        assert!(hits > 1000 && engine.rows.size_bytes() <= 2 * budget.row_cache_bytes, "{hits} hits");
+        assert!(hits > 1000 && shared.engine.rows.size_bytes() <= 2 * budget.row_cache_bytes, "{hits} hits");
     }
 }

@@ -4,6 +4,7 @@
 //! once sealed, `N.index`. A segment is synced before the next one is created, so only the last
 //! can be torn.
 
+mod active_file;
 mod index;
 mod ledger;
 mod reader;
@@ -20,6 +21,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use active_file::ActiveFile;
 use index::{Extent, Index, Seek};
 pub use ledger::Ledger;
 pub use reader::{LogRead, inspect};
@@ -30,6 +32,10 @@ use work::{LogRoll, LogSync, LogTrim, NewSegment};
 
 use crate::model::{IoContext, Offset, Result};
 use crate::record::ChangeBatch;
+
+/// Each segment has a summary of all recent writers. Where those are many, segments grow, or summaries would outweigh them.
+const SEGMENT_TO_SUMMARY_MIN: u64 = 8;
+const USUAL_SUMMARY_BYTES: u64 = 16 << 10;
 
 struct Sealed {
     base: Offset,
@@ -42,7 +48,7 @@ pub struct Log {
     sealed: Vec<Sealed>,
     /// This and the next four describe the segment being written.
     base: Offset,
-    file: Arc<File>,
+    file: Arc<ActiveFile>,
     size_bytes: u64,
     index: Index,
     first_time_ms: Option<i64>,
@@ -50,6 +56,8 @@ pub struct Log {
     unsynced_files: Vec<File>,
     syncs: Arc<Syncs>,
     summary: LogSummary,
+    /// Of the one that the last roll stored.
+    summary_bytes: u64,
     time_before_start_ms: i64,
 }
 
@@ -61,7 +69,11 @@ impl Log {
     fn plan(&self, segment: usize, seek: Seek, end: Offset) -> LogRead {
         let (base, size_bytes, active) = match self.sealed.get(segment) {
             Some(sealed) => (sealed.base, sealed.extent.size_bytes, None),
-            None => (self.base, self.size_bytes, Some((self.file.clone(), self.index.position(seek)))),
+            None => (
+                self.base,
+                self.size_bytes,
+                Some((self.file.if_open().map(|(file, _)| file), self.index.position(seek))),
+            ),
         };
         let later_bytes = self.sealed.iter().skip(segment + 1).map(|sealed| sealed.extent.size_bytes).sum::<u64>();
         let backlog_bytes =
@@ -95,9 +107,10 @@ impl LogOps for Log {
 
     /// Writes to the page cache.
     fn append(&mut self, batch: &ChangeBatch) -> Result<()> {
-        if let Err(error) = self.file.write_all_at(&batch.bytes, self.size_bytes) {
+        let file = self.file.for_writing(self.size_bytes)?;
+        if let Err(error) = file.write_all_at(&batch.bytes, self.size_bytes) {
             // If this fails too, the next append overwrites the remains or recovery cuts them.
-            let _ = self.file.set_len(self.size_bytes);
+            let _ = file.set_len(self.size_bytes);
             return Err(error).at(&self.dir);
         }
         self.index.note(&batch.header, self.size_bytes);
@@ -133,11 +146,18 @@ impl LogOps for Log {
 
     fn plan_sync(&mut self) -> LogSync {
         let others = std::mem::take(&mut self.unsynced_files);
-        LogSync { syncs: self.syncs.clone(), file: self.file.clone(), others, end: self.end() }
+        LogSync {
+            syncs: self.syncs.clone(),
+            file: self.file.clone(),
+            opened: self.file.if_open(),
+            others,
+            end: self.end(),
+        }
     }
 
     fn is_segment_full(&self) -> bool {
-        self.size_bytes >= self.segment_bytes
+        let outweighed_bytes = SEGMENT_TO_SUMMARY_MIN * self.summary_bytes.saturating_sub(USUAL_SUMMARY_BYTES);
+        self.size_bytes >= self.segment_bytes.max(outweighed_bytes)
     }
 
     fn segment_time_ms(&self) -> Option<i64> {
@@ -156,11 +176,12 @@ impl LogOps for Log {
         }
     }
 
-    fn finish_roll(&mut self, NewSegment { base, file, unsynced_files }: NewSegment) {
+    fn finish_roll(&mut self, NewSegment { base, file, summary_bytes, unsynced_files }: NewSegment) {
         assert_eq!(base, self.end(), "a batch was appended during a roll");
         self.sealed.push(Sealed { base: self.base, extent: self.extent() });
         self.base = base;
-        self.file = Arc::new(file);
+        self.file = file;
+        self.summary_bytes = summary_bytes;
         self.size_bytes = 0;
         self.index = Index::default();
         self.first_time_ms = None;

@@ -11,11 +11,13 @@ use bytes::Bytes;
 use rustix::io::{ReadWriteFlags, preadv2};
 
 use super::index::{Index, Seek};
-use crate::model::{IoContext, Offset, Result, bail};
+use crate::model::{Error, IoContext, Offset, Result, bail};
 use crate::record::{BatchHeader, ChangeBatch};
 use crate::runtime::files;
 
 const CHUNK_BYTES: usize = 256 << 10;
+/// Such a batch is read by itself.
+const LARGE_BATCH_BYTES: usize = 2 << 20;
 const TAIL_BYTES: u64 = 4 << 20;
 
 /// The verified batches between two positions of one file.
@@ -46,14 +48,19 @@ impl<'a> Batches<'a> {
         if self.position == self.end {
             return Ok(None);
         }
-        self.fill(BatchHeader::BYTES)?;
-        if let Ok(header) = BatchHeader::peek(&self.buffer) {
-            self.fill(header.size_bytes)?;
-        }
+        let size_bytes = self.next_size_bytes()?;
+        self.fill(size_bytes)?;
         let batch =
             ChangeBatch::take(&mut self.buffer).map_err(|e| e.context(format_args!("at byte {}", self.position)))?;
         self.position += batch.header.size_bytes as u64;
         Ok(Some(batch))
+    }
+
+    /// Zero if no whole batch follows.
+    fn next_size_bytes(&mut self) -> Result<usize> {
+        self.fill(BatchHeader::BYTES)?;
+        let size_bytes = BatchHeader::peek(&self.buffer).map_or(0, |header| header.size_bytes);
+        Ok(if size_bytes as u64 <= self.end - self.position { size_bytes } else { 0 })
     }
 
     fn fill(&mut self, wanted: usize) -> Result<()> {
@@ -107,8 +114,8 @@ fn find_segments(path: &Path, found: &mut Vec<PathBuf>) -> Result<()> {
 pub struct LogRead {
     pub(super) path: PathBuf,
     pub(super) size_bytes: u64,
-    /// The open file and the position to start at, if this is the segment being written.
-    pub(super) active: Option<(Arc<File>, u64)>,
+    /// The file, if it is open, and the position to start at, if this is the segment being written.
+    pub(super) active: Option<(Option<Arc<File>>, u64)>,
     /// A lower bound, roughly, on the log that lies after the position sought.
     pub(super) backlog_bytes: u64,
     pub(super) seek: Seek,
@@ -119,31 +126,54 @@ impl LogRead {
     /// Like [`Self::run`], for freshly written bytes. A reader that is far behind is left to a job even if its
     /// pages are cached, since it would keep the actor busy.
     pub(super) fn run_from_page_cache(&self, max_bytes: usize) -> Option<Vec<ChangeBatch>> {
-        let (file, position) = self.active.as_ref().filter(|_| self.backlog_bytes <= TAIL_BYTES)?;
-        let batches = Batches { read_at: read_from_page_cache, ..Batches::new(file, *position, self.size_bytes) };
-        self.collect(batches, max_bytes).ok()
+        let (_, position) = self.active.as_ref().filter(|_| self.backlog_bytes <= TAIL_BYTES)?;
+        let file = self.file().ok()?;
+        let batches = Batches { read_at: read_from_page_cache, ..Batches::new(&file, *position, self.size_bytes) };
+        self.collect(batches, max_bytes, |_| Ok(())).ok()
     }
 
     /// Whole batches from the one sought, until `max_bytes` is reached: at least one, if any.
     pub fn run(&self, max_bytes: usize) -> Result<Vec<ChangeBatch>> {
-        let (file, position) = match &self.active {
-            Some(active) => active.clone(),
-            None => match File::open(&self.path) {
-                Err(error) if error.kind() == ErrorKind::NotFound => {
-                    bail!(OffsetOutOfRange, "the log has been trimmed")
-                }
-                file => (
-                    Arc::new(file.at(&self.path)?),
-                    Index::load(&self.path.with_extension("index")).position(self.seek),
-                ),
-            },
-        };
-        self.collect(Batches::new(&file, position, self.size_bytes), max_bytes)
+        self.run_charged(max_bytes, |_| Ok(()))
     }
 
-    fn collect(&self, mut batches: Batches, max_bytes: usize) -> Result<Vec<ChangeBatch>> {
+    /// Before it reads a large batch, it tells `charge` how much it will then hold.
+    pub fn run_charged(&self, max_bytes: usize, charge: impl FnMut(usize) -> Result<()>) -> Result<Vec<ChangeBatch>> {
+        let file = self.file()?;
+        let position = match &self.active {
+            Some((_, position)) => *position,
+            None => Index::load(&self.path.with_extension("index")).position(self.seek),
+        };
+        self.collect(Batches::new(&file, position, self.size_bytes), max_bytes, charge)
+    }
+
+    fn file(&self) -> Result<Arc<File>> {
+        if let Some((Some(file), _)) = &self.active {
+            return Ok(file.clone());
+        }
+        match File::open(&self.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => bail!(OffsetOutOfRange, "the log has been trimmed"),
+            file => file.map(Arc::new).at(&self.path),
+        }
+    }
+
+    fn collect(
+        &self,
+        mut batches: Batches,
+        max_bytes: usize,
+        mut charge: impl FnMut(usize) -> Result<()>,
+    ) -> Result<Vec<ChangeBatch>> {
         let (mut found, mut found_bytes) = (Vec::new(), 0);
-        while let Some(batch) = batches.next().map_err(|e| e.context(self.path.display()))? {
+        let in_file = |error: Error| error.context(self.path.display());
+        loop {
+            let next_bytes = batches.next_size_bytes().map_err(in_file)?;
+            if next_bytes > LARGE_BATCH_BYTES {
+                if !found.is_empty() {
+                    break;
+                }
+                charge(next_bytes)?;
+            }
+            let Some(batch) = batches.next().map_err(in_file)? else { break };
             let (end, size_bytes) = (batch.header.end_offset(), batch.header.size_bytes);
             let wanted = match self.seek {
                 Seek::Offset(offset) => end > offset,

@@ -6,11 +6,11 @@
 use std::fs::{self, File, OpenOptions};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use tabletd_core::log::{LogOps, LogSummary, damage};
 
+use super::active_file::ActiveFile;
 use super::index::{Extent, Index};
 use super::reader::Batches;
 use super::syncs::{self, Syncs};
@@ -73,13 +73,14 @@ impl Log {
             segment_bytes,
             sealed,
             base: active_base,
-            file: Arc::new(scanned.file),
+            file: ActiveFile::new(path, scanned.file),
             size_bytes: scanned.size_bytes,
             index: scanned.index,
             first_time_ms: scanned.first_time_ms,
             unsynced_files: Vec::new(),
             syncs,
             summary,
+            summary_bytes: fs::metadata(file_path(dir, active_base, "summary")).map_or(0, |facts| facts.len()),
             time_before_start_ms: recorded_time(&file_path(dir, bases[0], "summary")).unwrap_or(0),
         })
     }

@@ -29,6 +29,10 @@ impl Syncs {
         self.failure.get()
     }
 
+    pub fn check(&self) -> Result<()> {
+        self.run(|| Ok(()))
+    }
+
     pub fn data(&self, file: &File) -> Result<()> {
         self.run(|| file.sync_data())
     }

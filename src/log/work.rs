@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use tabletd_core::log::LogSummary;
 
+use super::active_file::ActiveFile;
 use super::file_path;
 use super::index::{Extent, Index};
 use super::syncs::Syncs;
@@ -14,7 +15,9 @@ use crate::runtime::files;
 
 pub struct LogSync {
     pub(super) syncs: Arc<Syncs>,
-    pub(super) file: Arc<File>,
+    pub(super) file: Arc<ActiveFile>,
+    /// A closed file has nothing to sync.
+    pub(super) opened: Option<(Arc<File>, u64)>,
     pub(super) others: Vec<File>,
     pub(super) end: Offset,
 }
@@ -22,7 +25,11 @@ pub struct LogSync {
 impl LogSync {
     /// Gives the offset up to which the log is durable.
     pub fn run(self) -> Result<Offset> {
-        self.syncs.data(&self.file)?;
+        self.syncs.check()?;
+        if let Some((file, uses)) = &self.opened {
+            self.syncs.data(file)?;
+            self.file.close_if_unused_since(*uses);
+        }
         self.others.iter().try_for_each(|other| self.syncs.all(other))?;
         Ok(self.end)
     }
@@ -30,7 +37,7 @@ impl LogSync {
 
 pub struct LogRoll {
     pub(super) syncs: Arc<Syncs>,
-    pub(super) file: Arc<File>,
+    pub(super) file: Arc<ActiveFile>,
     pub(super) dir: PathBuf,
     pub(super) base: Offset,
     pub(super) extent: Extent,
@@ -40,7 +47,8 @@ pub struct LogRoll {
 
 pub struct NewSegment {
     pub(super) base: Offset,
-    pub(super) file: File,
+    pub(super) file: Arc<ActiveFile>,
+    pub(super) summary_bytes: u64,
     pub(super) unsynced_files: Vec<File>,
 }
 
@@ -48,15 +56,16 @@ impl LogRoll {
     /// The sync here is short: earlier ones have written nearly all of the segment.
     pub fn run(self) -> Result<NewSegment> {
         let (dir, base) = (&self.dir, self.extent.end);
-        self.file.set_len(self.extent.size_bytes).at(dir)?;
-        self.syncs.data(&self.file)?;
+        let full = self.file.for_writing(self.extent.size_bytes)?;
+        full.set_len(self.extent.size_bytes).at(dir)?;
+        self.syncs.data(&full)?;
         self.index.save(&file_path(dir, self.base, "index"), self.extent)?;
-        let summary = file_path(dir, base, "summary");
-        fs::write(&summary, self.summary.encode()).at(&summary)?;
+        let (summary, encoded) = (file_path(dir, base, "summary"), self.summary.encode());
+        fs::write(&summary, &encoded).at(&summary)?;
         let unsynced_files = vec![File::open(&summary).at(&summary)?, File::open(dir).at(dir)?];
         let path = file_path(dir, base, "segment");
         let file = OpenOptions::new().read(true).write(true).create(true).truncate(true).open(&path).at(&path)?;
-        Ok(NewSegment { base, file, unsynced_files })
+        Ok(NewSegment { base, file: ActiveFile::new(path, file), summary_bytes: encoded.len() as u64, unsynced_files })
     }
 }
 

@@ -44,6 +44,7 @@ impl ServerNode {
         let profile = Profile {
             address: for_clients,
             fluss_address: for_fluss_clients,
+            replicas_max: server.hosted.budget.replicas_max(),
             peer_address: if peers_are_local { grpc } else { for_peers },
             rack: settings.text("rack").into(),
         };

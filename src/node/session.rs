@@ -46,6 +46,7 @@ pub struct Profile {
     pub peer_address: String,
     pub fluss_address: String,
     pub rack: String,
+    pub replicas_max: u32,
 }
 
 pub struct Session {
@@ -132,7 +133,7 @@ impl Session {
     }
 
     async fn register(&mut self) -> Result<(SessionId, Duration)> {
-        let (membership, Profile { address, peer_address, fluss_address, rack }) =
+        let (membership, Profile { address, peer_address, fluss_address, rack, replicas_max }) =
             (&self.membership, self.profile.clone());
         while self.disks.disk.is_hung() {
             sleep(RETRY_PAUSE).await;
@@ -151,6 +152,7 @@ impl Session {
             format_version: FormatLevel::NEWEST.0,
             may_have_lost_writes: self.may_have_lost_writes,
             attempt: self.last_attempt,
+            replicas_max: Some(replicas_max),
         };
         let reply = call!(membership, PATIENCE, register, request).await?;
         membership.dir.join_cluster(&reply.cluster_id)?;

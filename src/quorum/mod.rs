@@ -82,6 +82,7 @@ pub struct Quorum {
     state: watch::Receiver<Arc<ClusterState>>,
     /// Held for the whole of a membership change.
     changing: tokio::sync::Mutex<()>,
+    adding: tokio::sync::Mutex<()>,
 }
 
 impl Quorum {
@@ -105,7 +106,7 @@ impl Quorum {
         let machine = machine::Machine::open(&dir.path.join("snapshot.json"))?;
         let state = machine.subscribe();
         let raft = Raft::new(me, config, network::Network { dir: dir.clone() }, log, machine).await.map_err(stopped)?;
-        Ok(Arc::new(Self { me, address, dir, raft, state, changing: Default::default() }))
+        Ok(Arc::new(Self { me, address, dir, raft, state, changing: Default::default(), adding: Default::default() }))
     }
 
     /// This node's copy, which may be stale.
@@ -150,6 +151,16 @@ impl Quorum {
                 return stopped("it has been shut down");
             }
         }
+    }
+
+    /// Commands that add replicas take turns, so that each is judged with those before it.
+    pub async fn propose_if_room(&self, command: Command) -> Result<Outcome> {
+        if !command.may_add_replicas() {
+            return self.propose(command).await;
+        }
+        let _turn = self.adding.lock().await;
+        self.state().check_room_after(&command)?;
+        self.propose(command).await
     }
 
     pub async fn propose(&self, command: Command) -> Result<Outcome> {

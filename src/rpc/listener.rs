@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
-use super::seats::{self, Seated};
+use super::seats::{self, Outbox, Seated};
 use crate::model::Error;
 use crate::runtime::{Tls, TlsConfigs};
 
@@ -48,6 +48,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 pub struct Socket {
     stream: Box<dyn Duplex>,
     pub certificate: Certificate,
+    pub outbox: Outbox,
 }
 
 /// `tls` is asked at each connection, so that renewed certificates are picked up.
@@ -56,11 +57,11 @@ pub fn sockets(
     tls: Option<Arc<Tls>>,
     for_this_port: fn(&TlsConfigs) -> Arc<ServerConfig>,
 ) -> BoxStream<'static, Socket> {
-    let greet = move |stream| {
-        let configs = tls.as_ref().map(|tls| tls.current());
+    let greet = move |stream: Seated| {
+        let (configs, outbox) = (tls.as_ref().map(|tls| tls.current()), stream.outbox());
         async move {
             let Some(configs) = configs else {
-                return Some(Socket { stream: Box::new(stream), certificate: Certificate::Absent });
+                return Some(Socket { stream: Box::new(stream), certificate: Certificate::Absent, outbox });
             };
             let acceptor = TlsAcceptor::from(for_this_port(&configs));
             let handshake = tokio::time::timeout(HANDSHAKE_LIMIT, acceptor.accept(stream)).await.ok()?;
@@ -71,7 +72,7 @@ pub fn sockets(
                 Some(Ok(())) => Certificate::OfNode,
                 Some(Err(mismatch)) => Certificate::OfOther(Arc::new(mismatch)),
             };
-            Some(Socket { stream: Box::new(stream), certificate })
+            Some(Socket { stream: Box::new(stream), certificate, outbox })
         }
     };
     connections(listener).map(greet).buffer_unordered(HANDSHAKES_AT_ONCE).filter_map(future::ready).boxed()

@@ -1,8 +1,9 @@
-//! Limits the connections of all ports together, so that they leave files for storage, and closes silent ones.
+//! Limits the connections of all ports together, so that they leave files for storage, and closes those that
+//! are silent or do not take their replies.
 //!
 //! A newcomer is never turned away, since it may be a peer or a probe. The connection that will be missed least makes room.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
@@ -16,12 +17,14 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 
-use crate::runtime::OpenFiles;
+use crate::runtime::{OpenFiles, Pool};
 
 const SEATS_MIN: u64 = 64;
 const SEATS_MAX: u64 = 16_384;
 const SILENCE_BEFORE_ANSWER: Duration = Duration::from_secs(10);
 const SILENCE: Duration = Duration::from_secs(600);
+/// How long a reply may lie unsent while others want its memory. Otherwise it may for as long as a silence.
+const STALL_WHILE_SHORT: Duration = Duration::from_secs(10);
 const ROUND: Duration = Duration::from_secs(1);
 /// A connection closes only when its task next touches it.
 const CLOSING_PATIENCE: Duration = Duration::from_millis(20);
@@ -48,6 +51,32 @@ struct Seat {
     is_evicted: AtomicBool,
     reader: AtomicWaker,
     writer: AtomicWaker,
+    /// Since when, and in which pool, each reply that the socket has yet to take holds memory.
+    unsent: Mutex<BTreeMap<u64, (u64, Pool)>>,
+    last_reply: AtomicU64,
+}
+
+/// Lets a connection's replies say that they wait for it.
+#[derive(Clone)]
+pub struct Outbox(Arc<Seat>);
+
+impl Outbox {
+    pub fn note_unsent(&self, pool: &Pool) -> Unsent {
+        let number = self.0.last_reply.fetch_add(1, SeqCst);
+        self.0.unsent.lock().insert(number, (now_ms(), pool.clone()));
+        Unsent { seat: self.0.clone(), number }
+    }
+}
+
+pub struct Unsent {
+    seat: Arc<Seat>,
+    number: u64,
+}
+
+impl Drop for Unsent {
+    fn drop(&mut self) {
+        self.seat.unsent.lock().remove(&self.number);
+    }
 }
 
 fn now_ms() -> u64 {
@@ -59,6 +88,13 @@ impl Seat {
         self.is_evicted.store(true, SeqCst);
         self.reader.wake();
         self.writer.wake();
+    }
+
+    fn has_stalled(&self, now_ms: u64) -> bool {
+        let unsent = self.unsent.lock();
+        let waits =
+            unsent.values().map(|(since_ms, pool)| (Duration::from_millis(now_ms.saturating_sub(*since_ms)), pool));
+        waits.take_while(|(wait, _)| *wait > STALL_WHILE_SHORT).any(|(wait, pool)| wait > SILENCE || pool.is_short())
     }
 
     fn check(&self, waker: &AtomicWaker, cx: &Context<'_>) -> io::Result<()> {
@@ -78,11 +114,13 @@ async fn close_silent() {
     loop {
         let began = Instant::now();
         tokio::time::sleep(ROUND).await;
-        let (now_ms, has_stalled) = (now_ms(), began.elapsed() > 2 * ROUND);
+        let (now_ms, was_stopped) = (now_ms(), began.elapsed() > 2 * ROUND);
         // After this process has been stopped, what its callers said meanwhile is still unread.
-        for seat in HALL.seats.lock().values().filter(|_| !has_stalled) {
+        for seat in HALL.seats.lock().values().filter(|_| !was_stopped) {
             let limit = if seat.is_answered.load(SeqCst) { SILENCE } else { SILENCE_BEFORE_ANSWER };
-            if now_ms.saturating_sub(seat.active_at_ms.load(SeqCst)) > limit.as_millis() as u64 {
+            if now_ms.saturating_sub(seat.active_at_ms.load(SeqCst)) > limit.as_millis() as u64
+                || seat.has_stalled(now_ms)
+            {
                 seat.evict();
             }
         }
@@ -117,6 +155,12 @@ pub struct Seated {
     stream: TcpStream,
     number: u64,
     seat: Arc<Seat>,
+}
+
+impl Seated {
+    pub fn outbox(&self) -> Outbox {
+        Outbox(self.seat.clone())
+    }
 }
 
 impl Drop for Seated {

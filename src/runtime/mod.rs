@@ -1,6 +1,7 @@
 //! What every part of a node shares: memory, open files, metrics, credentials, worker threads,
 //! the data directory and its disk.
 
+pub mod allocator;
 mod background;
 mod budget;
 mod cgroup;
@@ -10,6 +11,7 @@ pub mod files;
 mod metrics;
 mod node_names;
 mod open_files;
+mod pool;
 mod tls;
 pub mod users;
 mod watched;
@@ -18,11 +20,12 @@ mod workers;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use background::Background;
-pub use budget::{MemoryBudget, Permit, Pool};
+pub use budget::MemoryBudget;
 pub use data_dir::{DataDir, Role};
 pub use disk::{Disk, DiskSettings};
 pub use metrics::Metrics;
 pub use open_files::{FilesFor, OpenFiles};
+pub use pool::{Permit, Pool};
 pub use tls::{Tls, TlsConfigs, TlsSettings};
 pub use users::{Login, Privilege, Users};
 pub use workers::Workers;

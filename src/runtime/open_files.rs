@@ -76,6 +76,11 @@ impl OpenFiles {
         (self.used.load(Relaxed) + files <= purpose.ceiling()).then_some(()).ok_or_else(refusal)
     }
 
+    /// The same by a fresh count, for files that replace others.
+    pub fn check_room_now(files: u64, purpose: FilesFor) -> Result<()> {
+        (Self::count() + files <= purpose.ceiling()).then_some(()).ok_or_else(refusal)
+    }
+
     /// Counts the files at once, since thousands may be opened between two measurements.
     pub fn admit(&self, files: u64, purpose: FilesFor) -> Result<()> {
         let ceiling = purpose.ceiling();

@@ -5,6 +5,7 @@ use std::fmt;
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use argon2::password_hash::SaltString;
 use argon2::{Argon2, PasswordHash, PasswordHasher, PasswordVerifier};
@@ -19,6 +20,8 @@ use crate::model::text::quote;
 use crate::model::{IoContext, Result, bail, error};
 
 const PASSWORD_BYTES_MAX: usize = 1024;
+/// It slows guessing, and keeps a client that retries a wrong password from filling the line.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(500);
 const LOGINS_WAITING_MAX: usize = 256;
 
 /// Each may do all that those before it may.
@@ -204,7 +207,10 @@ impl Users {
         }
         match known.get(name) {
             Some(user) if right => Ok(Login { name: name.into(), privilege: user.privilege, hash }),
-            _ => bail!(Unauthenticated, "the user name or the password is wrong"),
+            _ => {
+                tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+                bail!(Unauthenticated, "the user name or the password is wrong")
+            }
         }
     }
 }

@@ -86,7 +86,7 @@ impl CoordinatorHandle {
             Some(request) => Command::Once { request, now_ms: now_ms(), command: Box::new(command) },
             None => command,
         };
-        self.quorum.propose(command).await?;
+        self.quorum.propose_if_room(command).await?;
         Ok(self.routed().await)
     }
 

@@ -55,7 +55,7 @@ fn sum_rows(table: &Table, tablet: &Tablet) -> Result<(Offset, Sum), Fault> {
 
 impl Hosted {
     pub async fn digest(&self, id: BucketId, span: Range<Offset>) -> Result<Digest> {
-        let _permit = self.budget.reads.try_acquire(2 * PAGE_BYTES)?;
+        let _permit = self.budget.reads.reserve(2 * PAGE_BYTES).await?;
         let table = self
             .membership
             .routes

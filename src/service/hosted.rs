@@ -129,8 +129,8 @@ impl Hosted {
 
     /// Of the bucket's own entries.
     pub(super) async fn lookup_local(&self, id: BucketId, keys: Vec<Bytes>) -> Result<(Vec<Bytes>, Permit)> {
-        let permit =
-            self.budget.reads.try_acquire(keys.iter().map(|key| key.len() + 32).sum::<usize>() + OVERHEAD_BYTES)?;
+        let request_bytes = keys.iter().map(|key| key.len() + size_of::<Bytes>()).sum::<usize>() + OVERHEAD_BYTES;
+        let permit = self.budget.reads.admit(request_bytes, request_bytes).await?;
         self.metrics.keys_looked_up.inc_by(keys.len() as u64);
         self.read(id, Read::Lookup { keys, permit }).await
     }

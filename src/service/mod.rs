@@ -23,7 +23,7 @@ pub use hosted::{Address, Hosted};
 pub use monitor::Monitor;
 pub use reads::{PageRequest, Wanted};
 pub use replication::Replication;
-pub use rows::{Call, Puts, Reach, Service};
+pub use rows::{Call, Gathering, Puts, Reach, Service};
 pub use scanner::Scanner;
 pub use writes::Records;
 

@@ -5,17 +5,22 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::join_all;
+use tabletd_core::log::LogOps;
 use tokio::sync::Notify;
 
 use super::hosted::{Address, Hosted, OVERHEAD_BYTES, PAGE_BYTES};
 use crate::kv::Page;
-use crate::model::{BucketId, HISTORICAL, LostOffsets, Offset, Original, Result, bail};
+use crate::log::{Log, LogRead};
+use crate::model::{BucketId, ErrorCode, HISTORICAL, LostOffsets, Offset, Original, Result, bail};
 use crate::record::ChangeBatch;
-use crate::replica::{IfSealed, LogView, Read, RowsView};
+use crate::replica::{IfSealed, LogView, Opening, Read, RowsView};
 use crate::runtime::Permit;
 use crate::store::{OnDisk, Sleeper};
 
 const FETCH_BYTES: usize = 16 << 20;
+const POLL_BYTES: usize = 4 << 10;
+/// However many buckets a poll names, a small server can take it.
+const POLLED_BYTES_MAX: usize = 512 << 10;
 
 /// The rows whose keys start with `prefix` and come after `after`.
 #[derive(Clone)]
@@ -64,14 +69,20 @@ impl Hosted {
 
     pub(super) async fn scan(&self, request: PageRequest) -> Result<Page> {
         let PageRequest { bucket: id, prefix, after, max_rows, if_sealed } = request;
-        let _permit = self.budget.reads.try_acquire(PAGE_BYTES / 4)?;
+        let mut permit = self.budget.reads.reserve(PAGE_BYTES / 4).await?;
         if if_sealed == IfSealed::Refuse
             && let Some((place, _)) = self.resolve(&id.into())?
         {
             return self.scan_historical(place, prefix, after, max_rows).await;
         }
         let RowsView::<OnDisk> { reader, opening, .. } = self.read(id, Read::Rows(if_sealed)).await?;
-        self.offload(id, opening, move || reader.page(&prefix, &after, max_rows, PAGE_BYTES)).await
+        let read = move || {
+            let page = reader.page(&prefix, &after, max_rows, PAGE_BYTES)?;
+            // Here, so that only as many pages are uncharged as there are threads.
+            permit.try_resize(page.size_bytes())?;
+            Ok((page, permit))
+        };
+        self.offload(id, opening, read).await.map(|(page, _permit)| page)
     }
 
     /// Of a bucket of the historical partition itself, it counts the local entries.
@@ -88,7 +99,7 @@ impl Hosted {
         {
             return self.count_historical(place).await;
         }
-        let _permit = self.budget.reads.try_acquire(OVERHEAD_BYTES)?;
+        let _permit = self.budget.reads.reserve(OVERHEAD_BYTES).await?;
         match self.rows(id).await? {
             RowsView { count: Some(count), .. } => Ok(count),
             RowsView { reader, opening, .. } => self.offload(id, opening, move || reader.count_by_scanning()).await,
@@ -106,7 +117,7 @@ impl Hosted {
 
     pub(super) async fn offsets(&self, id: BucketId, time_ms: Option<i64>) -> Result<Offsets> {
         self.check_has_log(id)?;
-        let _permit = self.budget.reads.try_acquire(OVERHEAD_BYTES)?;
+        let _permit = self.budget.reads.reserve(OVERHEAD_BYTES).await?;
         let LogView::<OnDisk> { read, log_start, high_watermark, lost, opening } =
             self.read(id, Read::Offsets { time_ms }).await?;
         let Some((read, time_ms)) = read.zip(time_ms) else {
@@ -129,7 +140,8 @@ impl Hosted {
         max_bytes: usize,
         max_wait: Duration,
     ) -> Result<Vec<Result<Fetched>>> {
-        let _permit = self.budget.reads.try_acquire(wanted.len() * OVERHEAD_BYTES)?;
+        let pool = if max_wait.is_zero() { &self.budget.reads } else { &self.budget.followers };
+        let _permit = pool.try_acquire(POLL_BYTES + (wanted.len() * OVERHEAD_BYTES).min(POLLED_BYTES_MAX))?;
         let (sleeper, deadline) = (Arc::new(Notify::new()), tokio::time::Instant::now() + max_wait);
         let views = loop {
             let look = |&Wanted { bucket, offset, .. }| {
@@ -149,28 +161,47 @@ impl Hosted {
         for (wanted, view) in wanted.iter().zip(views) {
             let fetch = async {
                 let LogView { read, log_start, high_watermark, opening, .. } = view?;
-                let (mut batches, mut permit) = (Vec::new(), self.budget.reads.charge(0));
-                if let Some(read) = read.filter(|_| total_bytes < max_bytes.clamp(1, FETCH_BYTES)) {
-                    let page_bytes = wanted.max_bytes.clamp(1, PAGE_BYTES);
-                    match permit.try_resize(page_bytes) {
-                        Ok(()) => {
-                            batches = self.offload_log(wanted.bucket, opening, move || read.run(page_bytes)).await?
-                        }
-                        Err(full) if total_bytes == 0 => return Err(full),
-                        Err(_) => {}
-                    }
-                }
-                let size_bytes = batches.iter().map(|batch| batch.bytes.len()).sum();
-                total_bytes += size_bytes;
-                Ok(Fetched {
-                    batches,
-                    log_start: Some(log_start),
-                    high_watermark,
-                    _permit: self.budget.reads.charge(size_bytes),
-                })
+                let page_bytes =
+                    wanted.max_bytes.clamp(1, PAGE_BYTES).min(max_bytes.min(FETCH_BYTES).saturating_sub(total_bytes));
+                let nothing = || (Vec::new(), self.budget.reads.charge(0));
+                let (batches, _permit) = match read.filter(|_| page_bytes > 0) {
+                    None => nothing(),
+                    Some(read) => match self.read_log(wanted.bucket, opening, read, page_bytes, total_bytes == 0).await
+                    {
+                        Err(error) if error.code == ErrorCode::Overloaded && total_bytes > 0 => nothing(),
+                        read => read?,
+                    },
+                };
+                total_bytes += batches.iter().map(|batch| batch.bytes.len()).sum::<usize>();
+                Ok(Fetched { batches, log_start: Some(log_start), high_watermark, _permit })
             };
             results.push(fetch.await);
         }
         Ok(results)
+    }
+
+    /// Only a fetch that has nothing yet waits for memory.
+    async fn read_log(
+        &self,
+        id: BucketId,
+        opening: Opening,
+        read: LogRead,
+        max_bytes: usize,
+        may_wait: bool,
+    ) -> Result<(Vec<ChangeBatch>, Permit)> {
+        let (pool, likely_bytes) = (&self.budget.reads, max_bytes.min(Log::backlog_bytes(&read) as usize));
+        let mut permit = if may_wait { pool.reserve(likely_bytes).await } else { pool.try_acquire(likely_bytes) }?;
+        let read = move || {
+            let batches = read.run_charged(max_bytes, |bytes| match permit.try_resize(bytes) {
+                // What has been logged can be read, even by a server with less memory than its writer had.
+                Err(error) if error.code == ErrorCode::TooLarge => {
+                    permit.try_resize(permit.largest_bytes()).map(|()| permit.force(bytes))
+                }
+                outcome => outcome,
+            })?;
+            permit.force(batches.iter().map(|batch| batch.bytes.len()).sum());
+            Ok((batches, permit))
+        };
+        self.offload_log(id, opening, read).await
     }
 }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::{self, BoxFuture, join_all};
 
-use super::hosted::{Address, Hosted, READ_TIMEOUT, SCAN_TIMEOUT};
+use super::hosted::{Address, Hosted, OVERHEAD_BYTES, READ_TIMEOUT, SCAN_TIMEOUT};
 use super::reads::{Fetched, Offsets, PageRequest, Wanted};
 use super::scanner::Scanner;
 use super::writes::{Manner, Records, Written};
@@ -70,19 +70,17 @@ pub struct Puts {
 
 /// A reply that is gathered piece by piece: held to the limit, and charged until it is dropped.
 pub struct Gathering {
-    permit: Permit,
+    pub permit: Permit,
     size_bytes: usize,
-    /// How many times its size on the wire it takes in memory.
-    factor: usize,
 }
 
 impl Gathering {
-    pub fn add(&mut self, size_bytes: usize) -> Result<()> {
+    pub async fn add(&mut self, size_bytes: usize) -> Result<()> {
         self.size_bytes += size_bytes;
         if self.size_bytes > limits::REQUEST_BYTES {
             bail!(TooLarge, "the rows take more than 100 MiB; ask for fewer at once, or scan");
         }
-        self.permit.try_grow(size_bytes * self.factor)
+        self.permit.cover(self.permit.size_bytes() + size_bytes).await
     }
 }
 
@@ -109,10 +107,10 @@ impl Service {
         self.hosted.as_ref().ok_or_else(|| error!(NotLeaderOrFollower, "this is a coordinator, not a tablet server"))
     }
 
-    /// For a reply that this node puts together from the leaders' answers. It shares a permit with its request, so
-    /// that the two count as one when the pool is otherwise empty.
-    pub fn gathering(&self, request_bytes: usize, factor: usize) -> Result<Gathering> {
-        Ok(Gathering { permit: self.budget.routed.try_acquire(request_bytes * factor)?, size_bytes: 0, factor })
+    /// For a reply that this node puts together from the leaders' answers. It shares a permit with its request.
+    pub async fn gathering(&self, request_bytes: usize) -> Result<Gathering> {
+        let permit = self.budget.routed.admit(request_bytes + OVERHEAD_BYTES, request_bytes).await?;
+        Ok(Gathering { permit, size_bytes: 0 })
     }
 
     /// A bucket's failure, which that of no whole request would show. `code` is what the caller is told.
@@ -248,7 +246,7 @@ impl Service {
         let mut values = Vec::new();
         while request.max_rows > 0 {
             let page = self.scan(reach, &request).await?;
-            reply.add(page.values.iter().map(|value| value.len() + size_of::<Bytes>()).sum())?;
+            reply.add(page.values.iter().map(|value| value.len() + size_of::<Bytes>()).sum()).await?;
             request.max_rows = request.max_rows.saturating_sub(page.values.len());
             request.after = page.resume_after;
             values.extend(page.values);

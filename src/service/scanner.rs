@@ -39,8 +39,7 @@ impl Scanner {
     pub async fn next(&mut self, max_rows: usize, max_bytes: usize) -> Result<(Vec<Bytes>, bool)> {
         let (disks, copy, after, max_bytes) =
             (self.disks.clone(), self.copy.clone(), self.after.clone(), max_bytes.min(PAGE_BYTES));
-        let mut permit = self.pool.charge(0);
-        permit.grow_patiently(max_bytes).await?;
+        let _permit = self.pool.reserve(max_bytes).await?;
         let read = move || disks.open_copy(&copy)?.reader().page(&[], &after, max_rows, max_bytes);
         let page = self.disks.scanners.run(read).await?;
         self.after = page.resume_after;

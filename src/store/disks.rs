@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tabletd_core::Fault;
 use tabletd_core::rows::{Applied, RowOps};
 
-use crate::kv::{Engine, Tablet, TabletReader};
+use crate::kv::{Engine, Tablet, TabletReader, Tablets};
 use crate::log::Ledger;
 use crate::model::{BucketId, IoContext, Result};
 use crate::runtime::{DataDir, Disk, DiskSettings, FilesFor, MemoryBudget, OpenFiles, Workers, files};
@@ -20,6 +20,7 @@ pub struct Disks {
     pub disk: Arc<Disk>,
     pub open_files: Arc<OpenFiles>,
     pub engine: Engine,
+    pub tablets: Arc<Tablets>,
     pub ledger: Ledger,
     /// As of the start: the last process crashed under `log.sync=interval`, or the ledger was damaged.
     pub may_have_lost_writes: bool,
@@ -62,11 +63,13 @@ impl Disks {
         }
         let marker = unsynced_marker(&dir);
         let ledger = Ledger::open(&dir.path.join("ledger"), disk.clone(), || files::replace(&marker, b""))?;
+        let engine = Engine::new(budget);
         Ok(Self {
             dir,
             disk,
             open_files: OpenFiles::new(),
-            engine: Engine::new(budget),
+            tablets: Tablets::new(engine.clone(), budget.awake_tablets()),
+            engine,
             ledger,
             may_have_lost_writes: marker.exists(),
             syncers: Workers::new(16),
@@ -127,7 +130,7 @@ impl Disks {
             return Ok(None);
         }
         self.open_files.admit(Tablet::USUAL_OPEN_FILES, purpose)?;
-        Tablet::open(&self.engine, &dir).map(Some)
+        Tablet::open(&self.tablets, &dir).map(Some)
     }
 
     /// Two renames, so that a crash never leaves half a tablet.
@@ -138,7 +141,16 @@ impl Disks {
         files::sync(replacement.path())?;
         std::fs::rename(replacement.path(), &dir).at(&dir)?;
         files::sync_parent(&dir)?;
-        Tablet::open(&self.engine, &dir)
+        Tablet::open(&self.tablets, &dir)
+    }
+
+    pub(super) fn empty_rows(&self, id: BucketId, purpose: FilesFor) -> Result<Tablet, Fault> {
+        let dir = self.rows_dir(id);
+        if !self.tablets.is_crowded() || dir.join("CURRENT").exists() {
+            return self.replace_rows(id, self.scratch()?, purpose);
+        }
+        files::remove(&dir)?;
+        Tablet::blank(&self.tablets, &dir)
     }
 
     pub(super) fn delete_rows(&self, id: BucketId) -> Result<()> {

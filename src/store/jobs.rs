@@ -84,7 +84,7 @@ impl JobRunner {
             Job::Record(line) => ledger.record(line).map(done).boxed_local(),
 
             Job::OpenLog { committed_end } => self.open_log(move |disks| {
-                disks.open_files.admit(1, FilesFor::Leader)?;
+                disks.open_files.check_room(1, FilesFor::Leader)?;
                 Log::open(&disks.log_dir(id), segment_bytes, committed_end)
             }),
             Job::Cut { log, end, .. } => self.open_log(move |_| log.truncate(end)),
@@ -208,12 +208,11 @@ impl JobRunner {
 }
 
 fn open_rows(disks: &Disks, id: BucketId, source: Source<OnDisk>, purpose: FilesFor) -> Result<Option<Tablet>, Fault> {
-    let replacement = match source {
-        Source::Local => return disks.open_rows(id, purpose),
-        Source::Empty => disks.scratch()?,
-        Source::Snapshot(files) => files,
-    };
-    disks.replace_rows(id, replacement, purpose).map(Some)
+    match source {
+        Source::Local => disks.open_rows(id, purpose),
+        Source::Empty => disks.empty_rows(id, purpose).map(Some),
+        Source::Snapshot(files) => disks.replace_rows(id, files, purpose).map(Some),
+    }
 }
 
 fn replay(rows: &mut Tablet, read: &LogRead, max_bytes: usize) -> Result<(), Fault> {

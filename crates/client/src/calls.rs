@@ -36,7 +36,8 @@ impl Route {
         buckets: Vec<proto::fetch_log_request::Bucket>,
         max_wait_ms: u32,
     ) -> Result<Vec<Result<(Bytes, u64)>>> {
-        let (count, request) = (buckets.len(), proto::FetchLogRequest { buckets, max_wait_ms, forward: self.forward });
+        let (count, request) =
+            (buckets.len(), proto::FetchLogRequest { buckets, max_wait_ms, forward: self.forward, max_bytes: None });
         let replies = self.connection.tablet().fetch_log(request).await?.into_inner().buckets;
         if replies.len() != count {
             return Err(error!(Internal, "the reply does not answer each bucket"));

@@ -19,6 +19,9 @@ use crate::record::{ChangeBatch, Op, decode_row};
 use crate::wire;
 
 const POLL: Duration = Duration::from_millis(500);
+/// Long, since a server may have thousands. They end as soon as there is news.
+const SPARING_POLL: Duration = Duration::from_secs(2);
+const SPARING_FETCH_BYTES: u32 = 512 << 10;
 
 /// Which changes to read.
 #[derive(Clone, Debug, Default)]
@@ -72,13 +75,25 @@ pub struct Changes {
     polls: FuturesUnordered<BoxFuture<'static, Polled>>,
     fetched: VecDeque<(BucketId, ChangeBatch, Offset)>,
     discovered_at: Instant,
+    is_sparing: bool,
+    /// Buckets whose polls have told of changes without bringing them.
+    behind: VecDeque<BucketId>,
 }
 
 impl TableClient {
     pub async fn changes(&self, from: ChangesFrom) -> Result<Changes> {
-        let (positions, idle, polls, fetched) = Default::default();
-        let mut changes =
-            Changes { table: self.clone(), from, positions, idle, polls, fetched, discovered_at: Instant::now() };
+        let (positions, idle, polls, fetched, is_sparing, behind) = Default::default();
+        let mut changes = Changes {
+            table: self.clone(),
+            from,
+            positions,
+            idle,
+            polls,
+            fetched,
+            discovered_at: Instant::now(),
+            is_sparing,
+            behind,
+        };
         changes.discover().await?;
         self.check_no_partition_expired_since(&changes.from)?;
         let is_read = |(name, bucket): &(String, u32)| {
@@ -182,28 +197,114 @@ impl Changes {
         Ok(())
     }
 
+    /// For a server that reads on others' behalf. Waiting then takes no memory: only [`Self::fetch`] does,
+    /// and little at a time.
+    #[doc(hidden)]
+    pub fn spare_memory(&mut self) {
+        self.is_sparing = true;
+    }
+
+    /// What has been fetched and not given out.
+    #[doc(hidden)]
+    pub fn held_bytes(&self) -> usize {
+        self.fetched.iter().map(|(_, batch, _)| batch.bytes.len()).sum()
+    }
+
+    #[doc(hidden)]
+    pub fn bucket_count(&self) -> usize {
+        self.positions.len()
+    }
+
     /// The next changes, at least one; `None` at the end, which a follower never reaches.
     pub async fn next_batch(&mut self) -> Result<Option<Vec<Change>>> {
+        while self.has_more().await? {
+            let changes = self.next_piece().await?;
+            if !changes.is_empty() {
+                return Ok(Some(changes));
+            }
+        }
+        Ok(None)
+    }
+
+    /// It does not wait for changes, and may give none.
+    #[doc(hidden)]
+    pub async fn next_piece(&mut self) -> Result<Vec<Change>> {
+        self.fetch().await?;
+        let Some(schema_id) = self.fetched.front().map(|(_, batch, _)| batch.header.schema_id) else {
+            return Ok(Vec::new());
+        };
+        self.table.table = self.table.knowing(schema_id).await?;
+        let (bucket, batch, from) = self.fetched.pop_front().expect("it was just seen");
+        let until = from.max(batch.header.base_offset) + self.table.rows_at_once() as u64;
+        let changes = self.decode(bucket, &batch, from..until)?;
+        if until < batch.header.end_offset() {
+            self.fetched.push_front((bucket, batch, until));
+        }
+        Ok(changes)
+    }
+
+    /// Forgets what has been fetched, so that it is fetched again.
+    #[doc(hidden)]
+    pub fn put_back(&mut self) {
+        while let Some((bucket, _, from)) = self.fetched.pop_back() {
+            self.positions.get_mut(&bucket).expect("it was polled").next = from;
+            if let Some(place) = self.idle.iter().position(|idle| *idle == bucket) {
+                self.behind.push_front(self.idle.remove(place));
+            }
+        }
+    }
+
+    /// Unless something is in hand: from the first bucket that is behind, and others that have its leader.
+    #[doc(hidden)]
+    pub async fn fetch(&mut self) -> Result<()> {
+        let Some(&first) = self.behind.front().filter(|_| self.fetched.is_empty()) else { return Ok(()) };
+        let TableClient { router, table } = self.table.clone();
+        let leader = router.routes.leader(first);
+        let together = self.behind.iter().filter(|id| **id == first || router.routes.leader(**id) == leader);
+        let buckets = &Vec::from_iter(together.map(|id| self.request(*id)));
+        let call = |route: Route| async move {
+            let (buckets, max_bytes) = (buckets.clone(), Some(SPARING_FETCH_BYTES));
+            let request = proto::FetchLogRequest { buckets, max_wait_ms: 0, forward: route.forward, max_bytes };
+            let mut replies = route.connection.tablet().fetch_log(request).await?.into_inner().buckets;
+            wire::outcome(replies.first_mut().and_then(|reply| reply.error.take())).map(|()| replies)
+        };
+        let replies = match router.on_leader(&table, first, call).await {
+            Ok(replies) => {
+                BTreeMap::from_iter(replies.into_iter().map(|reply| (wire::bucket_id(reply.bucket), Ok(reply))))
+            }
+            Err(error) => BTreeMap::from([(first, Err(error))]),
+        };
+        // The others' failures are met again when they come first.
+        let is_usable = |reply: &fetch_log_response::Bucket| reply.error.is_none() && !reply.batches.is_empty();
+        let taken = replies.into_iter().filter(|(id, reply)| *id == first || reply.as_ref().is_ok_and(is_usable));
+        let taken = BTreeMap::from_iter(taken);
+        self.behind.retain(|id| !taken.contains_key(id));
+        taken.into_iter().try_for_each(|(id, reply)| self.take(id, Some(reply)))
+    }
+
+    /// Waits until there is something for [`Self::next_piece`], or the end has come.
+    #[doc(hidden)]
+    pub async fn has_more(&mut self) -> Result<bool> {
         loop {
-            while let Some((bucket, batch, from)) = self.fetched.pop_front() {
-                self.table.table = self.table.knowing(batch.header.schema_id).await?;
-                let until = from.max(batch.header.base_offset) + self.table.rows_at_once() as u64;
-                let changes = self.decode(bucket, &batch, from..until)?;
-                if until < batch.header.end_offset() {
-                    self.fetched.push_front((bucket, batch, until));
-                }
-                if !changes.is_empty() {
-                    return Ok(Some(changes));
-                }
+            if !self.fetched.is_empty() {
+                return Ok(true);
             }
             if self.from.follow && self.table.table.is_partitioned() && self.discovered_at.elapsed() >= POLL {
                 self.discover().await?;
             }
             self.poll_idle_buckets().await;
-            match self.polls.next().await {
+            let polled = match self.behind.is_empty() {
+                true => self.polls.next().await,
+                // A backlog must not keep the other buckets from being heard.
+                false => match self.polls.next().now_or_never().flatten() {
+                    None => return Ok(true),
+                    polled => polled,
+                },
+            };
+            match polled {
                 Some(polled) => polled.into_iter().try_for_each(|(bucket, reply)| self.take(bucket, reply))?,
                 None if self.from.follow => tokio::time::sleep(POLL).await,
-                None => return Ok(None),
+                None => return Ok(false),
             }
         }
     }
@@ -215,7 +316,10 @@ impl Changes {
     async fn poll_idle_buckets(&mut self) {
         let mut calls = BTreeMap::<NodeId, (Route, Vec<BucketId>)>::new();
         for bucket in std::mem::take(&mut self.idle) {
-            if self.positions[&bucket].next < self.positions[&bucket].end {
+            let Position { next, end, high_watermark, .. } = self.positions[&bucket];
+            if self.is_sparing && next < end.min(high_watermark) {
+                self.behind.push_back(bucket);
+            } else if next < end {
                 match self.table.router.route(bucket).await {
                     Ok(route) => calls.entry(route.leader).or_insert((route, Vec::new())).1.push(bucket),
                     Err(_) => self.poll_alone(bucket),
@@ -224,11 +328,15 @@ impl Changes {
         }
         for (route, ids) in calls.into_values() {
             let buckets = ids.iter().map(|bucket| self.request(*bucket)).collect();
-            let request =
-                proto::FetchLogRequest { buckets, max_wait_ms: POLL.as_millis() as u32, forward: route.forward };
+            // New partitions are looked for between polls.
+            let wait = if self.is_sparing && !self.table.table.is_partitioned() { SPARING_POLL } else { POLL };
+            let (max_wait_ms, max_bytes) = (wait.as_millis() as u32, self.is_sparing.then_some(0));
+            let request = proto::FetchLogRequest { buckets, max_wait_ms, forward: route.forward, max_bytes };
             // A task, so that its clock does not depend on how fast the caller consumes.
             let call =
-                tokio::spawn(async move { within(POLL * 4, route.connection.tablet().fetch_log(request)).await });
+                tokio::spawn(
+                    async move { within(wait + POLL * 3, route.connection.tablet().fetch_log(request)).await },
+                );
             let poll = call.map(|reply| {
                 let replies = reply.ok().and_then(Result::ok).unwrap_or_default().buckets.into_iter();
                 let mut replies: BTreeMap<BucketId, _> =
@@ -244,8 +352,10 @@ impl Changes {
     /// With retries, and an error that says what is wrong.
     fn poll_alone(&mut self, bucket: BucketId) {
         let (TableClient { router, table }, entry) = (self.table.clone(), self.request(bucket));
+        let max_bytes = self.is_sparing.then_some(0);
         let call = move |route: Route| async move {
-            let request = proto::FetchLogRequest { buckets: vec![entry], max_wait_ms: 0, forward: route.forward };
+            let request =
+                proto::FetchLogRequest { buckets: vec![entry], max_wait_ms: 0, forward: route.forward, max_bytes };
             let mut reply =
                 route.connection.tablet().fetch_log(request).await?.into_inner().buckets.pop().unwrap_or_default();
             wire::outcome(reply.error.take()).map(|()| reply)

@@ -13,12 +13,15 @@ use crate::proto::admin_client::AdminClient;
 use crate::proto::tablet_client::TabletClient;
 use crate::proto::{PutKvRequest, PutKvResponse};
 
+/// Both ends of a stream keep a buffer as large as its largest message. After one above this, it is replaced.
+const LARGE_BYTES: usize = 2 << 20;
+
 pub struct Connection {
     pub address: String,
     channel: Channel,
     /// Which tablet server last answered here.
     pub(super) server: Mutex<Option<NodeId>>,
-    puts: Mutex<Option<PutStream>>,
+    puts: Arc<Mutex<Option<PutStream>>>,
 }
 
 /// `None` once the stream has ended.
@@ -29,6 +32,13 @@ struct PutStream {
     requests: mpsc::UnboundedSender<PutKvRequest>,
     waiters: Waiters,
     last_id: u64,
+    has_carried_large: bool,
+}
+
+impl PutStream {
+    fn is_spent(&self) -> bool {
+        self.has_carried_large && self.waiters.lock().as_ref().is_none_or(HashMap::is_empty)
+    }
 }
 
 impl Connection {
@@ -37,7 +47,7 @@ impl Connection {
             address: address.into(),
             channel: credentials.channel(address)?,
             server: Mutex::default(),
-            puts: Mutex::default(),
+            puts: Arc::default(),
         })
     }
 
@@ -57,6 +67,8 @@ impl Connection {
         let stream = puts.get_or_insert_with(|| self.open_put_stream());
         stream.last_id += 1;
         request.request_id = stream.last_id;
+        stream.has_carried_large |=
+            request.buckets.iter().map(|bucket| bucket.records.len()).sum::<usize>() > LARGE_BYTES;
         if let Some(waiters) = &mut *stream.waiters.lock() {
             waiters.insert(request.request_id, reply);
             let _ = stream.requests.unbounded_send(request);
@@ -67,7 +79,7 @@ impl Connection {
     fn open_put_stream(&self) -> PutStream {
         let (requests, outgoing) = mpsc::unbounded();
         let waiters: Waiters = Arc::new(Mutex::new(Some(HashMap::new())));
-        let (mut tablet, waiting) = (self.tablet(), waiters.clone());
+        let (mut tablet, waiting, puts) = (self.tablet(), waiters.clone(), Arc::downgrade(&self.puts));
         tokio::spawn(async move {
             let dispatch = async {
                 let mut replies = tablet.put_kv_stream(outgoing).await?.into_inner();
@@ -76,6 +88,8 @@ impl Connection {
                     {
                         let _ = waiter.send(Ok(reply));
                     }
+                    // Dropping it ends the requests, and with them the replies.
+                    puts.upgrade().inspect(|puts| drop(puts.lock().take_if(|stream| stream.is_spent())));
                 }
                 Ok::<_, Error>(())
             };
@@ -88,6 +102,6 @@ impl Connection {
                 unanswered.into_values().for_each(|waiter| drop(waiter.send(Err(error.clone()))));
             }
         });
-        PutStream { requests, waiters, last_id: 0 }
+        PutStream { requests, waiters, last_id: 0, has_carried_large: false }
     }
 }

@@ -63,7 +63,7 @@ impl Lane {
 
     async fn send_all(&mut self, bucket: BucketId, window: &mut VecDeque<Sent>) -> Result<()> {
         let (router, table) = (self.table.router.clone(), self.table.table.clone());
-        let mut next = WriterSequence::first();
+        let (mut next, mut rows_seen) = (WriterSequence::first(), 0);
         let mut trouble: Option<(Instant, Backoff, Error)> = None;
         loop {
             if window.is_empty() {
@@ -75,7 +75,11 @@ impl Lane {
                 Ok(route) => self.stream(bucket, &route, window, &mut next, deadline).await,
                 Err(error) => (false, Some(error)),
             };
-            trouble.take_if(|_| progressed);
+            // A server that takes this writer's other batches is busy, not gone, and this lane's turn will come.
+            let rows_before = std::mem::replace(&mut rows_seen, self.acknowledged_rows.load(Relaxed));
+            let is_pushed_back = failure.as_ref().is_some_and(|failure| failure.code == ErrorCode::Overloaded);
+            let progressed = progressed || (is_pushed_back && rows_seen > rows_before);
+            trouble.take_if(|_| progressed && !is_pushed_back);
             let Some(mut failure) = failure else { continue };
             if failure.code == ErrorCode::OutOfOrderSequence && !window[0].in_doubt && window[0].writer.sequence > 0 {
                 // The bucket has forgotten this idle writer. Nothing in the window was applied.
@@ -89,7 +93,8 @@ impl Lane {
                 return Err(failure);
             }
             let deadline = if progressed { Instant::now() + router.timeout } else { deadline };
-            let (_, backoff, last) = trouble.get_or_insert_with(|| (deadline, Backoff::default(), failure.clone()));
+            let (until, backoff, last) = trouble.get_or_insert_with(|| (deadline, Backoff::default(), failure.clone()));
+            *until = deadline;
             if failure.code != ErrorCode::RequestTimedOut {
                 last.clone_from(&failure);
             }

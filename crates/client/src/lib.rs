@@ -41,6 +41,7 @@ pub mod tls;
 pub mod transport;
 #[doc(hidden)]
 pub mod wire;
+mod write_once;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -58,7 +59,7 @@ pub use reads::Scan;
 #[doc(hidden)]
 pub use router::{Route, Router};
 #[doc(hidden)]
-pub use rows::RowWrite;
+pub use write_once::{Outcomes, RowWrite};
 pub use writer::Writer;
 
 pub use model::{DataType, Error, ErrorCode, Field, Result, Schema, TableDescriptor, TypeKind, Value};
@@ -201,7 +202,8 @@ impl TableClient {
     }
 
     /// Decodes what lookups and scans return; an empty value is no row.
-    async fn decode(&self, values: &[Bytes]) -> Result<Vec<Option<Vec<Value>>>> {
+    #[doc(hidden)]
+    pub async fn decode(&self, values: &[Bytes]) -> Result<Vec<Option<Vec<Value>>>> {
         let newest = values.iter().filter_map(|value| value.first_chunk()).map(|id| u16::from_le_bytes(*id)).max();
         let table = self.knowing(newest.unwrap_or(0)).await?;
         let decode =
@@ -210,7 +212,8 @@ impl TableClient {
     }
 
     /// A null takes a bit when encoded, and some tens of bytes once decoded. So wide rows are decoded a few at a time.
-    fn rows_at_once(&self) -> usize {
+    #[doc(hidden)]
+    pub fn rows_at_once(&self) -> usize {
         (64 << 10) / self.table.columns().len()
     }
 

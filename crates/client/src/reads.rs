@@ -29,31 +29,47 @@ struct Wanted {
 impl TableClient {
     /// One answer for each key, in order. It fails for a key whose partition is only in the lake.
     pub async fn lookup<K: AsRef<[Value]>>(&self, keys: &[K]) -> Result<Vec<Option<Vec<Value>>>> {
-        match self.lookup_by_known_routes(keys).await {
+        let mut rows = Vec::with_capacity(keys.len());
+        for keys in keys.chunks(KEYS_PER_REQUEST) {
+            rows.extend(self.decode(&self.lookup_stored(keys, &|_| future::ok(())).await?).await?);
+        }
+        Ok(rows)
+    }
+
+    /// The rows as they are stored. `charge` is told the size of each reply, and may end the lookup.
+    #[doc(hidden)]
+    pub async fn lookup_stored<K: AsRef<[Value]>, F: Future<Output = Result<()>>>(
+        &self,
+        keys: &[K],
+        charge: &impl Fn(usize) -> F,
+    ) -> Result<Vec<Bytes>> {
+        match self.lookup_by_known_routes(keys, charge).await {
             // The routes are fresh now, and the name may belong to a new partition.
-            Err(error) if error.code == ErrorCode::PartitionNotExist => self.lookup_by_known_routes(keys).await,
-            rows => rows,
+            Err(error) if error.code == ErrorCode::PartitionNotExist => self.lookup_by_known_routes(keys, charge).await,
+            values => values,
         }
     }
 
-    async fn lookup_by_known_routes<K: AsRef<[Value]>>(&self, keys: &[K]) -> Result<Vec<Option<Vec<Value>>>> {
-        let mut rows = vec![None; keys.len()];
-        for (keys, rows) in keys.chunks(KEYS_PER_REQUEST).zip(rows.chunks_mut(KEYS_PER_REQUEST)) {
-            let mut wanted = self.group_keys(keys).await?;
-            self.ask_each_leader_once(&mut wanted).await;
-            let mut retries = Vec::new();
-            for (bucket, wanted) in wanted.iter_mut().filter(|(_, wanted)| wanted.values.is_none()) {
-                retries.push(async move {
-                    self.lookup_bucket(*bucket, &wanted.keys).await.map(|values| wanted.values = Some(values))
-                });
-            }
-            stream::iter(retries).buffer_unordered(BUCKETS_AT_ONCE).try_collect::<()>().await?;
-            for Wanted { places, values, .. } in wanted.into_values() {
-                let decoded = self.decode(&values.unwrap_or_default()).await?;
-                places.into_iter().zip(decoded).for_each(|(place, row)| rows[place] = row);
-            }
+    async fn lookup_by_known_routes<K: AsRef<[Value]>, F: Future<Output = Result<()>>>(
+        &self,
+        keys: &[K],
+        charge: &impl Fn(usize) -> F,
+    ) -> Result<Vec<Bytes>> {
+        let mut wanted = self.group_keys(keys).await?;
+        self.ask_each_leader_once(&mut wanted).await;
+        charge(wanted.values().flat_map(|wanted| wanted.values.iter().flatten()).map(Bytes::len).sum()).await?;
+        let mut retries = Vec::new();
+        for (bucket, wanted) in wanted.iter_mut().filter(|(_, wanted)| wanted.values.is_none()) {
+            retries.push(async move {
+                self.lookup_bucket(*bucket, &wanted.keys, charge).await.map(|values| wanted.values = Some(values))
+            });
         }
-        Ok(rows)
+        stream::iter(retries).buffer_unordered(BUCKETS_AT_ONCE).try_collect::<()>().await?;
+        let mut stored = vec![Bytes::new(); keys.len()];
+        for Wanted { places, values, .. } in wanted.into_values() {
+            places.into_iter().zip(values.unwrap_or_default()).for_each(|(place, value)| stored[place] = value);
+        }
+        Ok(stored)
     }
 
     async fn group_keys<K: AsRef<[Value]>>(&self, keys: &[K]) -> Result<BTreeMap<BucketId, Wanted>> {
@@ -105,14 +121,22 @@ impl TableClient {
         }
     }
 
-    async fn lookup_bucket(&self, bucket: BucketId, keys: &[Bytes]) -> Result<Vec<Bytes>> {
+    async fn lookup_bucket<F: Future<Output = Result<()>>>(
+        &self,
+        bucket: BucketId,
+        keys: &[Bytes],
+        charge: &impl Fn(usize) -> F,
+    ) -> Result<Vec<Bytes>> {
         let (mut values, mut at_once) = (Vec::new(), keys.len());
         while values.len() < keys.len() {
             let keys = &keys[values.len()..keys.len().min(values.len() + at_once)];
             match self.encoded_lookup(bucket, None, keys).await {
                 Err(error) if error.code == ErrorCode::TooLarge && at_once > 1 => at_once /= 2,
-
-                answered => values.extend(answered?),
+                Err(error) => return Err(error),
+                Ok(answered) => {
+                    charge(answered.iter().map(Bytes::len).sum()).await?;
+                    values.extend(answered);
+                }
             }
         }
         Ok(values)
@@ -136,6 +160,7 @@ impl TableClient {
             after: Bytes::new(),
             left: u64::MAX,
             appended: None,
+            fetched: None,
         })
     }
 
@@ -155,6 +180,7 @@ impl TableClient {
             after: Bytes::new(),
             left: limit.unwrap_or(u64::MAX),
             appended,
+            fetched: None,
         })
     }
 
@@ -183,9 +209,52 @@ pub struct Scan {
     left: u64,
     /// Of a log table.
     appended: Option<Changes>,
+    /// The page that follows `after`.
+    fetched: Option<proto::ScanKvResponse>,
 }
 
 impl Scan {
+    /// See [`Changes::spare_memory`].
+    #[doc(hidden)]
+    pub fn spare_memory(&mut self) {
+        self.appended.iter_mut().for_each(Changes::spare_memory);
+    }
+
+    #[doc(hidden)]
+    pub fn held_bytes(&self) -> usize {
+        let values = self.fetched.iter().flat_map(|page| &page.values);
+        self.appended.as_ref().map_or(0, Changes::held_bytes) + values.map(Bytes::len).sum::<usize>()
+    }
+
+    /// Reads what the next page is made from, without decoding it.
+    #[doc(hidden)]
+    pub async fn fetch(&mut self) -> Result<()> {
+        if let Some(appended) = self.appended.as_mut().filter(|_| self.left > 0) {
+            appended.has_more().await?;
+            return appended.fetch().await;
+        }
+        while let Some(&bucket) = self.buckets.front().filter(|_| self.left > 0 && self.fetched.is_none()) {
+            let limit = self.left.min(self.table.rows_at_once() as u64) as u32;
+            let page = self.table.encoded_page(bucket, self.prefix.clone(), self.after.clone(), limit).await?;
+            if page.values.is_empty() { self.go_past(&page) } else { self.fetched = Some(page) }
+        }
+        Ok(())
+    }
+
+    #[doc(hidden)]
+    pub fn put_back(&mut self) {
+        self.fetched = None;
+        self.appended.iter_mut().for_each(Changes::put_back);
+    }
+
+    fn go_past(&mut self, page: &proto::ScanKvResponse) {
+        self.left = self.left.saturating_sub(page.values.len() as u64);
+        self.after = Bytes::copy_from_slice(&page.resume_after);
+        if self.after.is_empty() {
+            self.buckets.pop_front();
+        }
+    }
+
     /// The next rows, at least one; `None` at the end.
     pub async fn next_page(&mut self) -> Result<Option<Vec<Vec<Value>>>> {
         if let Some(appended) = self.appended.as_mut().filter(|_| self.left > 0) {
@@ -195,18 +264,9 @@ impl Scan {
             self.left -= rows.len() as u64;
             return Ok(Some(rows));
         }
-        while let Some(&bucket) = self.buckets.front().filter(|_| self.left > 0) {
-            let limit = self.left.min(self.table.rows_at_once() as u64) as u32;
-            let page = self.table.encoded_page(bucket, self.prefix.clone(), self.after.clone(), limit).await?;
-            self.left = self.left.saturating_sub(page.values.len() as u64);
-            self.after = page.resume_after;
-            if self.after.is_empty() {
-                self.buckets.pop_front();
-            }
-            if !page.values.is_empty() {
-                return Ok(Some(self.table.decode(&page.values).await?.into_iter().flatten().collect()));
-            }
-        }
-        Ok(None)
+        self.fetch().await?;
+        let Some(page) = self.fetched.take() else { return Ok(None) };
+        self.go_past(&page);
+        Ok(Some(self.table.decode(&page.values).await?.into_iter().flatten().collect()))
     }
 }

@@ -1,14 +1,7 @@
-//! Turns rows and keys into encoded records with their place, and writes a set of them once.
+//! Turns rows and keys into encoded records with their place.
 
-use std::collections::{BTreeMap, HashMap};
-
-use futures::StreamExt;
-
-use super::TableClient;
-use super::lane::single_result;
-use crate::model::{BucketId, PartitionId, Result, Table, Value, bail, limits};
-use crate::proto::{PutKvRequest, put_kv_request};
-use crate::record::{Cells, KeyEncoder, KvBatchBuilder, KvRecord, WriterSequence, encode_row};
+use crate::model::{Result, Table, Value, bail};
+use crate::record::{Cells, KeyEncoder, KvRecord, encode_row};
 
 const ROWS_PER_TURN: u64 = 256;
 
@@ -91,115 +84,5 @@ impl RowEncoder {
         let cell = |column| columns.iter().position(|given| *given == column).map(|index| &values[index]);
         encode_row(table.columns(), cell, &mut self.row, &mut self.cells)?;
         table.partition_name(|column| cell(column).unwrap_or(&Value::Null))
-    }
-}
-
-#[doc(hidden)]
-pub enum RowWrite {
-    Upsert { row: Vec<Value>, targets: Vec<u32> },
-    Delete { key: Vec<Value> },
-}
-
-impl RowWrite {
-    /// Absent cells keep their values in a partial write, and otherwise become null.
-    pub fn upsert(cells: Vec<Option<Value>>, partial: bool) -> Self {
-        let targets =
-            (0..).zip(&cells).filter(|(_, cell)| partial && cell.is_some()).map(|(column, _)| column).collect();
-        Self::Upsert { row: cells.into_iter().map(|cell| cell.unwrap_or(Value::Null)).collect(), targets }
-    }
-}
-
-#[derive(Default)]
-struct Group {
-    batch: KvBatchBuilder,
-    targets: Vec<put_kv_request::Columns>,
-    rows: Vec<usize>,
-    upserts: bool,
-}
-
-impl TableClient {
-    /// Sends one batch to each bucket, all under one sequence, and gives each row's outcome. If any
-    /// row is invalid, nothing is sent.
-    #[doc(hidden)]
-    pub async fn write_once(&self, writes: Vec<RowWrite>, writer: WriterSequence) -> Result<Vec<Result<()>>> {
-        let (table, mut encoder) =
-            (&self.table, RowEncoder::seeded((writer.id as u32).wrapping_add(writer.sequence as u32)));
-        let mut groups = BTreeMap::<(String, u32), Group>::new();
-        for (index, write) in writes.iter().enumerate() {
-            let mut add = || {
-                let (encoded, positions) = match write {
-                    RowWrite::Upsert { row, targets } => {
-                        let targets = table.check_targets(targets.clone())?;
-                        (encoder.upsert(table, row, &targets)?, targets)
-                    }
-                    RowWrite::Delete { key } => {
-                        (table.check_delete().and_then(|()| encoder.key(table, key))?, Vec::new())
-                    }
-                };
-                let group = groups.entry((encoded.partition, encoded.bucket)).or_default();
-                group.batch.push(encoded.record);
-                group.targets.push(put_kv_request::Columns { positions });
-                group.rows.push(index);
-                group.upserts |= encoded.record.row.is_some();
-                if group.batch.size_bytes() > limits::REQUEST_BYTES - (1 << 20) {
-                    bail!(TooLarge, "the rows take more than 100 MiB; send fewer at once");
-                }
-                Ok(())
-            };
-            add().map_err(|e| if writes.len() > 1 { e.context(format_args!("row {}", index + 1)) } else { e })?;
-        }
-
-        let mut partitions = HashMap::<&str, Result<Option<PartitionId>>>::new();
-        for ((name, _), group) in &groups {
-            if !partitions.contains_key(name.as_str()) || (group.upserts && partitions[name.as_str()] == Ok(None)) {
-                let found = if group.upserts {
-                    self.partition_for_write(name).await.map(Some)
-                } else {
-                    self.partition_for_delete(name).await
-                };
-                partitions.insert(name, found);
-            }
-        }
-        let mut sends = Vec::new();
-        for ((name, bucket), group) in &groups {
-            let partition = partitions[name.as_str()].clone();
-            sends.push(async move { (&group.rows, self.send_group(partition, *bucket, group, writer).await) });
-        }
-        let mut outcomes = vec![Ok(()); writes.len()];
-        let mut sent = futures::stream::iter(sends).buffer_unordered(256);
-        while let Some((rows, outcome)) = sent.next().await {
-            rows.iter().for_each(|row| outcomes[*row] = outcome.clone());
-        }
-        Ok(outcomes)
-    }
-
-    async fn send_group(
-        &self,
-        partition: Result<Option<PartitionId>>,
-        bucket: u32,
-        group: &Group,
-        writer: WriterSequence,
-    ) -> Result<()> {
-        // There is nothing to delete in a partition that does not exist.
-        let Some(partition) = partition? else { return Ok(()) };
-        let bucket = BucketId { table: self.table.id, partition, bucket };
-        let uniform = group.targets.iter().all(|targets| *targets == group.targets[0]);
-        let entry = put_kv_request::Bucket {
-            bucket: Some(bucket.into()),
-            records: group.batch.finish(self.table.schema_id, Some(writer)),
-            digest: writer.digest,
-            target_columns: group.targets[..if uniform { 1 } else { group.targets.len() }].to_vec(),
-            ..Default::default()
-        };
-        let send = |route: super::router::Route| {
-            let request = PutKvRequest {
-                buckets: vec![entry.clone()],
-                sparse_sequences: true,
-                forward: route.forward,
-                ..Default::default()
-            };
-            async move { single_result(route.connection.put(request).await?) }
-        };
-        self.router.on_leader(&self.table, bucket, send).await
     }
 }

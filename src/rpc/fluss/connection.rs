@@ -16,7 +16,7 @@ use super::refusal::Answer;
 use super::{API_VERSIONS, AUTHENTICATE, Call, FlussDoor, api_ranges, decode, encode, find_api};
 use crate::model::{Error, Result, bail, error, limits};
 use crate::proto::fluss::{self, Failure};
-use crate::rpc::seats::Seated;
+use crate::rpc::seats::{Outbox, Seated};
 use crate::rpc::{Doors, listener};
 use crate::runtime::{Login, Permit, Privilege, Users};
 use tabletd_format::frame::{self, Reply, Request};
@@ -44,11 +44,13 @@ pub async fn serve(listener: TcpListener, doors: Doors) {
 }
 
 async fn converse(stream: Seated, door: Arc<FlussDoor>) {
+    let outbox = stream.outbox();
     let ((incoming, outgoing), (replies, queued)) = (tokio::io::split(stream), mpsc::channel(16));
     let (users, logins) = (door.doors.access.users.clone(), watch::Sender::new(None));
     let user_changed = until_user_changed(users, logins.subscribe());
     let connection = Connection {
         door,
+        outbox,
         incoming: BufReader::with_capacity(32 << 10, incoming),
         login: logins,
         follows_leaders: false,
@@ -97,6 +99,7 @@ async fn write_replies(outgoing: WriteHalf<Seated>, mut queued: mpsc::Receiver<B
 
 struct Connection {
     door: Arc<FlussDoor>,
+    outbox: Outbox,
     incoming: BufReader<ReadHalf<Seated>>,
     login: watch::Sender<Option<Login>>,
     follows_leaders: bool,
@@ -117,7 +120,7 @@ impl Connection {
                 drop(in_flight.acquire_many(IN_FLIGHT_MAX as u32 - 1).await);
             }
             let (id, started, door, replies) = (request.id, Instant::now(), self.door.clone(), replies.clone());
-            let entries = request.entries;
+            let (entries, outbox) = (request.entries, self.outbox.clone());
             let (name, answer) = self.start(request).await;
             // Rows and keys are charged where their work is done.
             let _ = permit.try_resize(entries * ENTRY_BYTES);
@@ -132,7 +135,8 @@ impl Connection {
                     .err()
                     .inspect(|failure| doors.service.metrics.error("fluss", name, failure.code.to_string()));
                 let frame = outcome.unwrap_or_else(|failure| encode(Reply::Failure(id), &failure));
-                let _ = replies.send(doors.service.budget.reads.charge_for(frame)).await;
+                let pool = &doors.service.budget.reads;
+                let _ = replies.send(pool.charge_for(frame, outbox.note_unsent(pool))).await;
                 drop((turn, permit));
             };
             if logged_out {

@@ -112,7 +112,7 @@ pub async fn fetch_log(call: Call, request: fluss::FetchLog) -> Answer<fluss::Fe
         }));
     }
     let wait_ms = if shapes.iter().all(Answer::is_ok) { request.max_wait_ms.unwrap_or(0).max(0) } else { 0 };
-    let (max_bytes, max_wait) = (request.max_bytes.max(0) as usize, Duration::from_millis(wait_ms as u64));
+    let (max_bytes, max_wait) = (request.max_bytes.max(1) as usize, Duration::from_millis(wait_ms as u64));
     let fetch = call.service.fetch(Reach::Here, &wanted, max_bytes, max_wait);
     let mut fetched =
         fetch.await.unwrap_or_else(|error| wanted.iter().map(|_| Err(error.clone())).collect()).into_iter();
@@ -134,7 +134,7 @@ pub async fn fetch_log(call: Call, request: fluss::FetchLog) -> Answer<fluss::Fe
                 Ok((
                     fetched.log_start.map(|start| start as i64),
                     fetched.high_watermark as i64,
-                    call.service.budget.reads.charge_for(records),
+                    call.service.budget.reads.charge_for(records, ()),
                 ))
             };
             let (code, message, found) = split(answer.await);

@@ -86,7 +86,7 @@ async fn look_up(
 
 pub async fn prefix_lookup(call: Call, request: fluss::PrefixLookup) -> Answer<fluss::LookupReply> {
     let (mut buckets, mut gathering, reach) =
-        (Vec::new(), call.service.gathering(0, 1)?, call.for_service("PrefixLookup").reach);
+        (Vec::new(), call.service.gathering(0).await?, call.for_service("PrefixLookup").reach);
     for fluss::BucketPrefixes { partition_id, bucket, prefixes } in request.buckets {
         let id = bucket_id(request.table_id, partition_id, bucket);
         let look_up = async {

@@ -33,7 +33,7 @@ fn value_batch(values: &[Bytes]) -> Bytes {
 
 /// The first rows in key order or, of a log table, the last appended. Says which.
 async fn limited(call: &Call, id: BucketId, limit: usize) -> Result<(bool, Bytes)> {
-    let (client, mut gathering) = (call.service.client(id)?, call.service.gathering(0, 1)?);
+    let (client, mut gathering) = (call.service.client(id)?, call.service.gathering(0).await?);
     if client.table.is_log() {
         let (log, mut out) = (client.log_span(id).await?, Vec::new());
         let mut next = log.end.saturating_sub(limit as u64).max(log.start);
@@ -41,7 +41,7 @@ async fn limited(call: &Call, id: BucketId, limit: usize) -> Result<(bool, Bytes
             for batch in
                 client.encoded_changes(id, next).await?.iter().filter(|batch| batch.header.base_offset < log.end)
             {
-                gathering.add(batch.bytes.len())?;
+                gathering.add(batch.bytes.len()).await?;
                 write_batch(&mut out, &*call.table(id.table as i64)?, batch, None)?;
                 next = batch.header.end_offset();
             }

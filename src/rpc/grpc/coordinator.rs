@@ -41,6 +41,7 @@ impl Coordinator for CoordinatorDoor {
             may_have_lost_writes,
             fluss_address,
             attempt,
+            replicas_max,
         } = request.into_inner();
         let registration = Registration {
             server: server_id,
@@ -53,6 +54,7 @@ impl Coordinator for CoordinatorDoor {
             format_version: FormatLevel(format_version),
             may_have_lost_writes,
             attempt,
+            replicas_max,
         };
         let session_id = or_redirect(&self.0, self.0.register(&cluster_id, registration).await)?;
         let heartbeat_interval_ms = self.0.settings.policy.heartbeat_interval().as_millis() as u32;

@@ -12,11 +12,12 @@ use tonic::body::Body;
 use tonic::service::Routes;
 use tower::ServiceExt;
 
-use super::metering;
+use super::metering::{self, Decoding};
 use crate::model::{Error, Result};
 use crate::rpc::Doors;
 use crate::rpc::access::Pass;
 use crate::rpc::listener::Certificate;
+use crate::rpc::seats::Outbox;
 use crate::runtime::Privilege;
 
 /// Each method under the least role that may call it. One that is not listed is for nodes only.
@@ -130,8 +131,8 @@ fn classify(path: &str) -> (Privilege, &'static str) {
 pub async fn pass(doors: &Doors, routes: Routes, request: Request<Body>) -> Result<Response<Body>, Infallible> {
     let (started, (needed, method)) = (Instant::now(), classify(request.uri().path()));
     let (mut parts, body) = request.into_parts();
-    let certificate = parts.extensions.get().unwrap_or(&Certificate::Absent);
-    let admitted = doors.access.check(&parts.headers, certificate, needed).await;
+    let (certificate, outbox): (Certificate, Outbox) = parts.extensions.remove().expect("it came over a socket");
+    let admitted = doors.access.check(&parts.headers, &certificate, needed).await;
     // A request goes on only if its caller has at least this.
     parts.extensions.insert(needed);
     let request = Request::from_parts(parts, body);
@@ -139,9 +140,9 @@ pub async fn pass(doors: &Doors, routes: Routes, request: Request<Body>) -> Resu
         Err(refusal) => Err(refusal),
         // Orders and replication must get through however busy clients keep the server.
         Ok(_) if needed == Privilege::Node => Ok(routes.oneshot(request).await?),
-        Ok(None) => Ok(metered(doors, routes, method, request).await),
+        Ok(None) => Ok(metered(doors, routes, (method, outbox), request).await),
         Ok(Some(mut pass)) => {
-            let answered = pass.while_valid(metered(doors, routes, method, request)).await;
+            let answered = pass.while_valid(metered(doors, routes, (method, outbox), request)).await;
             answered.map(|response| map_messages(response, |body| until_lapsed(body, pass)))
         }
     };
@@ -153,11 +154,18 @@ pub async fn pass(doors: &Doors, routes: Routes, request: Request<Body>) -> Resu
     Ok(response)
 }
 
-async fn metered(doors: &Doors, routes: Routes, method: &str, request: Request<Body>) -> Response<Body> {
+async fn metered(
+    doors: &Doors,
+    routes: Routes,
+    (method, outbox): (&str, Outbox),
+    request: Request<Body>,
+) -> Response<Body> {
+    let budget = &doors.service.budget;
+    let decoding = if method.starts_with("Tables/") { Decoding::RowByRow } else { Decoding::AtOnce };
     let Ok(response) =
-        routes.oneshot(request.map(|body| metering::request(body, doors.service.budget.arriving.clone()))).await;
-    let pool = if method.starts_with("Tablet/") { &doors.service.budget.reads } else { &doors.service.budget.routed };
-    map_messages(response, |body| metering::reply(body, pool.clone()))
+        routes.oneshot(request.map(|body| metering::request(body, budget.arriving.clone(), decoding))).await;
+    let pool = if method.starts_with("Tablet/") { &budget.reads } else { &budget.routed };
+    map_messages(response, |body| metering::reply(body, pool.clone(), move |pool| outbox.note_unsent(pool)))
 }
 
 /// A reply that has its status in the headers must end with them.

@@ -2,16 +2,17 @@
 //! arrives and until it is decoded, and a reply until the socket has taken it.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http_body::Frame;
-use http_body_util::BodyExt;
 use tokio::time::Sleep;
 use tonic::Status;
 use tonic::body::Body;
 
+use super::fields::Fields;
 use crate::model::{Result, error};
 use crate::runtime::{Permit, Pool};
 
@@ -19,14 +20,55 @@ use crate::runtime::{Permit, Pool};
 const ARRIVAL_LIMIT: Duration = Duration::from_secs(60);
 const PREFIX_BYTES: usize = 5;
 
-/// A request that does not fit is refused rather than held back: unread streams would use up their
-/// connection's window, and starve the ones that were let in.
-pub fn request(body: Body, pool: Pool) -> Body {
-    Body::new(Arriving { body, pool, messages: Messages::default(), admitted: None })
+/// Smaller messages cannot take much once decoded.
+const COUNTED_FROM_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Decoding {
+    /// So a request is also charged for what its fields will take.
+    AtOnce,
+    RowByRow,
 }
 
-pub fn reply(body: Body, pool: Pool) -> Body {
-    Body::new(body.map_frame(move |frame| frame.map_data(|data| pool.charge_for(data))))
+/// A request that does not fit is refused rather than held back: unread streams would use up their
+/// connection's window, and starve the ones that were let in.
+pub fn request(body: Body, pool: Pool, decoding: Decoding) -> Body {
+    Body::new(Arriving { body, pool, decoding, messages: Messages::default(), admitted: None })
+}
+
+/// What `note_unsent` gives is kept until a frame has been sent and the next one asked for: the stream behind it may
+/// hold memory too.
+pub fn reply<T: Send + Sync + 'static>(
+    body: Body,
+    pool: Pool,
+    note_unsent: impl Fn(&Pool) -> T + Send + Unpin + 'static,
+) -> Body {
+    Body::new(Leaving { body, pool, note_unsent, last: None })
+}
+
+struct Leaving<F, T> {
+    body: Body,
+    pool: Pool,
+    note_unsent: F,
+    last: Option<Arc<T>>,
+}
+
+impl<F: Fn(&Pool) -> T + Unpin, T: Send + Sync + 'static> http_body::Body for Leaving<F, T> {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let this = &mut *self;
+        this.last = None;
+        let frame = ready!(Pin::new(&mut this.body).poll_frame(cx)).transpose()?;
+        let charge =
+            |data| this.pool.charge_for(data, this.last.insert(Arc::new((this.note_unsent)(&this.pool))).clone());
+        Poll::Ready(frame.map(|frame| Ok(frame.map_data(charge))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
 }
 
 /// Follows the length prefixes in a stream of chunks.
@@ -36,11 +78,12 @@ struct Messages {
     /// Of the last message to have begun.
     size_bytes: usize,
     missing_bytes: usize,
+    fields: Fields,
 }
 
 impl Messages {
     /// Says whether a message begins in this chunk and does not end in it.
-    fn advance(&mut self, mut chunk: &[u8]) -> bool {
+    fn advance(&mut self, mut chunk: &[u8], decoding: Decoding) -> bool {
         let mut has_begun = false;
         while !chunk.is_empty() {
             let wanted = if self.missing_bytes > 0 { self.missing_bytes } else { PREFIX_BYTES - self.prefix.len() };
@@ -48,6 +91,9 @@ impl Messages {
             chunk = rest;
             if self.missing_bytes > 0 {
                 self.missing_bytes -= taken.len();
+                if decoding == Decoding::AtOnce && self.size_bytes >= COUNTED_FROM_BYTES {
+                    self.fields.advance(taken);
+                }
                 continue;
             }
             self.prefix.extend_from_slice(taken);
@@ -55,6 +101,7 @@ impl Messages {
                 self.prefix.clear();
                 self.missing_bytes = u32::from_be_bytes([a, b, c, d]) as usize;
                 self.size_bytes = self.missing_bytes;
+                self.fields = Fields::default();
                 has_begun = true;
             }
         }
@@ -65,17 +112,18 @@ impl Messages {
 struct Arriving {
     body: Body,
     pool: Pool,
+    decoding: Decoding,
     messages: Messages,
     admitted: Option<(Permit, Pin<Box<Sleep>>)>,
 }
 
 impl Arriving {
     fn admit(&mut self, chunk: &[u8]) -> Result<()> {
-        if self.messages.advance(chunk) {
+        if self.messages.advance(chunk, self.decoding) {
             self.admitted = Some((self.pool.charge(0), Box::pin(tokio::time::sleep(ARRIVAL_LIMIT))));
         }
         // The decoder reserves the announced size, but only what it has written to is resident.
-        let arrived_bytes = self.messages.size_bytes - self.messages.missing_bytes;
+        let arrived_bytes = self.messages.size_bytes - self.messages.missing_bytes + self.messages.fields.decoded_bytes;
         self.admitted.as_mut().map_or(Ok(()), |(permit, _)| permit.try_resize(arrived_bytes))
     }
 }
@@ -103,7 +151,7 @@ impl http_body::Body for Arriving {
 #[cfg(test)]
 mod tests {
     use futures::{FutureExt, StreamExt, stream};
-    use http_body_util::{Full, StreamBody};
+    use http_body_util::{BodyExt, Full, StreamBody};
 
     use super::*;
     use crate::model::{Error, ErrorCode};
@@ -111,7 +159,11 @@ mod tests {
 
     fn stalled_after(chunks: &[&[u8]], pool: &Pool) -> Body {
         let frames = Vec::from_iter(chunks.iter().map(|c| Ok::<_, Status>(Frame::data(Bytes::copy_from_slice(c)))));
-        request(Body::new(StreamBody::new(stream::iter(frames).chain(stream::pending()))), pool.clone())
+        request(
+            Body::new(StreamBody::new(stream::iter(frames).chain(stream::pending()))),
+            pool.clone(),
+            Decoding::AtOnce,
+        )
     }
 
     fn drain(body: &mut Body) -> Result<()> {
@@ -140,7 +192,7 @@ mod tests {
     #[tokio::test]
     async fn a_reply_is_charged_until_its_bytes_are_gone() {
         let pool = MemoryBudget::new(20_000).reads;
-        let frame = reply(Body::new(Full::new(Bytes::from(vec![0; 5000]))), pool.clone()).frame().await;
+        let frame = reply(Body::new(Full::new(Bytes::from(vec![0; 5000]))), pool.clone(), |_| ()).frame().await;
         assert!(pool.try_acquire(1).is_err());
         drop(frame);
         assert_eq!(pool.used_bytes(), 0);

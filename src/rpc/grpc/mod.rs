@@ -4,10 +4,13 @@ mod admin;
 mod catalogue;
 mod control;
 mod coordinator;
+mod fields;
 mod gate;
 mod leases;
 mod metering;
 mod operations;
+mod packed;
+mod row_streams;
 mod tables;
 mod tablet;
 mod values;
@@ -22,6 +25,7 @@ use tonic::transport::server::Connected;
 use tonic::{Response, Status};
 
 use super::listener::{self, Certificate, Socket};
+use super::seats::Outbox;
 use super::{Doors, Node};
 use crate::client::transport::{CONNECTION_WINDOW_BYTES, REPLY_BYTES_MAX, STREAM_WINDOW_BYTES};
 use crate::model::limits;
@@ -35,10 +39,10 @@ fn respond<T>(message: T) -> Answer<T> {
 }
 
 impl Connected for Socket {
-    type ConnectInfo = Certificate;
+    type ConnectInfo = (Certificate, Outbox);
 
-    fn connect_info(&self) -> Certificate {
-        self.certificate.clone()
+    fn connect_info(&self) -> Self::ConnectInfo {
+        (self.certificate.clone(), self.outbox.clone())
     }
 }
 
@@ -61,7 +65,7 @@ pub async fn serve(listener: TcpListener, doors: Doors) {
             let control = control::ControlDoor(server.control, service.router.clone());
             names.extend(["tabletd.v1.Tables", "tabletd.v1.Tablet", "tabletd.v1.Control", "tabletd.v1.Replication"]);
             routes = routes
-                .add_service(service!(tables_server::TablesServer, tables))
+                .add_service(tables)
                 .add_service(service!(tablet_server::TabletServer, tablet))
                 // Release 0.1 had no limit on the catalogue.
                 .add_service(

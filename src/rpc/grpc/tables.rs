@@ -1,60 +1,61 @@
 //! `Tables`: rows by table name. The server acts as a client of the cluster on the caller's behalf.
+//!
+//! Rows are converted one at a time, and charged as what they become piles up.
 
+use std::convert::Infallible;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
-use futures::{StreamExt, TryStreamExt, stream};
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use http::{Request, Response};
 use parking_lot::Mutex;
 use prost::Message;
 use sha2::{Digest, Sha256};
-use tonic::Request;
+use tonic::Status;
+use tonic::body::Body;
+use tonic::server::NamedService;
 
+use super::packed::{self, Replies};
+use super::row_streams;
 use super::values::{from_row, to_cells};
-use super::{Answer, Stream, respond};
-use crate::client::{ChangesFrom, Client, RowWrite, TableClient};
-use crate::model::{self, Result, Value, bail};
-use crate::proto::tables_server::Tables;
-use crate::proto::{self, Row, lookup_response, prefix_lookup_response, write_response};
+use crate::client::{ChangesFrom, Client, Outcomes, RowWrite};
+use crate::model::{Result, Table, Value, bail};
+use crate::proto::{self, Row, lookup_response, write_response};
 use crate::record::WriterSequence;
-use crate::service::Service;
+use crate::runtime::Permit;
+use crate::service::{Gathering, Service};
 
-/// Keeps a streamed message under the 4 MiB that gRPC clients take by default.
-const MESSAGE_BYTES: usize = 1 << 20;
-/// What a follower of changes holds while it waits. Its replies are charged as they are sent.
-const FOLLOWER_BYTES: usize = 4 << 10;
-/// Decoded rows take a few times their size on the wire.
-const DECODED_FACTOR: usize = 4;
+/// After converting so much, a request is charged, and lets others have its thread.
+const TURN_BYTES: usize = 256 << 10;
+const KEYS_AT_ONCE: usize = 1024;
+/// Past this, a failure's message is given only with the first of its rows.
+const REPEATED_MESSAGES_BYTES: usize = 1 << 20;
 
+#[derive(Clone)]
 pub struct TablesDoor {
     client: Client,
     service: Arc<Service>,
     /// Lent to callers who bring no writer, so that our own retries cannot duplicate.
-    idle_writers: Mutex<Vec<WriterSequence>>,
+    idle_writers: Arc<Mutex<Vec<WriterSequence>>>,
 }
 
-impl TablesDoor {
-    pub fn new(service: Arc<Service>) -> Self {
-        Self { client: Client { router: service.router.clone() }, service, idle_writers: Mutex::default() }
+impl NamedService for TablesDoor {
+    const NAME: &str = proto::tables_server::SERVICE_NAME;
+}
+
+impl tower::Service<Request<Body>> for TablesDoor {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
     }
 
-    async fn write(
-        &self,
-        table: &TableClient,
-        writes: Vec<RowWrite>,
-        writer: Option<WriterSequence>,
-    ) -> Answer<proto::WriteResponse> {
-        let outcomes = match writer {
-            Some(writer) => table.write_once(writes, writer).await?,
-            None => {
-                let idle = self.idle_writers.lock().pop();
-                let lent = idle.unwrap_or_else(WriterSequence::first);
-                let outcomes = table.write_once(writes, lent).await;
-                self.idle_writers.lock().extend(Some(lent.next()).filter(|next| next.sequence > 0));
-                outcomes?
-            }
-        };
-        let outcome =
-            |outcome: Result<()>| write_response::Outcome { ok: outcome.is_ok(), error: outcome.err().map(Into::into) };
-        respond(proto::WriteResponse { outcomes: outcomes.into_iter().map(outcome).collect() })
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        self.clone().answer(request).map(|answer| Ok(answer.unwrap_or_else(Status::into_http))).boxed()
     }
 }
 
@@ -66,163 +67,191 @@ enum Verb {
     Delete = 2,
 }
 
-/// The caller's writer, with a digest of the whole request: two requests can differ and still give one bucket the
-/// same rows. It is taken before the rows are encoded, so a retry has the same one after a column was added.
-fn own_writer(writer: Option<proto::Writer>, verb: Verb, rows: &[Row]) -> Result<Option<WriterSequence>> {
-    let Some(proto::Writer { id, sequence }) = writer else { return Ok(None) };
-    if id < 1 || sequence < 0 {
-        bail!(InvalidRequest, "a writer needs an id from InitWriter, and a sequence that is not negative");
+impl TablesDoor {
+    pub fn new(service: Arc<Service>) -> Self {
+        Self { client: Client { router: service.router.clone() }, service, idle_writers: Arc::default() }
     }
-    let mut hasher = Sha256::new_with_prefix([verb as u8]);
-    for row in rows {
-        // Its values are in a sorted map, so the order in which they came makes no difference.
-        hasher.update(row.encode_length_delimited_to_vec());
+
+    async fn answer(self, request: Request<Body>) -> Result<Response<Body>, Status> {
+        let (parts, body) = request.into_parts();
+        let request = packed::receive(body).await?;
+        Ok(match parts.uri.path().rsplit('/').next().unwrap_or_default() {
+            "InitWriter" => {
+                packed::reply(packed::framed(&proto::InitWriterResponse { writer_id: WriterSequence::random_id() }))
+            }
+            "Upsert" => {
+                let proto::UpsertRequest { table, partial, writer, .. } = packed::head(&request)?;
+                let verb = if partial { Verb::PartialUpsert } else { Verb::Upsert };
+                packed::reply(self.write(&table, verb, writer, request).await?)
+            }
+            "Delete" => {
+                let proto::DeleteRequest { table, writer, .. } = packed::head(&request)?;
+                packed::reply(self.write(&table, Verb::Delete, writer, request).await?)
+            }
+            "Lookup" => packed::reply(self.lookup(&request).await?),
+            "PrefixLookup" => packed::reply(self.prefix_lookup(&request).await?),
+            "Count" => {
+                let request: proto::CountRequest = packed::decode(&request)?;
+                let rows = self.client.table(&request.table).await?.count(partition(&request.partition)).await?;
+                packed::reply(packed::framed(&proto::CountResponse { rows }))
+            }
+            "Scan" => self.scan(packed::decode(&request)?).await?,
+            "Changes" => self.changes(packed::decode(&request)?).await?,
+            _ => return Err(Status::unimplemented("")),
+        })
     }
-    let digest = hasher.finalize().first_chunk().copied().map(u64::from_le_bytes);
-    Ok(Some(WriterSequence { id, sequence, digest }))
+
+    async fn write(&self, table: &str, verb: Verb, own: Option<proto::Writer>, request: Bytes) -> Result<Bytes> {
+        if own.is_some_and(|writer| writer.id < 1 || writer.sequence < 0) {
+            bail!(InvalidRequest, "a writer needs an id from InitWriter, and a sequence that is not negative");
+        }
+        let mut permit = self.service.gathering(request.len()).await?.permit;
+        let client = self.client.table(table).await?;
+        let mut writer = match own {
+            Some(proto::Writer { id, sequence }) => WriterSequence { id, sequence, digest: None },
+            None => self.idle_writers.lock().pop().unwrap_or_else(WriterSequence::first),
+        };
+        // Of the whole request: two requests can differ and still give one bucket the same rows. It is taken before
+        // the rows are encoded, so a retry has the same one after a column was added.
+        let mut hasher = own.map(|_| Sha256::new_with_prefix([verb as u8]));
+        let (table, mut once, mut turn_bytes) = (&client.table, client.begin_write(writer), 0);
+        let encode = async {
+            for (number, encoded) in (1..).zip(packed::rows(&request)) {
+                let row = decode_row(encoded, request.len() + once.size_bytes(), &mut permit).await?;
+                // Its values are in a sorted map, so the order in which they came makes no difference.
+                hasher.iter_mut().for_each(|hasher| hasher.update(row.encode_length_delimited_to_vec()));
+                let write = match verb {
+                    Verb::Delete => key(table, &table.primary_key, row).map(|key| RowWrite::Delete { key }),
+                    _ => to_cells(row, table.columns())
+                        .map(|cells| RowWrite::upsert(cells, matches!(verb, Verb::PartialUpsert))),
+                };
+                write.and_then(|write| once.add(write)).map_err(|e| e.context(format_args!("row {number}")))?;
+                turn_bytes += encoded.len() + table.columns().len();
+                if turn_bytes > TURN_BYTES {
+                    turn_bytes = 0;
+                    permit.cover(request.len() + once.size_bytes()).await?;
+                    tokio::task::yield_now().await;
+                }
+            }
+            Ok(())
+        };
+        let encoded: Result<()> = encode.await;
+        drop(request);
+        let outcomes = async {
+            encoded?;
+            permit.cover(2 * once.size_bytes()).await?;
+            writer.digest = hasher.and_then(|hasher| hasher.finalize().first_chunk().copied().map(u64::from_le_bytes));
+            Ok(once.send(writer).await)
+        };
+        let outcomes: Result<Outcomes> = outcomes.await;
+        self.idle_writers.lock().extend(Some(writer.next()).filter(|next| own.is_none() && next.sequence > 0));
+        Ok(write_reply(outcomes?))
+    }
+
+    async fn lookup(&self, request: &[u8]) -> Result<Bytes> {
+        let mut reply = self.service.gathering(request.len()).await?;
+        let client = self.client.table(&packed::head::<proto::LookupRequest>(request)?.table).await?;
+        let (table, mut rows, mut results) = (&client.table, (1..).zip(packed::rows(request)), Replies::default());
+        loop {
+            let mut keys = Vec::new();
+            for (number, row) in rows.by_ref().take(KEYS_AT_ONCE) {
+                keys.push(decode_key(table, &table.primary_key, (number, row), &mut reply).await?);
+            }
+            if keys.is_empty() {
+                return Ok(results.finish());
+            }
+            let (reply_bytes, permit) = (reply.permit.size_bytes(), tokio::sync::Mutex::new(&mut reply.permit));
+            let charge = |bytes| {
+                permit.lock().then(move |mut permit| async move {
+                    let held_bytes = permit.size_bytes() + bytes;
+                    permit.cover(held_bytes).await
+                })
+            };
+            let stored = client.lookup_stored(&keys, &charge).await?;
+            let stored_bytes = reply.permit.size_bytes() - reply_bytes;
+            // Large rows are decoded one at a time.
+            for stored in stored.chunks(if stored_bytes > 4 * TURN_BYTES { 1 } else { client.rows_at_once() }) {
+                let earlier_bytes = results.size_bytes();
+                for row in client.decode(stored).await? {
+                    let row = row.map(|row| from_row(row, table.columns()));
+                    results.push(&lookup_response::Result { found: row.is_some(), row });
+                }
+                reply.add(results.size_bytes() - earlier_bytes).await?;
+            }
+            reply.permit.force(reply.permit.size_bytes() - stored_bytes);
+        }
+    }
+
+    async fn prefix_lookup(&self, request: &[u8]) -> Result<Bytes> {
+        let mut reply = self.service.gathering(request.len()).await?;
+        let client = self.client.table(&packed::head::<proto::PrefixLookupRequest>(request)?.table).await?;
+        let (table, columns, mut results) = (&client.table, client.table.prefix_columns()?, Replies::default());
+        for prefix in (1..).zip(packed::rows(request)) {
+            let prefix = decode_key(table, &columns, prefix, &mut reply).await?;
+            let (mut scan, mut rows) = (client.prefix_lookup(&prefix).await?, Replies::default());
+            while let Some(page) = scan.next_page().await? {
+                let earlier_bytes = rows.size_bytes();
+                page.into_iter().for_each(|row| rows.push(&from_row(row, table.columns())));
+                reply.add(rows.size_bytes() - earlier_bytes).await?;
+            }
+            results.push_list(rows);
+        }
+        Ok(results.finish())
+    }
+
+    async fn scan(&self, request: proto::ScanRequest) -> Result<Response<Body>> {
+        let table = self.client.table(&request.table).await?;
+        let scan = table.scan(partition(&request.partition), request.limit).await?;
+        Ok(packed::reply_in_pieces(row_streams::of_scan(scan, table.table, &self.service.budget)?))
+    }
+
+    async fn changes(&self, request: proto::ChangesRequest) -> Result<Response<Body>> {
+        let mut from = ChangesFrom::default();
+        from.offsets = request.from_offsets.into_iter().map(|at| ((at.partition, at.bucket), at.offset)).collect();
+        from.partition = partition(&request.partition).map(Into::into);
+        from.follow = request.follow;
+        from.time_ms = request.from_time_ms;
+        let changes = self.client.table(&request.table).await?.changes(from).await?;
+        Ok(packed::reply_in_pieces(row_streams::of_changes(changes, &self.service.budget)?))
+    }
 }
 
-fn each<T>(rows: Vec<Row>, convert: impl Fn(Row) -> Result<T>) -> Result<Vec<T>> {
-    rows.into_iter()
-        .enumerate()
-        .map(|(index, row)| convert(row).map_err(|e| e.context(format_args!("row {}", index + 1))))
-        .collect()
+/// A large row is charged first, on top of the `held_bytes` of its request.
+async fn decode_row(encoded: &[u8], held_bytes: usize, permit: &mut Permit) -> Result<Row> {
+    if encoded.len() > TURN_BYTES / 4 {
+        permit.cover(held_bytes + packed::decoded_bytes(encoded)?).await?;
+    }
+    packed::decode(encoded)
 }
 
-fn keys(table: &model::Table, columns: &[usize], rows: Vec<Row>) -> Result<Vec<Vec<Value>>> {
-    each(rows, |row| table.pick_key(columns, to_cells(row, table.columns())?))
+async fn decode_key(
+    table: &Table,
+    columns: &[usize],
+    (number, row): (u32, &[u8]),
+    reply: &mut Gathering,
+) -> Result<Vec<Value>> {
+    let row = decode_row(row, reply.permit.size_bytes(), &mut reply.permit).await?;
+    key(table, columns, row).map_err(|e| e.context(format_args!("row {number}")))
+}
+
+fn key(table: &Table, columns: &[usize], row: Row) -> Result<Vec<Value>> {
+    table.pick_key(columns, to_cells(row, table.columns())?)
 }
 
 fn partition(name: &str) -> Option<&str> {
     (!name.is_empty()).then_some(name)
 }
 
-fn in_messages<T: Message>(items: impl Iterator<Item = T>) -> Vec<Vec<T>> {
-    let (mut messages, mut size_bytes) = (Vec::<Vec<T>>::new(), MESSAGE_BYTES);
-    for item in items {
-        size_bytes += item.encoded_len();
-        match messages.last_mut().filter(|_| size_bytes < MESSAGE_BYTES) {
-            Some(message) => message.push(item),
-            None => {
-                size_bytes = item.encoded_len();
-                messages.push(vec![item]);
-            }
+fn write_reply(Outcomes { of_group, group_of_row }: Outcomes) -> Bytes {
+    let outcome =
+        |outcome: Result<()>| write_response::Outcome { ok: outcome.is_ok(), error: outcome.err().map(Into::into) };
+    let (mut of_group, mut replies) = (Vec::from_iter(of_group.into_iter().map(outcome)), Replies::default());
+    for group in group_of_row {
+        let outcome = &mut of_group[group as usize];
+        replies.push(outcome);
+        if let Some(error) = outcome.error.as_mut().filter(|_| replies.size_bytes() > REPEATED_MESSAGES_BYTES) {
+            error.message.clear();
         }
     }
-    messages
-}
-
-#[tonic::async_trait]
-impl Tables for TablesDoor {
-    async fn init_writer(&self, _: Request<proto::InitWriterRequest>) -> Answer<proto::InitWriterResponse> {
-        respond(proto::InitWriterResponse { writer_id: WriterSequence::random_id() })
-    }
-
-    async fn upsert(&self, request: Request<proto::UpsertRequest>) -> Answer<proto::WriteResponse> {
-        let (request, budget) = (request.into_inner(), &self.service.budget);
-        let table = self.client.table(&request.table).await?;
-        let cells_bytes = request.rows.len() * table.table.columns().len() * size_of::<Value>();
-        let _permit = budget.routed.try_acquire(request.encoded_len() * DECODED_FACTOR + cells_bytes)?;
-        let verb = if request.partial { Verb::PartialUpsert } else { Verb::Upsert };
-        let writer = own_writer(request.writer, verb, &request.rows)?;
-        let writes =
-            each(request.rows, |row| Ok(RowWrite::upsert(to_cells(row, table.table.columns())?, request.partial)))?;
-        self.write(&table, writes, writer).await
-    }
-
-    async fn delete(&self, request: Request<proto::DeleteRequest>) -> Answer<proto::WriteResponse> {
-        let request = request.into_inner();
-        let _permit = self.service.budget.routed.try_acquire(request.encoded_len() * DECODED_FACTOR)?;
-        let table = self.client.table(&request.table).await?;
-        let writer = own_writer(request.writer, Verb::Delete, &request.keys)?;
-        let writes =
-            keys(&table.table, &table.table.primary_key, request.keys)?.into_iter().map(|key| RowWrite::Delete { key });
-        self.write(&table, writes.collect(), writer).await
-    }
-
-    async fn lookup(&self, request: Request<proto::LookupRequest>) -> Answer<proto::LookupResponse> {
-        let request = request.into_inner();
-        let mut reply = self.service.gathering(request.encoded_len(), DECODED_FACTOR)?;
-        let table = self.client.table(&request.table).await?;
-        let mut results = Vec::new();
-        for keys in keys(&table.table, &table.table.primary_key, request.keys)?.chunks(1024) {
-            for row in table.lookup(keys).await? {
-                let row = row.map(|row| from_row(row, table.table.columns()));
-                reply.add(row.as_ref().map_or(0, Row::encoded_len))?;
-                results.push(lookup_response::Result { found: row.is_some(), row });
-            }
-        }
-        respond(proto::LookupResponse { results })
-    }
-
-    async fn prefix_lookup(&self, request: Request<proto::PrefixLookupRequest>) -> Answer<proto::PrefixLookupResponse> {
-        let request = request.into_inner();
-        let mut reply = self.service.gathering(request.encoded_len(), DECODED_FACTOR)?;
-        let table = self.client.table(&request.table).await?;
-        let mut results = Vec::new();
-        for prefix in keys(&table.table, &table.table.prefix_columns()?, request.prefixes)? {
-            let (mut scan, mut rows) = (table.prefix_lookup(&prefix).await?, Vec::new());
-            while let Some(page) = scan.next_page().await? {
-                for row in page.into_iter().map(|row| from_row(row, table.table.columns())) {
-                    reply.add(row.encoded_len())?;
-                    rows.push(row);
-                }
-            }
-            results.push(prefix_lookup_response::Result { rows });
-        }
-        respond(proto::PrefixLookupResponse { results })
-    }
-
-    type ScanStream = Stream<proto::ScanResponse>;
-
-    async fn scan(&self, request: Request<proto::ScanRequest>) -> Answer<Self::ScanStream> {
-        let (request, permit) = (request.into_inner(), self.service.budget.routed.try_acquire(MESSAGE_BYTES)?);
-        let table = self.client.table(&request.table).await?;
-        let scan = table.scan(partition(&request.partition), request.limit).await?;
-        let pages = stream::try_unfold((scan, table, permit), |(mut scan, table, permit)| async move {
-            let Some(page) = scan.next_page().await? else { return Ok(None) };
-            let messages = in_messages(page.into_iter().map(|row| from_row(row, table.table.columns())));
-            Ok::<_, tonic::Status>(Some((
-                stream::iter(messages).map(|rows| Ok(proto::ScanResponse { rows })),
-                (scan, table, permit),
-            )))
-        });
-        respond(pages.try_flatten().boxed())
-    }
-
-    async fn count(&self, request: Request<proto::CountRequest>) -> Answer<proto::CountResponse> {
-        let request = request.into_inner();
-        respond(proto::CountResponse {
-            rows: self.client.table(&request.table).await?.count(partition(&request.partition)).await?,
-        })
-    }
-
-    type ChangesStream = Stream<proto::ChangesResponse>;
-
-    async fn changes(&self, request: Request<proto::ChangesRequest>) -> Answer<Self::ChangesStream> {
-        let (request, permit) = (request.into_inner(), self.service.budget.routed.try_acquire(FOLLOWER_BYTES)?);
-        let table = self.client.table(&request.table).await?;
-        let mut from = ChangesFrom::default();
-        from.offsets = request.from_offsets.into_iter().map(|at| ((at.partition, at.bucket), at.offset)).collect();
-        from.partition = partition(&request.partition).map(Into::into);
-        from.follow = request.follow;
-        from.time_ms = request.from_time_ms;
-        let batches = stream::try_unfold((table.changes(from).await?, permit), |(mut changes, permit)| async move {
-            let Some(batch) = changes.next_batch().await? else { return Ok(None) };
-            let messages = in_messages(batch.into_iter().map(|change| proto::Change {
-                partition: change.partition,
-                historical: change.historical,
-                bucket: change.bucket,
-                offset: change.offset,
-                time_ms: change.time_ms,
-                op: change.op as i32,
-                row: Some(from_row(change.row, &changes.schema().columns)),
-            }));
-            Ok::<_, tonic::Status>(Some((
-                stream::iter(messages).map(|changes| Ok(proto::ChangesResponse { changes })),
-                (changes, permit),
-            )))
-        });
-        respond(batches.try_flatten().boxed())
-    }
+    replies.finish()
 }

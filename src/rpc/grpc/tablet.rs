@@ -156,7 +156,8 @@ impl Tablet for TabletDoor {
     }
 
     async fn fetch_log(&self, request: Request<FetchLogRequest>) -> Answer<FetchLogResponse> {
-        let FetchLogRequest { buckets, max_wait_ms, forward } = request.into_inner();
+        let FetchLogRequest { buckets, max_wait_ms, forward, max_bytes } = request.into_inner();
+        let max_bytes = max_bytes.map_or(usize::MAX, |bytes| bytes as usize);
         let wanted = |entry: &fetch_log_request::Bucket| Wanted {
             bucket: wire::bucket_id(entry.bucket),
             offset: Some(entry.offset),
@@ -164,7 +165,7 @@ impl Tablet for TabletDoor {
         };
         let (wanted, max_wait) =
             (Vec::from_iter(buckets.iter().map(wanted)), Duration::from_millis(max_wait_ms.into()));
-        let fetched = self.service.fetch(reach(forward), &wanted, usize::MAX, max_wait).await?;
+        let fetched = self.service.fetch(reach(forward), &wanted, max_bytes, max_wait).await?;
         let buckets = buckets.iter().zip(fetched).map(|(entry, fetched)| match fetched {
             Ok(fetched) => fetch_log_response::Bucket {
                 bucket: entry.bucket,

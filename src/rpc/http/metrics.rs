@@ -96,9 +96,12 @@ async fn of_server(Server { hosted, monitor, .. }: &Server, registry: &mut Regis
     );
     gauge(registry, "memory_memtable_bytes", "Memtables", hosted.disks.engine.memtable_bytes());
     gauge(registry, "memory_write_bytes", "Writes that have not been applied yet", budget.writes.used_bytes());
-    let in_flight =
-        [&budget.arriving, &budget.reads, &budget.routed].iter().map(|pool| pool.used_bytes()).sum::<usize>();
+    let in_flight = [&budget.arriving, &budget.reads, &budget.routed, &budget.followers]
+        .iter()
+        .map(|pool| pool.used_bytes())
+        .sum::<usize>();
     gauge(registry, "memory_read_bytes", "Other requests and replies in flight", in_flight);
+    gauge(registry, "open_tablets", "Tablets whose RocksDB instance is open", hosted.disks.tablets.awake_count());
     gauge(registry, "disk_free_bytes", "Free space on the data disk", hosted.disks.disk.free_bytes());
     gauge(registry, "lake_cache_bytes", "The lake's rows on the data disk", hosted.lakes.store.cache_bytes());
     seconds(registry, "snapshot_age_seconds", "The longest that changes have waited for a snapshot", snapshot_age);

@@ -4,6 +4,7 @@
 mod checks;
 mod clients;
 mod history;
+mod hogs;
 mod nemesis;
 #[cfg(feature = "sabotage")]
 mod sabotage;
@@ -131,6 +132,7 @@ async fn promises_hold_under_random_faults() {
     let (duration, mut random) = (duration.expect("FAULTS_DURATION is like 30m"), StdRng::seed_from_u64(seed));
     println!("FAULTS_SEED={seed}");
     let mut run = Run::start(&[Kind::Sums, Kind::Registers, Kind::Trimmed, Kind::Expired], &mut random).await;
+    hogs::start(&run.cluster, &mut random, &mut run.clients).await;
     let (mut deck, mut count) = (Vec::new(), 0);
     while count < nemesis::KINDS || run.began.elapsed() < duration {
         if deck.is_empty() {

@@ -1,6 +1,7 @@
 //! Starts real nodes on loopback, and breaks them.
 
 mod cluster;
+pub mod crowd;
 mod http;
 mod network;
 mod node;

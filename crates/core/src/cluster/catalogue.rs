@@ -44,21 +44,6 @@ impl ClusterState {
         Ok(())
     }
 
-    /// For a new or altered table. A catalogue that is over the limit already can still shrink.
-    pub fn check_room_for(&self, planned: &Table) -> Result<()> {
-        let size_bytes = |table: &Table| table.descriptor.size_bytes();
-        let present_bytes = self.table(&planned.path).map_or(0, |entry| size_bytes(&entry.table));
-        let added_bytes = size_bytes(planned).saturating_sub(present_bytes);
-        let total_bytes = || self.tables.values().map(|entry| size_bytes(&entry.table)).sum::<usize>();
-        if added_bytes > 0 && total_bytes() + added_bytes > limits::CATALOGUE_BYTES {
-            bail!(
-                TooLarge,
-                "the columns, comments and properties of all tables may take at most 64 MiB; drop or shorten some"
-            );
-        }
-        Ok(())
-    }
-
     pub fn database(&self, name: &str) -> Result<&Database> {
         self.databases.get(name).ok_or_else(|| error!(DatabaseNotExist, "database {} does not exist", quote(name)))
     }
@@ -136,6 +121,7 @@ impl ClusterState {
         servers: Vec<NodeId>,
         lifecycle: Lifecycle,
     ) {
+        self.tally = Arc::new(self.tally.updated(&self.buckets));
         let mut loads = Loads::new(self, servers);
         let placed: Vec<_> =
             (0..table.descriptor.bucket_count).map(|_| loads.place(Vec::new(), replicas_of(table))).collect();
@@ -169,10 +155,9 @@ impl ClusterState {
             lake.historical_paused = keeps_historical && !table.options.lake;
         }
         // Replicas learn their table's options with their next order.
-        self.change_each(
-            |bucket, _| bucket.table == table.id,
-            |bucket| bucket.state.bucket_epoch = bucket.state.bucket_epoch.next(),
-        );
+        self.change_all(self.bucket_ids(table.id, None), |bucket| {
+            bucket.state.bucket_epoch = bucket.state.bucket_epoch.next()
+        });
         self.follow_options(&table, now_ms);
         Ok(())
     }
@@ -190,7 +175,7 @@ impl ClusterState {
         self.tables.remove(&table);
         self.lakes.remove(&table);
         self.last_row_ids.remove(&table);
-        self.buckets.retain(|id, _| id.table != table);
+        self.remove_buckets(self.bucket_ids(table, None));
         self.garbage.insert(remote_paths::table_prefix(table));
     }
 

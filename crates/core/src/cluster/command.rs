@@ -213,6 +213,9 @@ pub struct Registration {
     pub format_version: FormatLevel,
     pub may_have_lost_writes: bool,
     pub attempt: u64,
+    /// Coordinators of release 0.1 forget it, so no command may depend on it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicas_max: Option<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -15,6 +15,7 @@ mod placement;
 pub mod planner;
 mod requests;
 pub mod retirement;
+mod room;
 mod sessions;
 mod state;
 #[cfg(test)]
@@ -24,4 +25,4 @@ pub use command::{BucketCommand, Command, IsrProposal, Outcome, Registration};
 pub use election::Bucket;
 pub use lakes::{LakeMark, TieringReport};
 pub use office::{Heartbeat, Office, Policy};
-pub use state::{ClusterState, Database, Reports, TableEntry};
+pub use state::{ClusterState, Database, Reports, TableEntry, differences};

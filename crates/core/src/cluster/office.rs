@@ -2,7 +2,6 @@
 //! the servers have reported. Its successor needs none of it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::planner::{self, Situation};
@@ -12,6 +11,8 @@ use crate::model::{BucketEpoch, BucketId, CoordinatorEpoch, NodeId, ReplicaRepor
 /// A longer gap between ticks means that this process was stopped, not that the servers were.
 const STALL: Duration = Duration::from_millis(500);
 const REPLAN: Duration = Duration::from_secs(1);
+/// A plan looks at every bucket, so a large cluster gathers its news between two.
+const PAUSE_PER_HUNDRED_BUCKETS: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
@@ -41,8 +42,9 @@ pub struct Office {
     failed_since: BTreeMap<(BucketId, NodeId), Instant>,
     /// One plan is in flight at a time. The state that it leads to prompts the next.
     is_planning: bool,
-    /// `None` if something has happened since.
+    /// `None` if the next plan must not wait.
     planned_at: Option<Instant>,
+    has_news: bool,
     ticked_at: Instant,
 }
 
@@ -72,6 +74,7 @@ impl Office {
             failed_since: BTreeMap::new(),
             is_planning: false,
             planned_at: None,
+            has_news: false,
             ticked_at: now,
         };
         office.on_state(cluster, now);
@@ -95,7 +98,7 @@ impl Office {
                 });
             }
         }
-        self.planned_at = None;
+        self.has_news = true;
     }
 
     /// Gives the command that ends the sessions which have lapsed. It must be proposed until it is taken.
@@ -132,10 +135,12 @@ impl Office {
         session.newest_heartbeat = session.newest_heartbeat.max(number);
         // Servers send only changes, so nothing would correct the reports of one that was overtaken.
         if number == session.newest_heartbeat && !reports.is_empty() {
-            let known = Arc::make_mut(self.reports.0.entry(id).or_default());
+            let known = self.reports.0.entry(id).or_default();
             known.extend(reports);
-            known.retain(|bucket, _| cluster.buckets.contains_key(bucket));
-            self.planned_at = None;
+            if known.len() > 2 * cluster.buckets.len() {
+                *known = std::mem::take(known).into_iter().filter(|(id, _)| cluster.buckets.contains_key(id)).collect();
+            }
+            self.has_news = true;
         }
         Ok(())
     }
@@ -147,10 +152,12 @@ impl Office {
 
     /// What to propose next, if anything is due. [`Self::on_plan_settled`] must follow a command.
     pub fn plan(&mut self, cluster: &ClusterState, now: Instant) -> Option<Command> {
-        if self.is_planning || self.planned_at.is_some_and(|at| now - at <= REPLAN) {
+        let pause =
+            if self.has_news { PAUSE_PER_HUNDRED_BUCKETS * (cluster.buckets.len() / 100) as u32 } else { REPLAN };
+        if self.is_planning || self.planned_at.is_some_and(|at| now - at < pause.min(REPLAN)) {
             return None;
         }
-        self.planned_at = Some(now);
+        (self.planned_at, self.has_news) = (Some(now), false);
         let is_current = |id: &BucketId, epoch| cluster.buckets.get(id).is_some_and(|b| b.state.bucket_epoch == epoch);
         self.stepped_down.retain(|id, epoch| is_current(id, *epoch));
         let failures =

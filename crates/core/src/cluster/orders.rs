@@ -4,10 +4,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::ClusterState;
+use super::state::{Buckets, differences};
 use crate::control::{Description, LogDescription, Stop, StopReason};
 use crate::model::{BucketEpoch, BucketId, LeaderEpoch, NodeId};
 
 const BUCKETS_PER_CALL: usize = 512;
+/// An order comes with its table's definition.
+const TABLE_BYTES_PER_CALL: usize = 2 << 20;
 
 /// Several may be in flight, so a slow recovery holds up no later order. Epochs sort them out.
 #[derive(Clone, Debug)]
@@ -33,23 +36,31 @@ pub struct Orders {
     sent: BTreeMap<BucketId, BucketEpoch>,
     hosted: BTreeSet<BucketId>,
     stopping: BTreeSet<BucketId>,
+    /// Only buckets that differ from these, or are `unsettled`, can have anything due.
+    seen: Buckets,
+    unsettled: BTreeSet<BucketId>,
 }
 
 impl Orders {
     pub fn new(server: NodeId) -> Self {
-        Self { server, sent: BTreeMap::new(), hosted: BTreeSet::new(), stopping: BTreeSet::new() }
+        let (sent, hosted, stopping, seen, unsettled) = Default::default();
+        Self { server, sent, hosted, stopping, seen, unsettled }
     }
 
     /// The server has said what it has from earlier sessions.
     pub fn on_described(&mut self, replicas: &[(BucketId, Description)]) {
         let with_files = replicas.iter().filter(|(_, replica)| !matches!(replica.log, LogDescription::Deleted));
         self.hosted.extend(with_files.map(|(id, _)| *id));
+        self.unsettled.extend(&self.hosted);
     }
 
     /// The calls to make now. They count as sent.
     pub fn due(&mut self, cluster: &ClusterState) -> Vec<Call> {
         let (mut step_downs, mut orders) = (Vec::new(), Vec::new());
-        for (id, bucket) in &cluster.buckets {
+        let mut candidates = std::mem::take(&mut self.unsettled);
+        candidates.extend(differences(&self.seen, &cluster.buckets).map(|(id, ..)| id));
+        self.seen = cluster.buckets.clone();
+        for (id, bucket) in candidates.iter().filter_map(|id| cluster.buckets.get_key_value(id)) {
             let state = &bucket.state;
             if bucket.has_orders()
                 && state.replicas.contains(&self.server)
@@ -61,12 +72,14 @@ impl Orders {
                 (if steps_down { &mut step_downs } else { &mut orders }).push((*id, state.bucket_epoch));
             }
         }
-        let running = self.hosted.difference(&self.stopping);
-        let stops = Vec::from_iter(running.filter_map(|id| Some((*id, self.stop(cluster, *id)?))));
+        candidates.retain(|id| self.hosted.contains(id) && !self.stopping.contains(id));
+        let stops = Vec::from_iter(candidates.iter().filter_map(|id| Some((*id, self.stop(cluster, *id)?))));
         self.stopping.extend(stops.iter().map(|(id, _)| *id));
+        // The state may come to know that these were dropped.
+        self.unsettled.extend(candidates.iter().filter(|id| !cluster.buckets.contains_key(*id)));
 
-        let step_downs = step_downs.chunks(BUCKETS_PER_CALL).map(|chunk| Call::StepDown(chunk.into()));
-        let orders = orders.chunks(BUCKETS_PER_CALL).map(|chunk| Call::Order(chunk.into()));
+        let step_downs = in_pieces(step_downs, cluster).into_iter().map(Call::StepDown);
+        let orders = in_pieces(orders, cluster).into_iter().map(Call::Order);
         step_downs.chain(orders).chain(stops.chunks(BUCKETS_PER_CALL).map(|chunk| Call::Stop(chunk.into()))).collect()
     }
 
@@ -105,6 +118,7 @@ impl Orders {
                     self.hosted.remove(&id);
                     self.stopping.remove(&id);
                     self.sent.remove(&id);
+                    self.unsettled.insert(id);
                 }
                 !stops.is_empty()
             }
@@ -119,14 +133,38 @@ impl Orders {
                 for (id, epoch) in orders {
                     if self.sent.get(&id) == Some(&epoch) {
                         self.sent.remove(&id);
+                        self.unsettled.insert(id);
                     }
                 }
             }
             Call::Stop(stops) => {
                 for (id, _) in stops {
                     self.stopping.remove(&id);
+                    self.unsettled.insert(id);
                 }
             }
         }
     }
+}
+
+/// The orders are sorted, so those of one table come together.
+fn in_pieces(orders: Vec<(BucketId, BucketEpoch)>, cluster: &ClusterState) -> Vec<Vec<(BucketId, BucketEpoch)>> {
+    let (mut pieces, mut table_bytes) = (Vec::<Vec<(BucketId, BucketEpoch)>>::new(), 0);
+    for order @ (id, _) in orders {
+        if pieces.last().is_none_or(|piece| piece.len() == BUCKETS_PER_CALL) {
+            pieces.push(Vec::new());
+            table_bytes = 0;
+        }
+        let last_table = pieces.last().and_then(|piece| piece.last()).map(|(last, _)| last.table);
+        if last_table != Some(id.table) {
+            let added_bytes = cluster.tables[&id.table].table.descriptor.size_bytes();
+            if last_table.is_some() && table_bytes + added_bytes > TABLE_BYTES_PER_CALL {
+                pieces.push(Vec::new());
+                table_bytes = 0;
+            }
+            table_bytes += added_bytes;
+        }
+        pieces.last_mut().expect("one has been begun").push(order);
+    }
+    pieces
 }

@@ -190,7 +190,7 @@ impl ClusterState {
         let entry = self.entry_mut(table);
         entry.partitions.retain(|_, id| *id != partition);
         entry.expiry.frozen.remove(&partition);
-        self.buckets.retain(|id, _| (id.table, id.partition) != (table, partition));
+        self.remove_buckets(self.bucket_ids(table, Some(partition)));
         self.garbage.insert(remote_paths::partition_prefix(table, partition));
     }
 
@@ -224,6 +224,10 @@ impl ClusterState {
     /// The tables on which [`super::Command::AdvancePartitions`] has something to do.
     pub fn tables_to_advance(&self, now_ms: i64) -> Vec<TableId> {
         self.tables.iter().filter(|(_, entry)| self.due(entry, now_ms) != Due::default()).map(|(id, _)| *id).collect()
+    }
+
+    pub(super) fn has_partitions_to_end(&self, table: TableId, now_ms: i64) -> bool {
+        self.tables.get(&table).is_some_and(|entry| !self.due(entry, now_ms).end.is_empty())
     }
 
     /// A partition that cannot be created yet is left for the next time.
@@ -270,10 +274,7 @@ impl ClusterState {
     }
 
     fn set_stage(&mut self, table: TableId, partition: PartitionId, stage: Stage) {
-        self.change_each(
-            |id, _| (id.table, id.partition) == (table, partition),
-            |bucket| bucket.state.lifecycle.stage = stage,
-        );
+        self.change_all(self.bucket_ids(table, Some(partition)), |bucket| bucket.state.lifecycle.stage = stage);
     }
 
     fn frozen_name(&self, table: TableId, partition: PartitionId) -> Result<String> {

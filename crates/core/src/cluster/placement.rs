@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::ClusterState;
+use super::state::{Buckets, differences};
 use crate::model::NodeId;
 
 impl ClusterState {
@@ -13,30 +14,31 @@ impl ClusterState {
 }
 
 /// What each server will hold once the moves under way have ended.
-pub(super) struct Loads<'a> {
-    cluster: &'a ClusterState,
-    servers: Vec<NodeId>,
+#[derive(Clone, Debug, Default)]
+pub(super) struct Tally {
+    counted: Buckets,
     replicas: HashMap<NodeId, i64>,
     leaders: HashMap<NodeId, i64>,
     /// How often one server is second to another, and so inherits its leaders.
     heirs: HashMap<(NodeId, NodeId), i64>,
 }
 
-fn load<K: std::hash::Hash + Eq>(loads: &HashMap<K, i64>, key: K) -> i64 {
-    loads.get(&key).copied().unwrap_or(0)
-}
-
-impl<'a> Loads<'a> {
-    pub fn new(cluster: &'a ClusterState, servers: Vec<NodeId>) -> Self {
-        let mut loads =
-            Self { cluster, servers, replicas: HashMap::new(), leaders: HashMap::new(), heirs: HashMap::new() };
-        for bucket in cluster.buckets.values() {
-            loads.count(bucket.target.as_ref().unwrap_or(&bucket.state.replicas), 1);
+impl Tally {
+    pub fn updated(&self, buckets: &Buckets) -> Self {
+        let mut tally = Self { counted: buckets.clone(), ..self.clone() };
+        for (_, old, new) in differences(&self.counted, buckets) {
+            for (bucket, change) in old.map(|old| (old, -1)).into_iter().chain(new.map(|new| (new, 1))) {
+                tally.count(bucket.target.as_ref().unwrap_or(&bucket.state.replicas), change);
+            }
         }
-        loads
+        tally
     }
 
-    pub fn count(&mut self, assignment: &[NodeId], change: i64) {
+    pub fn replicas(&self, server: NodeId) -> i64 {
+        load(&self.replicas, server)
+    }
+
+    fn count(&mut self, assignment: &[NodeId], change: i64) {
         for id in assignment {
             *self.replicas.entry(*id).or_default() += change;
         }
@@ -46,6 +48,27 @@ impl<'a> Loads<'a> {
         if let [leader, heir, ..] = assignment {
             *self.heirs.entry((*leader, *heir)).or_default() += change;
         }
+    }
+}
+
+/// The tally as it would be after the placements that are being planned.
+pub(super) struct Loads<'a> {
+    cluster: &'a ClusterState,
+    servers: Vec<NodeId>,
+    tally: Tally,
+}
+
+fn load<K: std::hash::Hash + Eq>(loads: &HashMap<K, i64>, key: K) -> i64 {
+    loads.get(&key).copied().unwrap_or(0)
+}
+
+impl<'a> Loads<'a> {
+    pub fn new(cluster: &'a ClusterState, servers: Vec<NodeId>) -> Self {
+        Self { cluster, servers, tally: cluster.tally.updated(&cluster.buckets) }
+    }
+
+    pub fn count(&mut self, assignment: &[NodeId], change: i64) {
+        self.tally.count(assignment, change);
     }
 
     fn rack_mates(&self, id: NodeId, others: &[NodeId]) -> usize {
@@ -58,10 +81,12 @@ impl<'a> Loads<'a> {
     pub fn place(&mut self, mut assignment: Vec<NodeId>, size: usize) -> Vec<NodeId> {
         while assignment.len() < size {
             let rank = |id: &NodeId| match assignment.first() {
-                None => (0, load(&self.leaders, *id), load(&self.replicas, *id)),
-                Some(leader) => {
-                    (self.rack_mates(*id, &assignment), load(&self.replicas, *id), load(&self.heirs, (*leader, *id)))
-                }
+                None => (0, load(&self.tally.leaders, *id), load(&self.tally.replicas, *id)),
+                Some(leader) => (
+                    self.rack_mates(*id, &assignment),
+                    load(&self.tally.replicas, *id),
+                    load(&self.tally.heirs, (*leader, *id)),
+                ),
             };
             let Some(best) = self.servers.iter().copied().filter(|id| !assignment.contains(id)).min_by_key(rank) else {
                 break;
@@ -77,7 +102,12 @@ impl<'a> Loads<'a> {
         while assignment.len() > size {
             let rank = |index: &usize| {
                 let id = assignment[*index];
-                (!self.servers.contains(&id), *index > 0, self.rack_mates(id, assignment), load(&self.replicas, id))
+                (
+                    !self.servers.contains(&id),
+                    *index > 0,
+                    self.rack_mates(id, assignment),
+                    load(&self.tally.replicas, id),
+                )
             };
             assignment.remove((0..assignment.len()).max_by_key(rank).expect("it is not empty"));
         }
@@ -90,7 +120,7 @@ impl<'a> Loads<'a> {
             let (from, mut target) = (assignment[index], assignment.to_vec());
             target[index] = to;
             let racks = self.rack_mates(from, assignment) as i64 - self.rack_mates(to, &target) as i64;
-            ((racks, load(&self.replicas, from) - load(&self.replicas, to)), target)
+            ((racks, load(&self.tally.replicas, from) - load(&self.tally.replicas, to)), target)
         };
         let best = swaps.filter(|(_, to)| !assignment.contains(to)).map(gain).max()?;
         (best.0 >= (0, 2)).then_some(best.1)
@@ -98,7 +128,7 @@ impl<'a> Loads<'a> {
 
     /// The assignment with a less busy preferred leader, if it has one.
     pub fn even_out_leaders(&self, assignment: &[NodeId]) -> Option<Vec<NodeId>> {
-        let leaders = |index: &usize| load(&self.leaders, assignment[*index]);
+        let leaders = |index: &usize| load(&self.tally.leaders, assignment[*index]);
         let idlest =
             (1..assignment.len()).filter(|index| self.servers.contains(&assignment[*index])).min_by_key(leaders)?;
         let mut target = assignment.to_vec();

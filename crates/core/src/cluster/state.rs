@@ -2,11 +2,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
+use imbl::OrdMap;
+use imbl::ordmap::DiffItem;
 use serde::{Deserialize, Serialize};
 
 use super::election::Roster;
 use super::lakes::Lake;
 use super::leases::{Lease, Producer};
+use super::placement::Tally;
 use super::requests::Answers;
 use super::{Bucket, Command, Outcome, Registration};
 use crate::model::{
@@ -14,7 +17,8 @@ use crate::model::{
     SnapshotRef, Table, TableId, TablePath, bail, error,
 };
 
-/// Everything that the coordinators replicate. Entries are shared, so a copy is cheap.
+/// Everything that the coordinators replicate. Copies share their tables and buckets, so making one, and finding
+/// what differs between two, costs only as much as has changed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ClusterState {
@@ -31,8 +35,8 @@ pub struct ClusterState {
     /// Ids that a lost quorum may have given out after its last backup. Their data is left alone.
     pub(super) unknown_ids: Vec<Range<u64>>,
     pub databases: BTreeMap<String, Database>,
-    pub tables: BTreeMap<TableId, Arc<TableEntry>>,
-    pub buckets: BTreeMap<BucketId, Arc<Bucket>>,
+    pub tables: OrdMap<TableId, Arc<TableEntry>>,
+    pub buckets: Buckets,
     pub servers: BTreeMap<NodeId, ServerEntry>,
     /// Prefixes in remote storage that are yet to be deleted.
     pub garbage: BTreeSet<String>,
@@ -48,6 +52,23 @@ pub struct ClusterState {
     pub coordinator_formats: BTreeMap<NodeId, FormatLevel>,
     #[serde(skip_serializing_if = "Answers::is_empty")]
     pub(super) answers: Arc<Answers>,
+    /// Only spares counting.
+    #[serde(skip)]
+    pub(super) tally: Arc<Tally>,
+}
+
+pub type Buckets = OrdMap<BucketId, Arc<Bucket>>;
+
+/// Each key whose value differs, in order, with what it was and what it is.
+pub fn differences<'a, K: Ord + Copy, V: PartialEq>(
+    before: &'a OrdMap<K, V>,
+    after: &'a OrdMap<K, V>,
+) -> impl Iterator<Item = (K, Option<&'a V>, Option<&'a V>)> {
+    before.diff(after).map(|difference| match difference {
+        DiffItem::Add(key, new) => (*key, None, Some(new)),
+        DiffItem::Update { old: (key, old), new: (_, new) } => (*key, Some(old), Some(new)),
+        DiffItem::Remove(key, old) => (*key, Some(old), None),
+    })
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,6 +76,15 @@ pub struct TableEntry {
     pub table: Arc<Table>,
     pub partitions: BTreeMap<String, PartitionId>,
     pub expiry: Expiry,
+}
+
+/// A definition that was replaced counts as changed.
+impl PartialEq for TableEntry {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+            || (Arc::ptr_eq(&self.table, &other.table)
+                && (&self.partitions, &self.expiry) == (&other.partitions, &other.expiry))
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -79,7 +109,7 @@ pub struct ServerEntry {
 /// What servers have said in their heartbeats, by session. It is not replicated: a new coordinator
 /// is told everything again.
 #[derive(Clone, Default)]
-pub struct Reports(pub HashMap<SessionId, Arc<HashMap<BucketId, ReplicaReport>>>);
+pub struct Reports(pub HashMap<SessionId, OrdMap<BucketId, ReplicaReport>>);
 
 impl Reports {
     pub fn of(&self, cluster: &ClusterState, server: NodeId, bucket: BucketId) -> Option<&ReplicaReport> {
@@ -108,9 +138,11 @@ impl ClusterState {
         for server in self.servers.values_mut() {
             (server.session, server.shutting_down) = (None, false);
         }
-        for (id, bucket) in &mut self.buckets {
-            Arc::make_mut(bucket).restore(generation, servers_lost, snapshots.remove(id).unwrap_or_default());
-        }
+        let restore = |(id, mut bucket): (BucketId, Arc<Bucket>)| {
+            Arc::make_mut(&mut bucket).restore(generation, servers_lost, snapshots.remove(&id).unwrap_or_default());
+            (id, bucket)
+        };
+        self.buckets = self.buckets.into_iter().map(restore).collect();
         self.skip_row_ids_after_restore();
         self.leases.clear();
         self.lakes.values_mut().for_each(|lake| lake.tierer = None);
@@ -211,7 +243,7 @@ impl ClusterState {
 
     /// Changes one bucket, and then draws the consequences: elections, the standby, the epochs.
     pub(super) fn change(&mut self, id: BucketId, edit: impl FnOnce(&mut Bucket, &Roster) -> Result<()>) -> Result<()> {
-        let entry = self.buckets.get_mut(&id).ok_or_else(|| error!(UnknownTableOrBucket, "there is no bucket {id}"))?;
+        let entry = self.buckets.get(&id).ok_or_else(|| error!(UnknownTableOrBucket, "there is no bucket {id}"))?;
         let options = &self.tables[&id.table].table.options;
         let roster = Roster {
             servers: &self.servers,
@@ -223,13 +255,21 @@ impl ClusterState {
         edit(&mut bucket, &roster)?;
         bucket.settle(entry, &roster);
         if bucket != **entry {
-            *entry = Arc::new(bucket);
+            self.buckets.insert(id, Arc::new(bucket));
         }
         Ok(())
     }
 
     pub(super) fn change_each(&mut self, chosen: impl Fn(BucketId, &Bucket) -> bool, edit: impl Fn(&mut Bucket)) {
         let ids: Vec<_> = self.buckets.iter().filter(|(id, bucket)| chosen(**id, bucket)).map(|(id, _)| *id).collect();
+        self.change_all(ids, edit);
+    }
+
+    pub(super) fn remove_buckets(&mut self, ids: Vec<BucketId>) {
+        ids.iter().for_each(|id| drop(self.buckets.remove(id)));
+    }
+
+    pub(super) fn change_all(&mut self, ids: Vec<BucketId>, edit: impl Fn(&mut Bucket)) {
         for id in ids {
             let edit = |bucket: &mut Bucket, _: &Roster| {
                 edit(bucket);
@@ -265,6 +305,12 @@ impl ClusterState {
 
     pub fn buckets_of(&self, table: TableId) -> impl Iterator<Item = (&BucketId, &Arc<Bucket>)> {
         self.buckets.range(BucketId { table, partition: 0, bucket: 0 }..).take_while(move |(id, _)| id.table == table)
+    }
+
+    pub(super) fn bucket_ids(&self, table: TableId, partition: Option<PartitionId>) -> Vec<BucketId> {
+        let first = BucketId { table, partition: partition.unwrap_or(0), bucket: 0 };
+        let last = BucketId { table, partition: partition.unwrap_or(PartitionId::MAX), bucket: u32::MAX };
+        self.buckets.range(first..=last).map(|(id, _)| *id).collect()
     }
 
     /// A bucket as people know it.

@@ -140,7 +140,7 @@ impl Scene {
             {
                 let Some(session) = server.and_then(|server| self.cluster.session(server)) else { continue };
                 let report = ReplicaReport { leader_epoch: state.leader_epoch, status, ..Default::default() };
-                Arc::make_mut(reports.0.entry(session).or_default()).insert(*id, report);
+                reports.0.entry(session).or_default().insert(*id, report);
             }
         }
         reports
@@ -559,4 +559,38 @@ fn the_catalogue_has_room_for_64_mebibytes() {
     }
     assert_eq!(scene.cluster.check_room_for(&table(0, 1_001_000)).unwrap_err().code, TooLarge);
     assert!(scene.cluster.check_room_for(&table(0, 10)).is_ok());
+}
+
+#[test]
+fn a_link_looks_only_at_what_has_changed_and_sends_large_tables_apart() {
+    let (mut scene, mut orders) = (Scene::empty(1), orders::Orders::new(1));
+    let create = |scene: &mut Scene, number: usize, comment_bytes| {
+        let mut descriptor = Table::example("id INT", &["id"], &[]).unwrap().descriptor;
+        descriptor.comment = "x".repeat(comment_bytes);
+        let path = format!("t{number}").parse().unwrap();
+        scene.cluster.apply(Command::CreateTable { path, descriptor, if_not_exists: false, now_ms: 0 }).unwrap();
+    };
+    let sizes = |calls: Vec<orders::Call>| {
+        let size = |call| match call {
+            orders::Call::Order(orders) | orders::Call::StepDown(orders) => orders.len() as i32,
+            orders::Call::Stop(stops) => -(stops.len() as i32),
+        };
+        Vec::from_iter(calls.into_iter().map(size))
+    };
+    (0..2000).for_each(|number| create(&mut scene, number, 0));
+    assert_eq!(sizes(orders.due(&scene.cluster)), [512, 512, 512, 464]);
+    for number in (0..2000).step_by(7) {
+        let before = scene.cluster.clone();
+        scene
+            .cluster
+            .apply(Command::DropTable { path: format!("t{number}").parse().unwrap(), if_exists: false })
+            .unwrap();
+        create(&mut scene, number, 0);
+        let changed =
+            differences(&before.buckets, &scene.cluster.buckets).map(|(_, old, new)| (old.is_some(), new.is_some()));
+        assert_eq!(Vec::from_iter(changed), [(true, false), (false, true)]);
+        assert_eq!(sizes(orders.due(&scene.cluster)), [1, -1]);
+    }
+    (2000..2005).for_each(|number| create(&mut scene, number, 1_000_000));
+    assert_eq!(sizes(orders.due(&scene.cluster)), [2, 2, 1]);
 }

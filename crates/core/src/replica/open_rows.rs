@@ -60,7 +60,7 @@ impl<S: Store> OpenRows<S> {
         self.store.apply(&edits)?;
         self.notes.unflushed_bytes += edits.size_bytes();
         if let Some(pass) = &mut self.notes.pass {
-            pass.written.extend(edits.iter().map(|(key, _)| Bytes::copy_from_slice(key)));
+            pass.written.extend(edits.keys().map(Bytes::copy_from_slice));
         }
         Ok(())
     }

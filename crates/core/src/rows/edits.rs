@@ -1,7 +1,5 @@
 //! What committed batches do to the stored rows.
 
-use std::ops::Range;
-
 use serde::{Deserialize, Serialize};
 
 use crate::model::{LeaderEpoch, Offset, Result};
@@ -20,48 +18,66 @@ pub struct Applied {
 pub struct Edits<'a> {
     /// Once they are made.
     pub applied: Applied,
-    values: Vec<u8>,
-    /// Each key, and where its value lies. An empty one deletes it.
-    keys: Vec<(&'a [u8], Range<usize>)>,
+    edits: Vec<Edit<'a>>,
+    size_bytes: usize,
+}
+
+struct Edit<'a> {
+    key: &'a [u8],
+    /// `None` deletes it.
+    row: Option<&'a [u8]>,
+    schema_id: u16,
+    /// In the historical partition, the change's offset.
+    tag: Option<Offset>,
 }
 
 impl<'a> Edits<'a> {
     /// The batches must go on from `applied`.
     pub fn of(mut applied: Applied, batches: impl IntoIterator<Item = &'a ChangeBatch>) -> Result<Self> {
-        let (mut values, mut keys) = (Vec::new(), Vec::new());
+        let (mut edits, mut size_bytes) = (Vec::new(), 0);
         for batch in batches {
             assert_eq!(batch.header.base_offset, applied.offset, "batches must be applied in order");
-            values.reserve(batch.bytes.len());
-            let is_tagged = batch.original_partition().is_some();
+            size_bytes += batch.bytes.len();
+            let (is_tagged, schema_id) = (batch.original_partition().is_some(), batch.header.schema_id);
             for (offset, record) in (batch.header.base_offset..).zip(batch.records()) {
-                let (record, start) = (record?, values.len());
+                let record = record?;
                 match record.op {
                     Op::Delete => applied.rows = applied.rows.saturating_sub(1),
-                    Op::Insert | Op::UpdateAfter => {
-                        values.extend(batch.header.schema_id.to_le_bytes());
-                        values.extend_from_slice(record.row);
-                        applied.rows += u64::from(record.op == Op::Insert);
-                    }
+                    Op::Insert => applied.rows += 1,
+                    Op::UpdateAfter => {}
                     _ => continue,
                 }
-                if is_tagged {
-                    values.extend(offset.to_le_bytes());
-                }
-                keys.push((record.key, start..values.len()));
+                let row = (record.op != Op::Delete).then_some(record.row);
+                edits.push(Edit { key: record.key, row, schema_id, tag: is_tagged.then_some(offset) });
             }
             applied.offset = batch.header.end_offset();
             applied.epoch = batch.header.leader_epoch;
         }
-        Ok(Self { applied, values, keys })
+        Ok(Self { applied, edits, size_bytes })
     }
 
-    /// Each key with its new value, in order.
-    pub fn iter(&self) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
-        self.keys.iter().map(|(key, place)| (*key, Some(&self.values[place.clone()]).filter(|value| !value.is_empty())))
+    pub fn keys(&self) -> impl Iterator<Item = &[u8]> {
+        self.edits.iter().map(|edit| edit.key)
+    }
+
+    /// Visits each key with its new value, in order.
+    pub fn each(&self, mut visit: impl FnMut(&[u8], Option<&[u8]>)) {
+        let mut value = Vec::new();
+        for Edit { key, row, schema_id, tag } in &self.edits {
+            value.clear();
+            if let Some(row) = row {
+                value.extend(schema_id.to_le_bytes());
+                value.extend_from_slice(row);
+            }
+            if let Some(offset) = tag {
+                value.extend(offset.to_le_bytes());
+            }
+            visit(key, Some(&value[..]).filter(|value| !value.is_empty()));
+        }
     }
 
     /// Room enough for the keys and the values.
     pub fn size_bytes(&self) -> usize {
-        self.values.capacity()
+        self.size_bytes
     }
 }

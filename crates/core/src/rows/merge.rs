@@ -15,6 +15,11 @@ use crate::record::{Cells, ChangeBatchBuilder, KvRecord, Op, encode_cell, join_c
 /// Small updates of huge rows could otherwise log gigabytes at once.
 pub const CHANGES_BYTES_MAX: usize = 256 << 20;
 
+/// Up to this, a merge's memory goes uncharged: each thread runs only one at a time.
+const UNCHARGED_BYTES: usize = 8 << 20;
+/// What finding a record's old row takes.
+const RECORD_BYTES: usize = 128;
+
 /// A key's row as the batch goes along.
 #[derive(Clone)]
 enum Current<'a> {
@@ -49,7 +54,7 @@ pub enum Merged {
     NeedsIds(u32),
 }
 
-/// `write` must have the table's present schema.
+/// `write` must have the table's present schema. `charge` is told of the memory that a large merge takes, as it grows.
 pub fn merge<P>(
     table: &Table,
     write: &CheckedWrite,
@@ -57,7 +62,18 @@ pub fn merge<P>(
     rows: &impl RowOps,
     fetched: &Fetched,
     ids: &Ids,
+    mut charge: impl FnMut(usize) -> Result<()>,
 ) -> Result<Merged, Fault> {
+    let mut charged_bytes = 0;
+    let mut take = |changes_bytes: usize| {
+        let taken_bytes = write.batch.count * RECORD_BYTES + changes_bytes;
+        if taken_bytes > charged_bytes + UNCHARGED_BYTES {
+            charged_bytes = taken_bytes;
+            return charge(taken_bytes);
+        }
+        Ok(())
+    };
+    take(0)?;
     let options = &table.options;
     let is_blind = |index, record: KvRecord| {
         !options.full_image
@@ -167,6 +183,7 @@ pub fn merge<P>(
                 error!(TooLarge, "the batch would log more than 256 MiB of changes; send fewer rows at once").into()
             );
         }
+        take(changes.bytes().len())?;
     }
     Ok(if numbering.lacking > 0 {
         Merged::NeedsIds(numbering.lacking)

@@ -26,9 +26,13 @@ pub struct Pending<P> {
     size_bytes: usize,
 }
 
+/// A larger batch is also charged for the copies that shipping and applying it make.
+const LARGE_BYTES: usize = 4 << 20;
+
 /// What keeping a batch costs, its index included.
 pub fn cost_bytes(batch: &ChangeBatch) -> usize {
-    batch.bytes.len() + 64 * batch.header.count as usize + 256
+    let copies = if batch.bytes.len() > LARGE_BYTES { 3 } else { 1 };
+    copies * batch.bytes.len() + 64 * batch.header.count as usize + 256
 }
 
 impl<P> Default for Pending<P> {

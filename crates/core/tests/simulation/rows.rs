@@ -85,13 +85,13 @@ impl Rows {
     pub fn apply_patiently(&mut self, edits: &Edits) -> Result<(), Fault> {
         self.check_writable()?;
         let (mut contents, cache) = (self.reader.contents.borrow_mut(), self.cache.get_mut());
-        for (key, value) in edits.iter() {
+        edits.each(|key, value| {
             cache.remove(key);
             match value {
                 Some(value) => contents.entries.insert(Bytes::copy_from_slice(key), Bytes::copy_from_slice(value)),
                 None => contents.entries.remove(key),
             };
-        }
+        });
         contents.applied = edits.applied;
         Ok(())
     }

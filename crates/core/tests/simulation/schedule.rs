@@ -95,7 +95,7 @@ pub async fn found(world: &Rc<World>) {
             .await
             .unwrap();
     }
-    let (table, entry) = world.cluster().tables.first_key_value().map(|(id, entry)| (*id, entry.clone())).unwrap();
+    let (table, entry) = world.cluster().tables.iter().next().map(|(id, entry)| (*id, entry.clone())).unwrap();
     let bucket =
         |name| entry.partitions.get(name).map(|partition| BucketId { table, partition: *partition, bucket: 0 });
     world.data_bucket.set(bucket(YESTERDAY).unwrap_or(BucketId { table, partition: 0, bucket: 0 }));

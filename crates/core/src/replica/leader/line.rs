@@ -178,7 +178,9 @@ fn prepare<S: Store>(
     let Pipeline { table, pending, rows, .. } = pipeline;
     let rows = rows.as_ref().ok_or_else(|| error!(NoPrimaryKey, "table {} has no primary key", table.path))?;
     checked.widen(table)?;
-    let job = match rows::merge(table, checked, pending, &rows.store, &waiting.fetched, ids)? {
+    let (held_bytes, permit) = (waiting.write.permit.size_bytes(), &mut waiting.write.permit);
+    let charge = |bytes| permit.try_resize(held_bytes + bytes);
+    let job = match rows::merge(table, checked, pending, &rows.store, &waiting.fetched, ids, charge)? {
         Merged::Changes(changes, ids) => return Ok(Readiness::Ready(Some((changes, ids)))),
         Merged::NeedsIds(count) => Job::ReserveIds(count.max(table.options.id_cache)),
         Merged::NeedsDisk(keys) => {
@@ -193,6 +195,7 @@ fn prepare<S: Store>(
             job
         }
     };
+    permit.try_resize(held_bytes)?;
     cx.start(Task::Role(RoleTask::Fetch), job);
     Ok(Readiness::Blocked)
 }

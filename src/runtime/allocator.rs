@@ -1,0 +1,56 @@
+//! Keeps resident memory close to what is in use. Allocators hold on to what is freed, for each thread apart, so a few
+//! large rows would otherwise stay resident many times over.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::time::Duration;
+
+use mimalloc::MiMalloc;
+
+/// From this size on, an allocation is mapped by itself, and goes back to the system when it is freed.
+const MAPPED_BYTES: usize = 2 << 20;
+const TRIM_INTERVAL: Duration = Duration::from_secs(2);
+
+/// mimalloc, but for large allocations. Those go to the C library, as RocksDB's do.
+pub struct Allocator;
+
+fn owner(size_bytes: usize) -> &'static dyn GlobalAlloc {
+    if size_bytes < MAPPED_BYTES { &MiMalloc } else { &System }
+}
+
+// SAFETY: a block's size says which allocator made it, and every call goes to that one.
+unsafe impl GlobalAlloc for Allocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        unsafe { owner(layout.size()).alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        unsafe { owner(layout.size()).alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        unsafe { owner(layout.size()).dealloc(block, layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size_bytes: usize) -> *mut u8 {
+        unsafe {
+            if (layout.size() < MAPPED_BYTES) == (size_bytes < MAPPED_BYTES) {
+                return owner(size_bytes).realloc(block, layout, size_bytes);
+            }
+            let moved = self.alloc(Layout::from_size_align_unchecked(size_bytes, layout.align()));
+            if !moved.is_null() {
+                moved.copy_from_nonoverlapping(block, layout.size().min(size_bytes));
+                self.dealloc(block, layout);
+            }
+            moved
+        }
+    }
+}
+
+/// Has the C library give back what RocksDB frees, for as long as it runs.
+pub async fn give_back_freed_memory() {
+    // SAFETY: both may be called at any time. Setting the threshold also stops glibc from raising it.
+    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, MAPPED_BYTES as i32) };
+    while tokio::task::spawn_blocking(|| unsafe { libc::malloc_trim(0) }).await.is_ok() {
+        tokio::time::sleep(TRIM_INTERVAL).await;
+    }
+}
