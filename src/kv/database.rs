@@ -37,6 +37,7 @@ impl Database {
         let (rows, mut meta, _bloom) = engine.options();
         // Each flush adds a file for this one entry, and each file takes a descriptor.
         meta.set_level_zero_file_num_compaction_trigger(1);
+        meta.set_arena_block_size(4 << 10);
         let families = [ColumnFamilyDescriptor::new(ROWS, rows), ColumnFamilyDescriptor::new(META, meta.clone())];
         Ok(Self { db: DB::open_cf_descriptors(&meta, dir, families).map_err(classify_open)?, _bloom })
     }

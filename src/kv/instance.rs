@@ -1,7 +1,7 @@
-//! A tablet's RocksDB instance. An open one takes several files and half a mebibyte, so where there are many, idle
+//! A tablet's RocksDB instance. An open one takes several files and a third of a mebibyte, so where there are many, idle
 //! ones doze: they flush and close, and open again when they are next needed.
 
-use std::collections::VecDeque;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
@@ -10,29 +10,45 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tabletd_core::rows::Applied;
 use tabletd_core::{Fault, FaultKind};
+use tokio::sync::Semaphore;
 
 use super::database::Database;
 use super::engine::Engine;
-use crate::model::{Offset, error};
+use crate::model::{Offset, TableId, error};
 use crate::runtime::{FilesFor, OpenFiles, Workers, files};
 
 /// Five for the instance, and one for each table file.
 pub const USUAL_OPEN_FILES: u64 = 8;
-/// How long a tablet must have gone unused to doze, unless files have run out.
+/// How long a tablet must have gone unused to doze, unless memory or files have run out.
 const IDLE: Duration = Duration::from_secs(5);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 const CLOSE_POLL: Duration = Duration::from_millis(1);
-/// How many tablets one that opens looks at for one to replace.
-const CANDIDATES: usize = 8;
+const WAKING_PER_TABLE: usize = 4;
+const ATTEMPTS_AT_ROOM: usize = 4;
 
 pub(super) struct Instance {
     dir: PathBuf,
     /// `None` for a copy, which never dozes.
-    tablets: Option<Arc<Tablets>>,
+    home: Option<Home>,
     state: Mutex<State>,
     /// Held while it wakes, dozes or closes.
     changing: Mutex<()>,
     is_closed: AtomicBool,
+}
+
+/// Where a table's tablets are open.
+#[derive(Clone)]
+pub struct Home {
+    pub(super) tablets: Arc<Tablets>,
+    /// Only a few of one table's tablets are in line to wake, so that thousands cannot keep another table's waiting.
+    turns: Arc<Semaphore>,
+}
+
+impl Home {
+    async fn wake(self, instance: Arc<Instance>) -> Result<Arc<Database>, Fault> {
+        let _turn = self.turns.acquire().await;
+        self.tablets.wakers.run(move || instance.wake()).await
+    }
 }
 
 #[derive(Default)]
@@ -47,10 +63,10 @@ struct State {
 }
 
 impl Instance {
-    fn new(dir: &Path, tablets: Option<&Arc<Tablets>>, database: Option<Database>) -> Arc<Self> {
+    fn new(dir: &Path, home: Option<&Home>, database: Option<Database>) -> Arc<Self> {
         let state = Mutex::new(State { database: database.map(Arc::new), ..State::default() });
         let (changing, is_closed) = Default::default();
-        Arc::new(Self { dir: dir.into(), tablets: tablets.cloned(), state, changing, is_closed })
+        Arc::new(Self { dir: dir.into(), home: home.cloned(), state, changing, is_closed })
     }
 
     pub fn of_copy(dir: &Path, database: Database) -> Arc<Self> {
@@ -58,14 +74,13 @@ impl Instance {
     }
 
     /// Empty rows, which get their files when they first wake.
-    pub fn blank(tablets: &Arc<Tablets>, dir: &Path) -> Arc<Self> {
-        Self::new(dir, Some(tablets), None)
+    pub fn blank(home: &Home, dir: &Path) -> Arc<Self> {
+        Self::new(dir, Some(home), None)
     }
 
-    pub fn open(tablets: &Arc<Tablets>, dir: &Path) -> Result<Arc<Self>, Fault> {
-        tablets.make_room();
-        let this = Self::new(dir, Some(tablets), Some(Database::open(&tablets.engine, dir)?));
-        tablets.note_awake(&this);
+    pub fn open(home: &Home, dir: &Path) -> Result<Arc<Self>, Fault> {
+        let this = Self::new(dir, Some(home), Some(Database::open(&home.tablets.engine, dir)?));
+        home.tablets.note_awake(&this);
         Ok(this)
     }
 
@@ -90,21 +105,37 @@ impl Instance {
         state.database.clone()
     }
 
+    /// `None` while someone has it.
+    fn unused_for(&self) -> Option<Duration> {
+        let state = self.state.lock();
+        let is_shared = state.database.as_ref().is_some_and(|database| Arc::strong_count(database) > 1);
+        (!is_shared).then(|| state.used_at.map_or(IDLE, |at| at.elapsed()))
+    }
+
+    /// On threads of its own, so that reads of tablets that are awake never queue behind it. Gives what keeps it awake.
+    pub async fn woken(self: Arc<Self>) -> Result<Arc<Database>, Fault> {
+        match (self.if_awake(), self.home.clone()) {
+            (None, Some(home)) => home.wake(self).await,
+            (Some(database), _) => Ok(database),
+            (None, None) => self.wake(),
+        }
+    }
+
     /// It may wait for the disk.
     pub fn wake(self: &Arc<Self>) -> Result<Arc<Database>, Fault> {
         if let Some(database) = self.if_awake() {
             return Ok(database);
         }
         // Before the lock, which the tablets that are put to sleep take too.
-        let has_files = self.tablets.as_ref().map(|tablets| tablets.make_room_and_files());
+        self.home.iter().for_each(|home| home.tablets.make_room());
         let _changing = self.changing.lock();
         if let Some(database) = self.if_awake() {
             return Ok(database);
         }
-        let Some(tablets) = self.tablets.as_ref().filter(|_| !self.is_closed()) else {
+        let Some(Home { tablets, .. }) = self.home.as_ref().filter(|_| !self.is_closed()) else {
             return Err(error!(NotLeaderOrFollower, "the tablet is closing").into());
         };
-        has_files.transpose()?;
+        OpenFiles::check_room_now(USUAL_OPEN_FILES, FilesFor::Leader)?;
         let stored = self.state.lock().stored;
         let changed = || {
             let cause = error!(Damaged, "{} was changed while its rows were closed", self.dir.display());
@@ -137,13 +168,13 @@ impl Instance {
         if let Some(failure) = state.failure.take() {
             return Err(failure);
         }
-        if let Some(tablets) = self.tablets.as_ref().filter(|_| !std::mem::replace(&mut state.is_rousing, true)) {
+        if !std::mem::replace(&mut state.is_rousing, true) {
             let this = self.clone();
-            tokio::spawn(tablets.wakers.run(move || {
-                let failure = this.wake().err();
+            tokio::spawn(async move {
+                let woken = this.clone().woken().await;
                 let mut state = this.state.lock();
-                (state.failure, state.is_rousing) = (failure, false);
-            }));
+                (state.failure, state.is_rousing) = (woken.err(), false);
+            });
         }
         Err(Fault::new(FaultKind::RowsStalled, error!(Overloaded, "the rows are being opened")))
     }
@@ -192,64 +223,87 @@ impl Instance {
 /// A server's tablets.
 pub struct Tablets {
     pub engine: Engine,
-    /// The longest awake first. Some may have been closed since.
-    awake: Mutex<VecDeque<Weak<Instance>>>,
+    /// Some may have been closed since.
+    awake: Mutex<Vec<Weak<Instance>>>,
     awake_by_memory: usize,
     wakers: Workers,
+    turns: Mutex<HashMap<TableId, Weak<Semaphore>>>,
 }
 
 impl Tablets {
+    /// No more than `awake_by_memory` stay awake, and idle ones doze while half as many are.
     pub fn new(engine: Engine, awake_by_memory: usize) -> Arc<Self> {
-        Arc::new(Self { engine, awake: Mutex::default(), awake_by_memory, wakers: Workers::new(8) })
+        Arc::new(Self {
+            engine,
+            awake: Mutex::default(),
+            awake_by_memory,
+            wakers: Workers::new(4),
+            turns: Mutex::default(),
+        })
+    }
+
+    pub fn home(self: &Arc<Self>, table: TableId) -> Home {
+        let mut known = self.turns.lock();
+        let turns =
+            known.get(&table).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(Semaphore::new(WAKING_PER_TABLE)));
+        if known.len() == known.capacity() {
+            known.retain(|_, turns| turns.strong_count() > 0);
+        }
+        known.insert(table, Arc::downgrade(&turns));
+        Home { tablets: self.clone(), turns }
     }
 
     pub fn awake_count(&self) -> usize {
         self.awake.lock().len()
     }
 
-    /// Those in use stay awake beyond this.
-    fn awake_max(&self) -> usize {
-        self.awake_by_memory.min((OpenFiles::limit() / 2 / USUAL_OPEN_FILES) as usize)
+    fn idle_max(&self) -> usize {
+        self.awake_by_memory.min((OpenFiles::limit() / USUAL_OPEN_FILES) as usize) / 2
     }
 
     pub fn is_crowded(&self) -> bool {
-        self.awake_count() >= self.awake_max()
+        self.awake_count() >= self.idle_max()
     }
 
     fn note_awake(&self, instance: &Arc<Instance>) {
-        self.awake.lock().push_back(Arc::downgrade(instance));
+        self.awake.lock().push(Arc::downgrade(instance));
     }
 
-    /// Gives one tablet its turn to doze.
-    fn doze_next(&self, idle: Duration) {
-        let next = self.awake.lock().pop_front();
-        if let Some(instance) = next.and_then(|weak| weak.upgrade()).filter(|instance| !instance.doze(idle)) {
+    /// Puts to sleep the tablet that has gone unused for longest, if that is for `idle`. Says whether there was one.
+    fn doze_one(&self, idle: Duration) -> bool {
+        let mut awake = self.awake.lock();
+        awake.retain(|weak| weak.upgrade().is_some_and(|instance| !instance.is_closed()));
+        let unused = |(index, weak): (usize, &Weak<Instance>)| Some((weak.upgrade()?.unused_for()?, index));
+        let longest = awake.iter().enumerate().filter_map(unused).max().filter(|(unused, _)| *unused >= idle);
+        let Some(instance) = longest.and_then(|(_, index)| awake.swap_remove(index).upgrade()) else { return false };
+        drop(awake);
+        if !instance.doze(idle) {
+            // So that it is not the next to be tried too.
+            instance.if_awake();
             self.note_awake(&instance);
         }
+        true
     }
 
-    /// For one more, and no further, since someone waits.
-    fn make_room(&self) {
-        let goal = self.awake_max().max(self.awake_count()).saturating_sub(1);
-        (0..CANDIDATES).take_while(|_| self.awake_count() > goal).for_each(|_| self.doze_next(IDLE));
-    }
-
-    /// Where files run out, tablets take turns however busy they are.
-    fn make_room_and_files(&self) -> Result<(), Fault> {
-        self.make_room();
-        let is_short = |_: &usize| OpenFiles::check_room_now(USUAL_OPEN_FILES, FilesFor::Standby).is_err();
-        (0..CANDIDATES).take_while(is_short).for_each(|_| self.doze_next(Duration::ZERO));
-        Ok(OpenFiles::check_room_now(USUAL_OPEN_FILES, FilesFor::Leader)?)
+    /// For one more. Where memory or files run out, tablets take turns however busy they are.
+    pub fn make_room(&self) {
+        let is_full = || {
+            self.awake_count() >= self.awake_by_memory
+                || OpenFiles::check_room_now(USUAL_OPEN_FILES, FilesFor::Standby).is_err()
+        };
+        if self.is_crowded() {
+            self.doze_one(IDLE);
+        }
+        (0..ATTEMPTS_AT_ROOM).find(|_| !is_full() || !self.doze_one(Duration::ZERO));
     }
 
     /// Puts idle tablets to sleep while too many are awake.
     pub async fn watch(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(IDLE / 5).await;
-            self.awake.lock().retain(|weak| weak.upgrade().is_some_and(|instance| !instance.is_closed()));
-            for _ in (0..self.awake_count()).take_while(|_| self.awake_count() > self.awake_max()) {
-                let this = self.clone();
-                self.wakers.run(move || this.doze_next(IDLE)).await;
+            let this = self.clone();
+            let doze = move || this.doze_one(if this.awake_count() > this.idle_max() { IDLE } else { Duration::MAX });
+            if !self.wakers.run(doze).await || self.awake_count() <= self.idle_max() {
+                tokio::time::sleep(IDLE / 5).await;
             }
         }
     }

@@ -46,7 +46,7 @@ mod tests {
     fn rot_is_found_in_the_named_files_and_no_others_are_read() {
         let (engine, root) = (Engine::new(&MemoryBudget::new(64 << 20)), tempfile::tempdir().unwrap());
         let (mut tablet, mut changes) = (
-            Tablet::open(&crate::kv::Tablets::new(engine.clone(), 1), &root.path().join("kv")).unwrap(),
+            Tablet::open(&crate::kv::Tablets::new(engine.clone(), 1).home(1), &root.path().join("kv")).unwrap(),
             ChangeBatchBuilder::with_capacity(0),
         );
         (0..100u8).for_each(|key| _ = changes.push(Op::Insert, &[key], &[key; 500]));

@@ -13,7 +13,7 @@ use tabletd_core::rows::{Applied, Cached, Edits, RowOps};
 use super::database::Database;
 use super::engine::Engine;
 use super::faults::{classify, classify_write};
-use super::instance::{self, Instance, Tablets};
+use super::instance::{self, Home, Instance};
 use super::row_cache::{Entry, RowCache};
 use super::tablet_reader::TabletReader;
 use crate::model::Offset;
@@ -54,13 +54,13 @@ enum IfStalled {
 impl Tablet {
     pub const USUAL_OPEN_FILES: u64 = instance::USUAL_OPEN_FILES;
 
-    pub fn open(tablets: &Arc<Tablets>, dir: &Path) -> Result<Self, Fault> {
-        Self::over(&tablets.engine, Instance::open(tablets, dir)?)
+    pub fn open(home: &Home, dir: &Path) -> Result<Self, Fault> {
+        Self::over(&home.tablets.engine, Instance::open(home, dir)?)
     }
 
     /// Empty rows that take no files until they are first written.
-    pub fn blank(tablets: &Arc<Tablets>, dir: &Path) -> Result<Self, Fault> {
-        Self::over(&tablets.engine, Instance::blank(tablets, dir))
+    pub fn blank(home: &Home, dir: &Path) -> Result<Self, Fault> {
+        Self::over(&home.tablets.engine, Instance::blank(home, dir))
     }
 
     /// For a checkpoint.
@@ -211,8 +211,8 @@ mod tests {
 
     const AMPLE: Duration = Duration::from_secs(60);
 
-    fn tablets(budget: &MemoryBudget) -> Arc<Tablets> {
-        Tablets::new(Engine::new(budget), 100)
+    fn tablets(budget: &MemoryBudget) -> Home {
+        instance::Tablets::new(Engine::new(budget), 100).home(1)
     }
 
     fn apply(tablet: &mut Tablet, changes: ChangeBatchBuilder) -> Result<(), Fault> {
@@ -267,7 +267,7 @@ mod tests {
             changes.push(Op::Insert, &tablet.applied().offset.to_le_bytes(), b"row");
             apply(&mut tablet, changes).unwrap();
             assert_eq!(tablet.close(Instant::now() + patience), Ok(reached));
-            let reopened = Tablet::open_read_only(&shared.engine, root.path()).unwrap();
+            let reopened = Tablet::open_read_only(&shared.tablets.engine, root.path()).unwrap();
             assert_eq!((reopened.applied().offset, reopened.reader().count_by_scanning()), (reached, Ok(reached)));
         }
     }
@@ -276,7 +276,9 @@ mod tests {
     fn a_tablet_that_dozes_keeps_its_rows_and_notices_if_its_files_go() {
         let (shared, root) = (tablets(&MemoryBudget::new(64 << 20)), tempfile::tempdir().unwrap());
         let mut tablet = Tablet::blank(&shared, root.path()).unwrap();
-        assert!(tablet.reader().page(&[], &[], 10, 100).unwrap().values.is_empty() && shared.awake_count() == 0);
+        assert!(
+            tablet.reader().page(&[], &[], 10, 100).unwrap().values.is_empty() && shared.tablets.awake_count() == 0
+        );
         for key in 0..3 {
             let mut changes = ChangeBatchBuilder::with_capacity(0);
             changes.push(Op::Insert, &[key], &[key; 5000]);
@@ -305,7 +307,7 @@ mod tests {
         let mut tablet = Tablet::open(&shared, root.path()).unwrap();
         assert_eq!(put(&mut tablet, 1), (true, 1));
         tablet.close(Instant::now() + AMPLE).unwrap();
-        let mut read_only = Tablet::open_read_only(&shared.engine, root.path()).unwrap();
+        let mut read_only = Tablet::open_read_only(&shared.tablets.engine, root.path()).unwrap();
         assert_eq!([2, 3].map(|row| put(&mut read_only, row)), [(false, 1); 2]);
     }
 
@@ -332,6 +334,6 @@ mod tests {
                 assert_eq!(read(tablet, key), written.get(key).cloned().flatten().unwrap_or_default());
             }
         }
-        assert!(hits > 1000 && shared.engine.rows.size_bytes() <= 2 * budget.row_cache_bytes, "{hits} hits");
+        assert!(hits > 1000 && shared.tablets.engine.rows.size_bytes() <= 2 * budget.row_cache_bytes, "{hits} hits");
     }
 }

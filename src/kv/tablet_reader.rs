@@ -35,6 +35,11 @@ impl TabletReader {
         Ok(self.0.peek().map_or_else(Ok, |database| database.flushed())?.offset)
     }
 
+    /// Work that is about to be queued waits for this first. The rows stay open until what it gives is dropped.
+    pub fn woken(&self) -> impl Future<Output = Result<impl Send + use<>, Fault>> + use<> {
+        self.0.clone().woken()
+    }
+
     pub fn start_flush(&self) -> Result<(), Fault> {
         self.0.peek().map_or(Ok(()), |database| database.start_flush())
     }

@@ -7,7 +7,10 @@ use std::time::Duration;
 use mimalloc::MiMalloc;
 
 /// From this size on, an allocation is mapped by itself, and goes back to the system when it is freed.
-const MAPPED_BYTES: usize = 2 << 20;
+const MAPPED_BYTES: usize = 1 << 20;
+/// `mi_option_purge_delay`, which the bindings do not name. Its default is a second.
+const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
+const PURGE_DELAY_MS: libc::c_long = 10;
 const TRIM_INTERVAL: Duration = Duration::from_secs(2);
 
 /// mimalloc, but for large allocations. Those go to the C library, as RocksDB's do.
@@ -46,10 +49,11 @@ unsafe impl GlobalAlloc for Allocator {
     }
 }
 
-/// Has the C library give back what RocksDB frees, for as long as it runs.
+/// Has both allocators give back what is freed, for as long as it runs.
 pub async fn give_back_freed_memory() {
-    // SAFETY: both may be called at any time. Setting the threshold also stops glibc from raising it.
+    // SAFETY: all three may be called at any time. Setting the threshold also stops glibc from raising it.
     unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, MAPPED_BYTES as i32) };
+    unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, PURGE_DELAY_MS) };
     while tokio::task::spawn_blocking(|| unsafe { libc::malloc_trim(0) }).await.is_ok() {
         tokio::time::sleep(TRIM_INTERVAL).await;
     }

@@ -5,6 +5,8 @@ use super::pool::{Overdraft, Pool, Reach};
 
 /// Enough to replace a row of the largest size, whatever the budget.
 const OVERDRAFT_BYTES_MIN: usize = 128 << 20;
+/// In a smaller budget, caches and open tablets give up as much as half of their shares to costs that do not shrink with it.
+const ROOMY_BYTES: usize = 512 << 20;
 
 /// What is not shared out is for what cannot be metered: open RocksDB instances, compactions, network buffers and
 /// the allocator's slack.
@@ -15,6 +17,8 @@ pub struct MemoryBudget {
     pub cache_bytes: usize,
     pub memtable_bytes: usize,
     pub row_cache_bytes: usize,
+    /// How many tablets may be open at once.
+    pub awake_tablets: usize,
     /// Rows on their way to or from the lake. Its cached rows count as block cache.
     pub lake_bytes: usize,
     /// Requests that are still being received.
@@ -32,13 +36,17 @@ pub struct MemoryBudget {
 impl MemoryBudget {
     pub fn new(total_bytes: usize) -> Self {
         let percent = |share| total_bytes / 100 * share;
-        let overdraft = Overdraft::new(percent(30).max(OVERDRAFT_BYTES_MIN));
+        let overdraft =
+            Overdraft::new(percent(30).max(OVERDRAFT_BYTES_MIN), percent(45).max(OVERDRAFT_BYTES_MIN / 16 * 17));
+        let kept_bytes = (2 * total_bytes).saturating_sub(ROOMY_BYTES).clamp(total_bytes / 2, total_bytes);
+        let kept = |share| kept_bytes / 100 * share;
         let pool = |name, share, reach| Pool::new(name, percent(share), &overdraft, reach);
         Self {
             total_bytes,
-            cache_bytes: percent(27),
-            memtable_bytes: percent(16),
-            row_cache_bytes: percent(13),
+            cache_bytes: kept(27),
+            memtable_bytes: kept(16),
+            row_cache_bytes: kept(13),
+            awake_tablets: (kept_bytes >> 20).max(64),
             lake_bytes: percent(4),
             arriving: pool("arriving requests", 5, Reach::Half),
             writes: pool("writes", 12, Reach::Whole),
@@ -56,11 +64,6 @@ impl MemoryBudget {
     /// Even one that dozes takes some memory.
     pub fn replicas_max(&self) -> u32 {
         (self.total_bytes / (64 << 10)).try_into().unwrap_or(u32::MAX)
-    }
-
-    /// How many idle tablets may stay open.
-    pub fn awake_tablets(&self) -> usize {
-        self.total_bytes / (2 << 20)
     }
 
     /// Half of the machine's memory, or of the limit that cgroups set if that is less.

@@ -1,7 +1,8 @@
 //! Shares of the memory budget, and the permits that requests hold in them.
 //!
 //! A permit's size decides where it counts, so that no kind of caller can shut another out. Small ones have a reserve
-//! beyond the pool's limit. Large ones count against an overdraft that all pools share.
+//! beyond the pool's limit. Large ones count against an overdraft that all pools share, and all but the small ones
+//! against one total.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -21,6 +22,8 @@ const SHORTAGE: Duration = Duration::from_secs(2);
 
 pub(super) struct Overdraft {
     limit: usize,
+    /// Of large and medium permits together.
+    total_limit: usize,
     used: Mutex<Used>,
     /// Waiters in all pools, and their bell.
     waiters: AtomicUsize,
@@ -28,8 +31,14 @@ pub(super) struct Overdraft {
 }
 
 impl Overdraft {
-    pub fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, used: Mutex::default(), waiters: AtomicUsize::new(0), freed: Notify::new() })
+    pub fn new(limit: usize, total_limit: usize) -> Arc<Self> {
+        Arc::new(Self {
+            limit,
+            total_limit,
+            used: Mutex::default(),
+            waiters: AtomicUsize::new(0),
+            freed: Notify::new(),
+        })
     }
 }
 
@@ -163,8 +172,8 @@ impl Pool {
 
     /// Whether someone wants memory that this pool's permits hold.
     pub fn is_short(&self) -> bool {
-        let used = *self.0.used.lock();
-        used.is_short() || (used.by_size[Size::Large as usize] > 0 && self.0.overdraft.used.lock().is_short())
+        let is_short = self.0.used.lock().is_short();
+        is_short || self.0.overdraft.used.lock().is_short()
     }
 
     fn size_of(&self, bytes: usize) -> Size {
@@ -265,19 +274,21 @@ impl Permit {
             by_size
         };
         let mut own = used.lock();
-        let mut shared = [old, new].contains(&Size::Large).then(|| overdraft.used.lock());
+        let mut shared = ([old, new] != [Size::Small; 2]).then(|| overdraft.used.lock());
         let own_after @ [small, medium, large] = resized(own.by_size, |_| true);
-        let shared_after = shared.as_ref().map(|shared| resized(shared.by_size, |size| size == Size::Large));
-        let fits = match new {
+        let shared_after = shared.as_ref().map(|shared| resized(shared.by_size, |size| size != Size::Small));
+        let [_, all_medium, all_large] = shared_after.unwrap_or_default();
+        let fits_own = match new {
             // Replies are charged even past the limit. At twice that, nobody is let in to add to them.
             Size::Small if *reach != Reach::Nothing && small <= limit / 4 => small + medium <= 2 * limit,
             Size::Small | Size::Medium => small + medium <= *limit,
-            Size::Large => {
-                large <= self.pool.large_bytes_max() && shared_after.is_some_and(|[.., all]| all <= overdraft.limit)
-            }
+            Size::Large => large <= self.pool.large_bytes_max(),
         };
-        if !fits && !is_forced {
-            shared.as_deref_mut().unwrap_or(&mut own).refused_at = Some(Instant::now());
+        let fits_shared = new == Size::Small
+            || (all_medium + all_large <= overdraft.total_limit
+                && (new == Size::Medium || all_large <= overdraft.limit));
+        if !(is_forced || (fits_own && fits_shared)) {
+            shared.as_deref_mut().filter(|_| fits_own).unwrap_or(&mut own).refused_at = Some(Instant::now());
             return false;
         }
         own.by_size = own_after;
@@ -316,7 +327,7 @@ mod tests {
     const MIB: usize = 1 << 20;
 
     fn pools() -> [Pool; 2] {
-        let overdraft = Overdraft::new(40 * MIB);
+        let overdraft = Overdraft::new(40 * MIB, 44 * MIB);
         [Reach::Whole, Reach::Half].map(|reach| Pool::new("writes", 4 * MIB, &overdraft, reach))
     }
 
@@ -341,7 +352,10 @@ mod tests {
         assert_eq!([refusal(&inner, 41 * MIB), refusal(&outer, 21 * MIB)], [Some(ErrorCode::TooLarge); 2]);
         let mut routed = outer.try_acquire(20 * MIB).unwrap();
         assert_eq!([refusal(&outer, 3 * MIB), refusal(&inner, 21 * MIB)], [Some(ErrorCode::Overloaded); 2]);
-        assert_eq!(refusal(&inner, 20 * MIB), None);
+        let mut others = vec![inner.try_acquire(20 * MIB).unwrap()];
+        others.extend([&inner, &outer].map(|pool| pool.try_acquire(2 * MIB).unwrap()));
+        assert_eq!([refusal(&inner, MIB), refusal(&inner, 100)], [Some(ErrorCode::Overloaded), None]);
+        drop(others);
         routed.try_resize(MIB).unwrap();
         assert_eq!(refusal(&inner, 40 * MIB), None);
     }

@@ -68,7 +68,7 @@ impl Disks {
             dir,
             disk,
             open_files: OpenFiles::new(),
-            tablets: Tablets::new(engine.clone(), budget.awake_tablets()),
+            tablets: Tablets::new(engine.clone(), budget.awake_tablets),
             engine,
             ledger,
             may_have_lost_writes: marker.exists(),
@@ -123,25 +123,36 @@ impl Disks {
         Tablet::open_read_only(&self.engine, &copy.path().join("kv"))
     }
 
+    fn admit_rows(&self, purpose: FilesFor) -> Result<()> {
+        match self.tablets.is_crowded() {
+            // It takes the place of one that dozes off.
+            true => {
+                self.tablets.make_room();
+                OpenFiles::check_room_now(Tablet::USUAL_OPEN_FILES, purpose)
+            }
+            false => self.open_files.admit(Tablet::USUAL_OPEN_FILES, purpose),
+        }
+    }
+
     /// `None` if there are no files.
     pub(super) fn open_rows(&self, id: BucketId, purpose: FilesFor) -> Result<Option<Tablet>, Fault> {
         let dir = self.rows_dir(id);
         if !dir.join("CURRENT").exists() {
             return Ok(None);
         }
-        self.open_files.admit(Tablet::USUAL_OPEN_FILES, purpose)?;
-        Tablet::open(&self.tablets, &dir).map(Some)
+        self.admit_rows(purpose)?;
+        Tablet::open(&self.tablets.home(id.table), &dir).map(Some)
     }
 
     /// Two renames, so that a crash never leaves half a tablet.
     pub(super) fn replace_rows(&self, id: BucketId, replacement: Scratch, purpose: FilesFor) -> Result<Tablet, Fault> {
-        self.open_files.admit(Tablet::USUAL_OPEN_FILES, purpose)?;
+        self.admit_rows(purpose)?;
         let dir = self.rows_dir(id);
         self.set_rows_aside(id)?;
         files::sync(replacement.path())?;
         std::fs::rename(replacement.path(), &dir).at(&dir)?;
         files::sync_parent(&dir)?;
-        Tablet::open(&self.tablets, &dir)
+        Tablet::open(&self.tablets.home(id.table), &dir)
     }
 
     pub(super) fn empty_rows(&self, id: BucketId, purpose: FilesFor) -> Result<Tablet, Fault> {
@@ -150,7 +161,7 @@ impl Disks {
             return self.replace_rows(id, self.scratch()?, purpose);
         }
         files::remove(&dir)?;
-        Tablet::blank(&self.tablets, &dir)
+        Tablet::blank(&self.tablets.home(id.table), &dir)
     }
 
     pub(super) fn delete_rows(&self, id: BucketId) -> Result<()> {

@@ -137,11 +137,12 @@ impl JobRunner {
             Job::DeleteRows => self.on(loaders, move |disks| done(disks.delete_rows(id))),
             Job::ReadRows { reader, keys, purpose } => {
                 let pool = if purpose == RowsFor::Write { &self.budget.writes } else { &self.budget.reads };
-                let mut permit = pool.charge(0);
-                self.on(seekers, move |_| {
-                    let values = reader.values(&keys, purpose.limit_bytes(), &mut permit);
-                    Outcome::Values(values.map(|values| (values, permit)))
-                })
+                let (mut permit, seekers) = (pool.charge(0), seekers.clone());
+                let read = async move {
+                    let _awake = reader.woken().await?;
+                    seekers.run(move || Ok((reader.values(&keys, purpose.limit_bytes(), &mut permit)?, permit))).await
+                };
+                read.map(Outcome::Values).boxed_local()
             }
             Job::ScanRows { reader, after } => {
                 self.on(scanners, move |_| Outcome::Entries(reader.entries(&[], &after, SCAN_BYTES)))

@@ -77,7 +77,8 @@ impl Values {
         if self.size_bytes > self.limit_bytes {
             bail!(TooLarge, "the rows take more than {} MiB; name fewer keys at once", self.limit_bytes >> 20);
         }
-        permit.try_resize(self.size_bytes)?;
+        // Encoding the reply copies them, which matters only if they are large.
+        permit.try_resize(self.size_bytes + self.size_bytes.saturating_sub(4 << 20))?;
         let mut buffer = BytesMut::with_capacity(size_bytes);
         for value in found {
             buffer.extend_from_slice(value);
