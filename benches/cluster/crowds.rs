@@ -125,7 +125,6 @@ pub async fn all_at_once() {
     let quiet = tokio::spawn(be_quiet(caller.clone(), Instant::now() + Duration::from_secs(seconds)));
     let rounds = tokio::select! {
         rounds = quiet => rounds,
-        _ = async { loop { sleep(Duration::from_secs(3)).await; let n=&cluster.nodes[&1]; let m=tokio::task::block_in_place(|| n.get("/metrics").unwrap_or_default()); println!("DBG {:.0} {:?}", mebibytes(pids[0],"VmRSS"), ["memory_cache_bytes","memory_memtable_bytes","memory_write_bytes","memory_read_bytes","open_tablets","open_files"].map(|k| m.lines().find(|l| l.starts_with(&format!("tabletd_{k} "))).map_or(0,|l| {let v=l.split(' ').nth(1).unwrap().parse::<f64>().unwrap() as u64; if k.starts_with("mem") {v>>20} else {v}}))); } } => unreachable!(), // DBG
         _ = join_all(acts) => unreachable!("they go on for ever"),
     };
     tally.borrow().iter().for_each(|((name, outcome), count)| println!("{name}: {count} times {outcome}"));

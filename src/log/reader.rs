@@ -129,7 +129,7 @@ impl LogRead {
         let (_, position) = self.active.as_ref().filter(|_| self.backlog_bytes <= TAIL_BYTES)?;
         let file = self.file().ok()?;
         let batches = Batches { read_at: read_from_page_cache, ..Batches::new(&file, *position, self.size_bytes) };
-        self.collect(batches, max_bytes, |_| Ok(())).ok()
+        self.collect(batches, max_bytes, |_| bail!(TooLarge, "it is left to a job")).ok()
     }
 
     /// Whole batches from the one sought, until `max_bytes` is reached: at least one, if any.

@@ -109,7 +109,16 @@ pub fn start(
     tokio::spawn(crate::runtime::allocator::give_back_freed_memory());
     tokio::spawn(tick(disks.disk.clone(), registry.clone()));
     tokio::spawn(session::propose_isr_changes(membership.clone(), disks.clone(), registry.clone(), proposed));
-    let hosted = Arc::new(Hosted { membership, registry: registry.clone(), disks, lakes, remote, budget, metrics });
+    let hosted = Arc::new(Hosted {
+        membership,
+        registry: registry.clone(),
+        disks,
+        lakes,
+        remote,
+        budget,
+        writing: Default::default(),
+        metrics,
+    });
     Ok(Server {
         control: Arc::new(Control::new(hosted.clone(), starter, supervisor.clone(), tierings.clone())),
         replication: Arc::new(Replication { dir, registry: registry.clone() }),

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use mimalloc::MiMalloc;
 
+/// mimalloc keeps blocks in pages that belong to a thread. For larger ones, a hundred threads would hold too much.
+const MIMALLOC_BYTES_MAX: usize = 16 << 10;
 /// From this size on, an allocation is mapped by itself, and goes back to the system when it is freed.
 const MAPPED_BYTES: usize = 1 << 20;
 /// `mi_option_purge_delay`, which the bindings do not name. Its default is a second.
@@ -17,7 +19,7 @@ const TRIM_INTERVAL: Duration = Duration::from_secs(2);
 pub struct Allocator;
 
 fn owner(size_bytes: usize) -> &'static dyn GlobalAlloc {
-    if size_bytes < MAPPED_BYTES { &MiMalloc } else { &System }
+    if size_bytes < MIMALLOC_BYTES_MAX { &MiMalloc } else { &System }
 }
 
 // SAFETY: a block's size says which allocator made it, and every call goes to that one.
@@ -36,7 +38,7 @@ unsafe impl GlobalAlloc for Allocator {
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size_bytes: usize) -> *mut u8 {
         unsafe {
-            if (layout.size() < MAPPED_BYTES) == (size_bytes < MAPPED_BYTES) {
+            if (layout.size() < MIMALLOC_BYTES_MAX) == (size_bytes < MIMALLOC_BYTES_MAX) {
                 return owner(size_bytes).realloc(block, layout, size_bytes);
             }
             let moved = self.alloc(Layout::from_size_align_unchecked(size_bytes, layout.align()));
@@ -51,8 +53,9 @@ unsafe impl GlobalAlloc for Allocator {
 
 /// Has both allocators give back what is freed, for as long as it runs.
 pub async fn give_back_freed_memory() {
-    // SAFETY: all three may be called at any time. Setting the threshold also stops glibc from raising it.
+    // SAFETY: these may be called at any time. Setting the threshold also stops glibc from raising it.
     unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, MAPPED_BYTES as i32) };
+    unsafe { libc::mallopt(libc::M_TRIM_THRESHOLD, 2 * MAPPED_BYTES as i32) };
     unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, PURGE_DELAY_MS) };
     while tokio::task::spawn_blocking(|| unsafe { libc::malloc_trim(0) }).await.is_ok() {
         tokio::time::sleep(TRIM_INTERVAL).await;

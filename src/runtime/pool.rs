@@ -113,6 +113,12 @@ impl Pool {
         Ok(permit)
     }
 
+    /// For a caller who has a lot under way already, and so no claim on the reserve however small each part is.
+    pub fn try_acquire_in_bulk(&self, bytes: usize) -> Result<Permit> {
+        let mut permit = Permit { pool: self.clone(), bytes: 0, is_bulk: true };
+        permit.try_resize(bytes).map(|()| permit)
+    }
+
     /// Waits its turn for memory that is yet to be taken.
     pub async fn reserve(&self, bytes: usize) -> Result<Permit> {
         self.admit(bytes, 0).await
@@ -145,7 +151,7 @@ impl Pool {
 
     /// Counts memory that is in use already, so that later requests are refused in its place.
     pub fn charge(&self, bytes: usize) -> Permit {
-        let mut permit = Permit { pool: self.clone(), bytes: 0 };
+        let mut permit = Permit { pool: self.clone(), bytes: 0, is_bulk: false };
         permit.force(bytes);
         permit
     }
@@ -197,6 +203,7 @@ impl Pool {
 pub struct Permit {
     pool: Pool,
     bytes: usize,
+    is_bulk: bool,
 }
 
 impl Permit {
@@ -267,7 +274,10 @@ impl Permit {
             return true;
         }
         let PoolState { limit, reach, overdraft, used, .. } = &*self.pool.0;
-        let (old, new) = (self.pool.size_of(self.bytes), self.pool.size_of(bytes));
+        let [old, new] = [self.bytes, bytes].map(|bytes| match self.pool.size_of(bytes) {
+            Size::Small if self.is_bulk => Size::Medium,
+            size => size,
+        });
         let resized = |mut by_size: [usize; 3], is_counted: fn(Size) -> bool| {
             by_size[old as usize] -= if is_counted(old) { self.bytes } else { 0 };
             by_size[new as usize] += if is_counted(new) { bytes } else { 0 };
@@ -279,8 +289,7 @@ impl Permit {
         let shared_after = shared.as_ref().map(|shared| resized(shared.by_size, |size| size != Size::Small));
         let [_, all_medium, all_large] = shared_after.unwrap_or_default();
         let fits_own = match new {
-            // Replies are charged even past the limit. At twice that, nobody is let in to add to them.
-            Size::Small if *reach != Reach::Nothing && small <= limit / 4 => small + medium <= 2 * limit,
+            Size::Small if *reach != Reach::Nothing && small <= limit / 4 => true,
             Size::Small | Size::Medium => small + medium <= *limit,
             Size::Large => large <= self.pool.large_bytes_max(),
         };
@@ -309,6 +318,10 @@ impl tabletd_core::rows::Permit for Permit {
 
     fn try_resize(&mut self, size_bytes: usize) -> Result<()> {
         Permit::try_resize(self, size_bytes)
+    }
+
+    fn force(&mut self, size_bytes: usize) {
+        Permit::force(self, size_bytes);
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tabletd_core::{Fault, FaultKind};
 
+use super::shares::Shares;
 use crate::actors::messages::{Answered, BucketAddress, Registry};
 use crate::lake::{LakeAccess, Place};
 use crate::model::text::quote;
@@ -30,6 +31,7 @@ pub struct Hosted {
     pub lakes: Arc<LakeAccess>,
     pub remote: Remote,
     pub budget: MemoryBudget,
+    pub writing: Shares,
     pub metrics: Metrics,
 }
 

@@ -13,6 +13,7 @@ mod reads;
 mod replication;
 mod rows;
 mod scanner;
+mod shares;
 mod writes;
 
 use std::sync::Arc;

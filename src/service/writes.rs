@@ -53,7 +53,10 @@ impl Hosted {
                 .ok_or_else(|| self.not_here(id))?,
         };
         let (Records::Kv { batch, .. } | Records::Log(batch)) = &records;
-        let mut permit = self.budget.writes.try_acquire(batch.len() + OVERHEAD_BYTES)?;
+        let (pool, size_bytes) = (&self.budget.writes, batch.len() + OVERHEAD_BYTES);
+        let share = self.writing.take(id.table, size_bytes);
+        let mut permit =
+            if share.is_modest { pool.try_acquire(size_bytes) } else { pool.try_acquire_in_bulk(size_bytes) }?;
         if let Records::Kv { digest, .. } = &mut records {
             digest.take_if(|_| self.disks.dir.format_level() < FormatLevel::SECOND);
         }
@@ -64,7 +67,7 @@ impl Hosted {
         let write = Write { content, acks: manner.acks, sequences: manner.sequences, permit };
         let (this, offsets) = (self.clone(), bucket.ask_admitted(Request::Write(Box::new(write)), admitted.clone()));
         Ok(Box::pin(async move {
-            let _admitted = admitted;
+            let _held = (admitted, share);
             this.by_deadline(manner.timeout, offsets).await
         }))
     }

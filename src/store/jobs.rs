@@ -22,7 +22,7 @@ use crate::model::{BucketId, Error, Result, error};
 use crate::peers::{Membership, Peers};
 use crate::proto::{CommitSnapshotRequest, ReserveIdsRequest, coordinator_client::CoordinatorClient};
 use crate::replica::{Env, Job, Memtables, Outcome, RowsFor, Source, Unflushed, Uploaded};
-use crate::runtime::{Background, FilesFor, MemoryBudget, Workers, files, now_ms};
+use crate::runtime::{Background, FilesFor, MemoryBudget, Permit, Workers, files, now_ms};
 
 const FETCH_PATIENCE: Duration = Duration::from_secs(20);
 const SCAN_BYTES: usize = 256 << 10;
@@ -114,10 +114,13 @@ impl JobRunner {
                 let warm = self.on(loaders, move |_| Outcome::Done(reader.warm(|| !token.is_cancelled())));
                 warm.inspect(move |_| drop(until_dropped)).boxed_local()
             }
-            Job::Replay { mut rows, read, max_bytes } => self.on(loaders, move |_| {
-                let replayed = replay(&mut rows, &read, max_bytes);
-                Outcome::RowsBack(rows, replayed)
-            }),
+            Job::Replay { mut rows, read, max_bytes } => {
+                let mut permit = self.budget.writes.charge(0);
+                self.on(loaders, move |_| {
+                    let replayed = replay(&mut rows, &read, max_bytes, &mut permit);
+                    Outcome::RowsBack(rows, replayed)
+                })
+            }
             Job::Recount(mut rows) => self.on(loaders, |_| {
                 let counted = rows.recount();
                 Outcome::RowsBack(rows, counted)
@@ -216,8 +219,13 @@ fn open_rows(disks: &Disks, id: BucketId, source: Source<OnDisk>, purpose: Files
     }
 }
 
-fn replay(rows: &mut Tablet, read: &LogRead, max_bytes: usize) -> Result<(), Fault> {
-    let batches = read.run(max_bytes).map_err(of_log)?;
+/// It is never refused memory, but clients are in its place.
+fn replay(rows: &mut Tablet, read: &LogRead, max_bytes: usize, permit: &mut Permit) -> Result<(), Fault> {
+    let charge = |bytes| {
+        permit.force(2 * bytes);
+        Ok(())
+    };
+    let batches = read.run_charged(max_bytes, charge).map_err(of_log)?;
     rows.apply_patiently(&Edits::of(rows.applied(), &batches).map_err(of_log)?)
 }
 

@@ -43,7 +43,6 @@ async fn within<T>(mebibytes: f64, cluster: &Cluster, work: impl Future<Output =
     };
     let (outcome, ()) = tokio::join!(futures::FutureExt::inspect(work, |_| _ = done.send(true)), quiet);
     let grown = peaks().into_iter().zip(before).map(|(after, before)| after - before).fold(0.0, f64::max);
-    println!("grew {grown} of {mebibytes}");
     assert!(grown < mebibytes, "a server grew by {grown} MiB");
     outcome
 }

@@ -31,6 +31,14 @@ enum Current<'a> {
 }
 
 impl<'a> Current<'a> {
+    fn size_bytes(&self) -> usize {
+        match self {
+            Self::Absent => 0,
+            Self::Stored(_, row) => row.len(),
+            Self::Changed(place) => place.len(),
+        }
+    }
+
     fn of(value: &'a [u8]) -> Self {
         value.split_first_chunk().map_or(Self::Absent, |(id, row)| Self::Stored(u16::from_le_bytes(*id), row))
     }
@@ -151,6 +159,8 @@ pub fn merge<P>(
     let (mut merger, mut earlier) = (RowMerger::new(table, write.mode), Vec::new());
     let mut numbering = Numbering { table, ids: ids.clone(), lacking: 0, cells: Default::default(), row: Vec::new() };
     for ((index, record), slot) in records().zip(slots) {
+        // The old row and the new one, each as it is worked on and as it is logged.
+        take(changes.bytes().len() + 4 * current[slot].size_bytes())?;
         let old = match current[slot].clone() {
             Current::Absent => None,
             Current::Stored(schema_id, row) if schema_id == table.schema_id => Some(row),
@@ -183,7 +193,6 @@ pub fn merge<P>(
                 error!(TooLarge, "the batch would log more than 256 MiB of changes; send fewer rows at once").into()
             );
         }
-        take(changes.bytes().len())?;
     }
     Ok(if numbering.lacking > 0 {
         Merged::NeedsIds(numbering.lacking)

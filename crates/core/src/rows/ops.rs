@@ -13,6 +13,9 @@ pub trait Permit {
     fn size_bytes(&self) -> usize;
 
     fn try_resize(&mut self, size_bytes: usize) -> Result<()>;
+
+    /// For memory that is in use whether or not there is room.
+    fn force(&mut self, size_bytes: usize);
 }
 
 pub enum Cached<V> {

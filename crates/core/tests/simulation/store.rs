@@ -30,6 +30,8 @@ impl Store for Memory {
 pub struct Unmetered;
 
 impl Permit for Unmetered {
+    fn force(&mut self, _: usize) {}
+
     fn size_bytes(&self) -> usize {
         0
     }

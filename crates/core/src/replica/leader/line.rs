@@ -19,6 +19,9 @@ use crate::replica::messages::{Acks, Content, Sequences, Write};
 use crate::replica::store::{Listener, Memtables, SpaceFor, Store};
 use crate::rows::{self, Fetched, Ids, Merged, Permit, RowOps, historical};
 
+/// What a key takes besides its bytes, while its old row is fetched and then kept.
+const ASKED_KEY_BYTES: usize = 112;
+
 /// The writes that are not logged yet, in their order.
 pub struct Line<S: Store> {
     waiting: VecDeque<Waiting<S>>,
@@ -195,7 +198,8 @@ fn prepare<S: Store>(
             job
         }
     };
-    permit.try_resize(held_bytes)?;
+    // It is at the head of its line, and those behind it hold memory that only its end will free.
+    permit.force(held_bytes + waiting.asked.iter().map(|key| key.len() + ASKED_KEY_BYTES).sum::<usize>());
     cx.start(Task::Role(RoleTask::Fetch), job);
     Ok(Readiness::Blocked)
 }
