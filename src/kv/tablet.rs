@@ -159,6 +159,7 @@ impl RowOps for Tablet {
             *value = match database.get_pinned_cf_opt(family, key, &options) {
                 // Both mean that a block is not cached: no stored value is empty. A job is due anyway.
                 Ok(Some(stored)) if stored.is_empty() => break,
+                Ok(Some(stored)) if stored.len() > UNCHARGED_BYTES_MAX => break,
                 Err(error) if error.kind() == ErrorKind::Incomplete => break,
                 Ok(Some(stored)) => {
                     read_bytes += stored.len();

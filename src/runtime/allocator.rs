@@ -13,7 +13,7 @@ const MAPPED_BYTES: usize = 1 << 20;
 /// `mi_option_purge_delay`, which the bindings do not name. Its default is a second.
 const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
 const PURGE_DELAY_MS: libc::c_long = 10;
-const TRIM_INTERVAL: Duration = Duration::from_secs(2);
+const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 
 /// mimalloc, but for large allocations. Those go to the C library, as RocksDB's do.
 pub struct Allocator;

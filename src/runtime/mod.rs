@@ -25,7 +25,7 @@ pub use data_dir::{DataDir, Role};
 pub use disk::{Disk, DiskSettings};
 pub use metrics::Metrics;
 pub use open_files::{FilesFor, OpenFiles};
-pub use pool::{Permit, Pool};
+pub use pool::{Permit, Pool, keep_with};
 pub use tls::{Tls, TlsConfigs, TlsSettings};
 pub use users::{Login, Privilege, Users};
 pub use workers::Workers;

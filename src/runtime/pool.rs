@@ -64,9 +64,10 @@ struct PoolState {
     lines: [tokio::sync::Mutex<()>; 3],
     /// What those who wait have in hand already.
     waiting_bytes: AtomicUsize,
+    growers: AtomicUsize,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Size {
     Small,
     Medium,
@@ -103,8 +104,17 @@ impl Drop for Counted<'_> {
 
 impl Pool {
     pub(super) fn new(name: &'static str, limit: usize, overdraft: &Arc<Overdraft>, reach: Reach) -> Self {
-        let (used, lines, waiting_bytes) = Default::default();
-        Self(Arc::new(PoolState { name, limit, reach, overdraft: overdraft.clone(), used, lines, waiting_bytes }))
+        let (used, lines, waiting_bytes, growers) = Default::default();
+        Self(Arc::new(PoolState {
+            name,
+            limit,
+            reach,
+            overdraft: overdraft.clone(),
+            used,
+            lines,
+            waiting_bytes,
+            growers,
+        }))
     }
 
     pub fn try_acquire(&self, bytes: usize) -> Result<Permit> {
@@ -115,7 +125,7 @@ impl Pool {
 
     /// For a caller who has a lot under way already, and so no claim on the reserve however small each part is.
     pub fn try_acquire_in_bulk(&self, bytes: usize) -> Result<Permit> {
-        let mut permit = Permit { pool: self.clone(), bytes: 0, is_bulk: true };
+        let mut permit = Permit { pool: self.clone(), bytes: 0, least: Size::Medium };
         permit.try_resize(bytes).map(|()| permit)
     }
 
@@ -128,7 +138,7 @@ impl Pool {
     pub async fn admit(&self, bytes: usize, held_bytes: usize) -> Result<Permit> {
         match (self.0.overdraft.waiters.load(SeqCst) == 0).then(|| self.try_acquire(bytes)) {
             Some(Ok(permit)) => Ok(permit),
-            _ => self.patiently(held_bytes, self.await_turn(bytes)).await,
+            _ => self.patiently(PATIENCE, held_bytes, self.await_turn(bytes)).await,
         }
     }
 
@@ -139,33 +149,32 @@ impl Pool {
         permit.resize_when_possible(bytes).await.map(|()| permit)
     }
 
-    async fn patiently<T>(&self, held_bytes: usize, wait: impl Future<Output = Result<T>>) -> Result<T> {
+    async fn patiently<T>(
+        &self,
+        patience: Duration,
+        held_bytes: usize,
+        wait: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         let (_waiting, ahead_bytes) = Counted::new(&self.0.waiting_bytes, held_bytes);
         // Large requests get only half of the waiting room.
         let room_bytes = if held_bytes <= SMALL_BYTES { 2 * self.0.limit } else { self.0.limit };
         let may_wait = held_bytes == 0 || ahead_bytes == 0 || ahead_bytes + held_bytes <= room_bytes;
         let _waiter = Counted::new(&self.0.overdraft.waiters, 1);
-        let waited = tokio::time::timeout(if may_wait { PATIENCE } else { Duration::ZERO }, wait).await;
+        let waited = tokio::time::timeout(if may_wait { patience } else { Duration::ZERO }, wait).await;
         waited.unwrap_or_else(|_| Err(self.used_up()))
     }
 
     /// Counts memory that is in use already, so that later requests are refused in its place.
     pub fn charge(&self, bytes: usize) -> Permit {
-        let mut permit = Permit { pool: self.clone(), bytes: 0, is_bulk: false };
+        let mut permit = Permit { pool: self.clone(), bytes: 0, least: Size::Small };
         permit.force(bytes);
         permit
     }
 
-    /// Charges for `bytes`, and keeps `with`, until their last copy is dropped.
-    pub fn charge_for(&self, bytes: Bytes, with: impl Send + 'static) -> Bytes {
-        struct Charged<T>(Bytes, T);
-        impl<T> AsRef<[u8]> for Charged<T> {
-            fn as_ref(&self) -> &[u8] {
-                &self.0
-            }
-        }
+    /// Charges for `bytes` until their last copy is dropped.
+    pub fn charge_for(&self, bytes: Bytes) -> Bytes {
         let permit = self.charge(bytes.len());
-        Bytes::from_owner(Charged(bytes, (permit, with)))
+        keep_with(bytes, permit)
     }
 
     pub fn limit_bytes(&self) -> usize {
@@ -199,11 +208,23 @@ impl Pool {
     }
 }
 
+/// Keeps `companion` until the last copy of `bytes` is dropped.
+pub fn keep_with(bytes: Bytes, companion: impl Send + 'static) -> Bytes {
+    struct Accompanied<T>(Bytes, T);
+    impl<T> AsRef<[u8]> for Accompanied<T> {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    Bytes::from_owner(Accompanied(bytes, companion))
+}
+
 /// Gives its bytes back when dropped.
 pub struct Permit {
     pool: Pool,
     bytes: usize,
-    is_bulk: bool,
+    /// It counts as no smaller than this.
+    least: Size,
 }
 
 impl Permit {
@@ -227,11 +248,17 @@ impl Permit {
         self.resize_patiently(bytes, bytes.saturating_sub(self.bytes)).await
     }
 
+    /// Holders who all need more would wait for each other. So they move to the overdraft, and if that is full too,
+    /// all but one soon give up.
     async fn resize_patiently(&mut self, bytes: usize, held_bytes: usize) -> Result<()> {
-        if self.try_resize(bytes).is_ok() {
+        let pool = self.pool.clone();
+        let may_move = self.bytes > 0 && pool.size_of(bytes) == Size::Medium;
+        if self.try_resize(bytes).is_ok() || (may_move && self.resize_as(Size::Large, bytes, false)) {
             return Ok(());
         }
-        self.pool.clone().patiently(held_bytes, self.resize_when_possible(bytes)).await
+        let (_growing, ahead) = Counted::new(&pool.0.growers, usize::from(bytes > SMALL_BYTES));
+        let patience = if ahead > 0 && bytes > SMALL_BYTES { PATIENCE / 4 } else { PATIENCE };
+        pool.patiently(patience, held_bytes, self.resize_when_possible(bytes)).await
     }
 
     async fn resize_when_possible(&mut self, bytes: usize) -> Result<()> {
@@ -270,14 +297,15 @@ impl Permit {
     }
 
     fn resize(&mut self, bytes: usize, is_forced: bool) -> bool {
+        self.resize_as(self.least, bytes, is_forced)
+    }
+
+    fn resize_as(&mut self, least: Size, bytes: usize, is_forced: bool) -> bool {
         if bytes == self.bytes {
             return true;
         }
         let PoolState { limit, reach, overdraft, used, .. } = &*self.pool.0;
-        let [old, new] = [self.bytes, bytes].map(|bytes| match self.pool.size_of(bytes) {
-            Size::Small if self.is_bulk => Size::Medium,
-            size => size,
-        });
+        let (old, new) = (self.pool.size_of(self.bytes).max(self.least), self.pool.size_of(bytes).max(least));
         let resized = |mut by_size: [usize; 3], is_counted: fn(Size) -> bool| {
             by_size[old as usize] -= if is_counted(old) { self.bytes } else { 0 };
             by_size[new as usize] += if is_counted(new) { bytes } else { 0 };
@@ -306,7 +334,7 @@ impl Permit {
         if (bytes < self.bytes || old != new) && overdraft.waiters.load(SeqCst) > 0 {
             overdraft.freed.notify_waiters();
         }
-        self.bytes = bytes;
+        (self.bytes, self.least) = (bytes, least);
         true
     }
 }
@@ -371,6 +399,16 @@ mod tests {
         drop(others);
         routed.try_resize(MIB).unwrap();
         assert_eq!(refusal(&inner, 40 * MIB), None);
+    }
+
+    #[test]
+    fn holders_who_fill_a_pool_and_all_need_more_do_not_wait_for_each_other() {
+        let [_, pool] = pools();
+        let mut held = [MIB; 4].map(|bytes| pool.try_acquire(bytes).unwrap());
+        held.iter_mut().for_each(|permit| permit.cover(2 * MIB).now_or_never().unwrap().unwrap());
+        assert_eq!(pool.used_bytes(), 8 * MIB);
+        drop(held);
+        assert!(pool.used_bytes() == 0 && pool.try_acquire(20 * MIB).is_ok());
     }
 
     #[tokio::test]

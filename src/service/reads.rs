@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::future::join_all;
+use futures::future::{OptionFuture, join_all};
 use tabletd_core::log::LogOps;
 use tokio::sync::Notify;
 
@@ -18,6 +18,7 @@ use crate::runtime::Permit;
 use crate::store::{OnDisk, Sleeper};
 
 const FETCH_BYTES: usize = 16 << 20;
+const CROWDED_PAUSE: Duration = Duration::from_millis(500);
 const POLL_BYTES: usize = 4 << 10;
 /// However many buckets a poll names, a small server can take it.
 const POLLED_BYTES_MAX: usize = 512 << 10;
@@ -140,8 +141,16 @@ impl Hosted {
         max_bytes: usize,
         max_wait: Duration,
     ) -> Result<Vec<Result<Fetched>>> {
-        let pool = if max_wait.is_zero() { &self.budget.reads } else { &self.budget.followers };
-        let _permit = pool.try_acquire(POLL_BYTES + (wanted.len() * OVERHEAD_BYTES).min(POLLED_BYTES_MAX))?;
+        let poll_bytes = POLL_BYTES + (wanted.len() * OVERHEAD_BYTES).min(POLLED_BYTES_MAX);
+        let (_permit, max_wait) = match (!max_wait.is_zero()).then(|| self.budget.followers.try_acquire(poll_bytes)) {
+            Some(Ok(permit)) => (permit, max_wait),
+            // With no room to wait for news, it looks once, after a pause that keeps its caller from spinning.
+            _ => {
+                OptionFuture::from((!max_wait.is_zero()).then(|| tokio::time::sleep(max_wait.min(CROWDED_PAUSE))))
+                    .await;
+                (self.budget.reads.reserve(poll_bytes).await?, Duration::ZERO)
+            }
+        };
         let (sleeper, deadline) = (Arc::new(Notify::new()), tokio::time::Instant::now() + max_wait);
         let views = loop {
             let look = |&Wanted { bucket, offset, .. }| {

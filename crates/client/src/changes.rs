@@ -21,6 +21,8 @@ use crate::wire;
 const POLL: Duration = Duration::from_millis(500);
 /// Long, since a server may have thousands. They end as soon as there is news.
 const SPARING_POLL: Duration = Duration::from_secs(2);
+const SPARING_FETCH_PATIENCE: Duration = Duration::from_secs(25);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(50);
 const SPARING_FETCH_BYTES: u32 = 512 << 10;
 
 /// Which changes to read.
@@ -75,6 +77,8 @@ pub struct Changes {
     polls: FuturesUnordered<BoxFuture<'static, Polled>>,
     fetched: VecDeque<(BucketId, ChangeBatch, Offset)>,
     discovered_at: Instant,
+    /// When idle buckets were last asked, or a poll was last answered.
+    polled_at: Instant,
     is_sparing: bool,
     /// Buckets whose polls have told of changes without bringing them.
     behind: VecDeque<BucketId>,
@@ -91,6 +95,7 @@ impl TableClient {
             polls,
             fetched,
             discovered_at: Instant::now(),
+            polled_at: Instant::now(),
             is_sparing,
             behind,
         };
@@ -258,19 +263,26 @@ impl Changes {
     #[doc(hidden)]
     pub async fn fetch(&mut self) -> Result<()> {
         let Some(&first) = self.behind.front().filter(|_| self.fetched.is_empty()) else { return Ok(()) };
-        let TableClient { router, table } = self.table.clone();
+        let router = self.table.router.clone();
         let leader = router.routes.leader(first);
         let together = self.behind.iter().filter(|id| **id == first || router.routes.leader(**id) == leader);
-        let buckets = &Vec::from_iter(together.map(|id| self.request(*id)));
-        let call = |route: Route| async move {
-            let (buckets, max_bytes) = (buckets.clone(), Some(SPARING_FETCH_BYTES));
+        let (buckets, max_bytes) = (Vec::from_iter(together.map(|id| self.request(*id))), Some(SPARING_FETCH_BYTES));
+        let call = async {
+            let route = router.route(first).await?;
             let request = proto::FetchLogRequest { buckets, max_wait_ms: 0, forward: route.forward, max_bytes };
-            let mut replies = route.connection.tablet().fetch_log(request).await?.into_inner().buckets;
+            let mut replies =
+                within(SPARING_FETCH_PATIENCE, route.connection.tablet().fetch_log(request)).await?.buckets;
             wire::outcome(replies.first_mut().and_then(|reply| reply.error.take())).map(|()| replies)
         };
-        let replies = match router.on_leader(&table, first, call).await {
+        let replies = match call.await {
             Ok(replies) => {
                 BTreeMap::from_iter(replies.into_iter().map(|reply| (wire::bucket_id(reply.bucket), Ok(reply))))
+            }
+            // Its leader is waited for apart, since the caller has set memory aside for this call.
+            Err(error) if error.code.is_retriable() => {
+                self.behind.pop_front();
+                self.poll_alone(first, PAUSE_AFTER_FAILURE);
+                return Ok(());
             }
             Err(error) => BTreeMap::from([(first, Err(error))]),
         };
@@ -301,6 +313,7 @@ impl Changes {
                     polled => polled,
                 },
             };
+            self.polled_at = Instant::now();
             match polled {
                 Some(polled) => polled.into_iter().try_for_each(|(bucket, reply)| self.take(bucket, reply))?,
                 None if self.from.follow => tokio::time::sleep(POLL).await,
@@ -314,15 +327,23 @@ impl Changes {
     }
 
     async fn poll_idle_buckets(&mut self) {
+        let is_behind = |id: &mut BucketId| {
+            let Position { next, end, high_watermark, .. } = self.positions[id];
+            self.is_sparing && next < end.min(high_watermark)
+        };
+        self.behind.extend(self.idle.extract_if(.., is_behind));
+        // The others wait for those, or each bucket would end up with a long poll of its own.
+        let has_backlog = !self.behind.is_empty();
+        if has_backlog && self.polled_at.elapsed() < POLL {
+            return;
+        }
+        self.polled_at = Instant::now();
         let mut calls = BTreeMap::<NodeId, (Route, Vec<BucketId>)>::new();
         for bucket in std::mem::take(&mut self.idle) {
-            let Position { next, end, high_watermark, .. } = self.positions[&bucket];
-            if self.is_sparing && next < end.min(high_watermark) {
-                self.behind.push_back(bucket);
-            } else if next < end {
+            if self.positions[&bucket].next < self.positions[&bucket].end {
                 match self.table.router.route(bucket).await {
                     Ok(route) => calls.entry(route.leader).or_insert((route, Vec::new())).1.push(bucket),
-                    Err(_) => self.poll_alone(bucket),
+                    Err(_) => self.poll_alone(bucket, Duration::ZERO),
                 }
             }
         }
@@ -330,7 +351,8 @@ impl Changes {
             let buckets = ids.iter().map(|bucket| self.request(*bucket)).collect();
             // New partitions are looked for between polls.
             let wait = if self.is_sparing && !self.table.table.is_partitioned() { SPARING_POLL } else { POLL };
-            let (max_wait_ms, max_bytes) = (wait.as_millis() as u32, self.is_sparing.then_some(0));
+            let (max_wait_ms, max_bytes) =
+                (if has_backlog { 0 } else { wait.as_millis() as u32 }, self.is_sparing.then_some(0));
             let request = proto::FetchLogRequest { buckets, max_wait_ms, forward: route.forward, max_bytes };
             // A task, so that its clock does not depend on how fast the caller consumes.
             let call =
@@ -350,7 +372,7 @@ impl Changes {
     }
 
     /// With retries, and an error that says what is wrong.
-    fn poll_alone(&mut self, bucket: BucketId) {
+    fn poll_alone(&mut self, bucket: BucketId, pause: Duration) {
         let (TableClient { router, table }, entry) = (self.table.clone(), self.request(bucket));
         let max_bytes = self.is_sparing.then_some(0);
         let call = move |route: Route| async move {
@@ -360,13 +382,16 @@ impl Changes {
                 route.connection.tablet().fetch_log(request).await?.into_inner().buckets.pop().unwrap_or_default();
             wire::outcome(reply.error.take()).map(|()| reply)
         };
-        let retries = tokio::spawn(async move { router.on_leader(&table, bucket, call).await });
+        let retries = tokio::spawn(async move {
+            tokio::time::sleep(pause).await;
+            router.on_leader(&table, bucket, call).await
+        });
         self.polls.push(retries.map(move |reply| vec![(bucket, reply.ok())]).boxed());
     }
 
     fn take(&mut self, bucket: BucketId, reply: Option<Result<fetch_log_response::Bucket>>) -> Result<()> {
         match reply {
-            None => self.poll_alone(bucket),
+            None => self.poll_alone(bucket, Duration::ZERO),
             Some(Err(error)) if error.code == ErrorCode::PartitionNotExist && self.from.follow => {
                 let (Position { partition, next, high_watermark, .. }, routes) =
                     (&self.positions[&bucket], &self.table.router.routes);

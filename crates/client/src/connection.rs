@@ -25,7 +25,12 @@ pub struct Connection {
 }
 
 /// `None` once the stream has ended.
-type Waiters = Arc<Mutex<Option<HashMap<u64, oneshot::Sender<Result<PutKvResponse>>>>>>;
+type Waiters = Arc<Mutex<Option<HashMap<u64, Waiter>>>>;
+
+struct Waiter {
+    reply: oneshot::Sender<Result<PutKvResponse>>,
+    size_bytes: usize,
+}
 
 struct PutStream {
     /// Unbounded, because whoever submits holds a permit for the bytes.
@@ -67,10 +72,10 @@ impl Connection {
         let stream = puts.get_or_insert_with(|| self.open_put_stream());
         stream.last_id += 1;
         request.request_id = stream.last_id;
-        stream.has_carried_large |=
-            request.buckets.iter().map(|bucket| bucket.records.len()).sum::<usize>() > LARGE_BYTES;
+        let size_bytes = request.buckets.iter().map(|bucket| bucket.records.len()).sum();
+        stream.has_carried_large |= size_bytes > LARGE_BYTES;
         if let Some(waiters) = &mut *stream.waiters.lock() {
-            waiters.insert(request.request_id, reply);
+            waiters.insert(request.request_id, Waiter { reply, size_bytes });
             let _ = stream.requests.unbounded_send(request);
         }
         async move { answer.await.unwrap_or_else(|_| Err(error!(Unavailable, "the connection was closed"))) }
@@ -86,7 +91,7 @@ impl Connection {
                 while let Some(reply) = replies.message().await? {
                     if let Some(waiter) = waiting.lock().as_mut().and_then(|waiters| waiters.remove(&reply.request_id))
                     {
-                        let _ = waiter.send(Ok(reply));
+                        let _ = waiter.reply.send(Ok(reply));
                     }
                     // Dropping it ends the requests, and with them the replies.
                     puts.upgrade().inspect(|puts| drop(puts.lock().take_if(|stream| stream.is_spent())));
@@ -95,11 +100,18 @@ impl Connection {
             };
             let ending = dispatch.await;
             let unanswered = waiting.lock().take().unwrap_or_default();
-            // Whatever ended the stream, it says nothing of the requests that had got through.
-            if let Err(error) = ending
-                .map_err(|e| if e.code == ErrorCode::Overloaded { e.with_code(ErrorCode::Unavailable) } else { e })
-            {
-                unanswered.into_values().for_each(|waiter| drop(waiter.send(Err(error.clone()))));
+            let Err(error) = ending else { return };
+            // Whatever ended the stream, it says nothing of the requests that had got through. But if one was too
+            // large, then so is the largest.
+            let largest_bytes = unanswered.values().map(|waiter| waiter.size_bytes).max();
+            for Waiter { reply, size_bytes } in unanswered.into_values() {
+                let is_bystander = error.code == ErrorCode::Overloaded
+                    || (error.code == ErrorCode::TooLarge && Some(size_bytes) < largest_bytes);
+                let _ = reply.send(Err(error.clone().with_code(if is_bystander {
+                    ErrorCode::Unavailable
+                } else {
+                    error.code
+                })));
             }
         });
         PutStream { requests, waiters, last_id: 0, has_carried_large: false }

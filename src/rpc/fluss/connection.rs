@@ -18,7 +18,7 @@ use crate::model::{Error, Result, bail, error, limits};
 use crate::proto::fluss::{self, Failure};
 use crate::rpc::seats::{Outbox, Seated};
 use crate::rpc::{Doors, listener};
-use crate::runtime::{Login, Permit, Privilege, Users};
+use crate::runtime::{Login, Permit, Privilege, Users, keep_with};
 use tabletd_format::frame::{self, Reply, Request};
 
 const IDLE_LIMIT: Duration = Duration::from_secs(600);
@@ -136,7 +136,7 @@ impl Connection {
                     .inspect(|failure| doors.service.metrics.error("fluss", name, failure.code.to_string()));
                 let frame = outcome.unwrap_or_else(|failure| encode(Reply::Failure(id), &failure));
                 let pool = &doors.service.budget.reads;
-                let _ = replies.send(pool.charge_for(frame, outbox.note_unsent(pool))).await;
+                let _ = replies.send(keep_with(pool.charge_for(frame), outbox.note_unsent(pool))).await;
                 drop((turn, permit));
             };
             if logged_out {

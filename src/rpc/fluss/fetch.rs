@@ -134,7 +134,7 @@ pub async fn fetch_log(call: Call, request: fluss::FetchLog) -> Answer<fluss::Fe
                 Ok((
                     fetched.log_start.map(|start| start as i64),
                     fetched.high_watermark as i64,
-                    call.service.budget.reads.charge_for(records, ()),
+                    call.service.budget.reads.charge_for(records),
                 ))
             };
             let (code, message, found) = split(answer.await);

@@ -14,10 +14,12 @@ use tonic::body::Body;
 
 use super::fields::Fields;
 use crate::model::{Result, error};
-use crate::runtime::{Permit, Pool};
+use crate::runtime::{Permit, Pool, keep_with};
 
 /// A sender that stalls within a message must not keep its memory.
 const ARRIVAL_LIMIT: Duration = Duration::from_secs(60);
+/// A reply leaves in pieces, so that a reader who is slow can be told from one who has stopped.
+const PIECE_BYTES: usize = 256 << 10;
 const PREFIX_BYTES: usize = 5;
 
 /// Smaller messages cannot take much once decoded.
@@ -43,13 +45,15 @@ pub fn reply<T: Send + Sync + 'static>(
     pool: Pool,
     note_unsent: impl Fn(&Pool) -> T + Send + Unpin + 'static,
 ) -> Body {
-    Body::new(Leaving { body, pool, note_unsent, last: None })
+    Body::new(Leaving { body, pool, note_unsent, rest: Bytes::new(), last: None })
 }
 
 struct Leaving<F, T> {
     body: Body,
     pool: Pool,
     note_unsent: F,
+    /// Of the frame that is being given out in pieces.
+    rest: Bytes,
     last: Option<Arc<T>>,
 }
 
@@ -60,14 +64,22 @@ impl<F: Fn(&Pool) -> T + Unpin, T: Send + Sync + 'static> http_body::Body for Le
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let this = &mut *self;
         this.last = None;
-        let frame = ready!(Pin::new(&mut this.body).poll_frame(cx)).transpose()?;
-        let charge =
-            |data| this.pool.charge_for(data, this.last.insert(Arc::new((this.note_unsent)(&this.pool))).clone());
-        Poll::Ready(frame.map(|frame| Ok(frame.map_data(charge))))
+        if this.rest.is_empty() {
+            match ready!(Pin::new(&mut this.body).poll_frame(cx)).transpose()?.map(Frame::into_data) {
+                Some(Ok(data)) => this.rest = this.pool.charge_for(data),
+                other => return Poll::Ready(other.and_then(Result::err).map(Ok)),
+            }
+        }
+        let piece = match this.rest.len() {
+            ..=PIECE_BYTES => std::mem::take(&mut this.rest),
+            _ => this.rest.split_to(PIECE_BYTES),
+        };
+        let unsent = this.last.insert(Arc::new((this.note_unsent)(&this.pool))).clone();
+        Poll::Ready(Some(Ok(Frame::data(keep_with(piece, unsent)))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.rest.is_empty() && self.body.is_end_stream()
     }
 }
 

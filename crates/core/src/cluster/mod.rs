@@ -3,6 +3,7 @@
 
 mod catalogue;
 mod command;
+mod directory;
 mod election;
 pub mod health;
 mod lakes;

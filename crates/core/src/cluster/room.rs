@@ -24,8 +24,7 @@ impl ClusterState {
         let size_bytes = |table: &Table| table.descriptor.size_bytes();
         let present = self.table(&planned.path).ok().map(|entry| &*entry.table);
         let added_bytes = size_bytes(planned).saturating_sub(present.map_or(0, size_bytes));
-        let total_bytes = || self.tables.values().map(|entry| size_bytes(&entry.table)).sum::<usize>();
-        if added_bytes > 0 && total_bytes() + added_bytes > limits::CATALOGUE_BYTES {
+        if added_bytes > 0 && self.current_directory().size_bytes + added_bytes > limits::CATALOGUE_BYTES {
             bail!(
                 TooLarge,
                 "the columns, comments and properties of all tables may take at most 64 MiB; drop or shorten some"

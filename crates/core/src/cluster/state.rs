@@ -6,6 +6,7 @@ use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
 use serde::{Deserialize, Serialize};
 
+use super::directory::Directory;
 use super::election::Roster;
 use super::lakes::Lake;
 use super::leases::{Lease, Producer};
@@ -55,6 +56,8 @@ pub struct ClusterState {
     /// Only spares counting.
     #[serde(skip)]
     pub(super) tally: Arc<Tally>,
+    #[serde(skip)]
+    pub(super) directory: Directory,
 }
 
 pub type Buckets = OrdMap<BucketId, Arc<Bucket>>;
@@ -154,6 +157,7 @@ impl ClusterState {
         self.version += 1;
         let outcome = self.perform(command);
         self.assign_tierers();
+        self.directory = self.current_directory();
         outcome
     }
 
@@ -292,11 +296,6 @@ impl ClusterState {
 
     pub fn session(&self, server: NodeId) -> Option<SessionId> {
         self.servers.get(&server)?.session
-    }
-
-    pub fn table(&self, path: &TablePath) -> Result<&Arc<TableEntry>> {
-        let found = self.tables.values().find(|entry| entry.table.path == *path);
-        found.ok_or_else(|| error!(TableNotExist, "table {path} does not exist"))
     }
 
     pub fn table_by_id(&self, id: TableId) -> Result<&Arc<TableEntry>> {
