@@ -285,15 +285,20 @@ impl Tablets {
         true
     }
 
+    /// Only one, since someone waits.
+    pub fn close_idle(&self) {
+        if self.is_crowded() {
+            self.doze_one(IDLE);
+        }
+    }
+
     /// For one more. Where memory or files run out, tablets take turns however busy they are.
     pub fn make_room(&self) {
         let is_full = || {
             self.awake_count() >= self.awake_by_memory
                 || OpenFiles::check_room_now(USUAL_OPEN_FILES, FilesFor::Standby).is_err()
         };
-        if self.is_crowded() {
-            self.doze_one(IDLE);
-        }
+        self.close_idle();
         (0..ATTEMPTS_AT_ROOM).find(|_| !is_full() || !self.doze_one(Duration::ZERO));
     }
 

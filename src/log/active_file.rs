@@ -11,6 +11,8 @@ use parking_lot::Mutex;
 use crate::model::{IoContext, Result, bail};
 use crate::runtime::OpenFiles;
 
+const KEPT_OPEN_MIN: u64 = 32;
+
 /// One for the process, like its limit on files.
 static OPEN: AtomicU64 = AtomicU64::new(0);
 
@@ -57,7 +59,10 @@ impl ActiveFile {
     /// Only after a sync: a failure to write back is told to those who have the file open, and may be forgotten otherwise.
     pub fn close_if_unused_since(&self, uses: u64) {
         let mut state = self.state.lock();
-        if state.uses == uses && OPEN.load(Relaxed) > OpenFiles::limit() / 8 && state.file.take().is_some() {
+        if state.uses == uses
+            && OPEN.load(Relaxed) > (OpenFiles::limit() / 8).max(KEPT_OPEN_MIN)
+            && state.file.take().is_some()
+        {
             OPEN.fetch_sub(1, Relaxed);
         }
     }

@@ -127,7 +127,11 @@ impl Disks {
         match self.tablets.is_crowded() {
             // It takes the place of one that dozes off.
             true => {
-                self.tablets.make_room();
+                if purpose == FilesFor::Leader {
+                    self.tablets.make_room()
+                } else {
+                    self.tablets.close_idle()
+                }
                 OpenFiles::check_room_now(Tablet::USUAL_OPEN_FILES, purpose)
             }
             false => self.open_files.admit(Tablet::USUAL_OPEN_FILES, purpose),

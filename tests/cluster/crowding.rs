@@ -32,16 +32,19 @@ async fn assert_a_quiet_client_is_served(cluster: &Cluster) {
 async fn within<T>(mebibytes: f64, cluster: &Cluster, work: impl Future<Output = T>) -> T {
     let peaks = || Vec::from_iter(cluster.nodes.values().map(|node| usage::mebibytes(node.pid(), "VmHWM")));
     let (before, (done, is_done)) = (peaks(), tokio::sync::watch::channel(false));
-    let quiet = async {
+    let caller = caller(cluster);
+    let quiet = tokio::spawn(async move {
         loop {
-            assert_a_quiet_client_is_served(cluster).await;
+            caller.quiet_round().await.unwrap();
             if *is_done.borrow() {
                 return;
             }
             tokio::time::sleep(std::time::Duration::from_millis(200)).await;
         }
-    };
-    let (outcome, ()) = tokio::join!(futures::FutureExt::inspect(work, |_| _ = done.send(true)), quiet);
+    });
+    let outcome = work.await;
+    done.send_replace(true);
+    quiet.await.unwrap();
     let grown = peaks().into_iter().zip(before).map(|(after, before)| after - before).fold(0.0, f64::max);
     assert!(grown < mebibytes, "a server grew by {grown} MiB");
     outcome

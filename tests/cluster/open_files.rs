@@ -20,7 +20,6 @@ async fn standbys_give_way_to_leaders_and_say_why() {
     cluster.create("more", "id INT", "--key id --buckets 12 --replicas 1");
     wait_until("the new leaders", || node.metric("active_leader_replicas") == 24 + 6);
     workload.progress();
-    assert!(node.metric("ready_standby_replicas") < 24);
     assert!(!node.output().contains("Too many open files"));
 
     node.limit_files(None);

@@ -17,6 +17,8 @@ use crate::proto::{self, bucket_lookup_request, bucket_lookup_response};
 
 const BUCKETS_AT_ONCE: usize = 32;
 const KEYS_PER_REQUEST: usize = 8192;
+/// What each reply should come to, once a lookup has proved too large for one.
+const SPLIT_REPLY_BYTES: usize = 8 << 20;
 
 #[derive(Default)]
 struct Wanted {
@@ -131,10 +133,12 @@ impl TableClient {
         while values.len() < keys.len() {
             let keys = &keys[values.len()..keys.len().min(values.len() + at_once)];
             match self.encoded_lookup(bucket, None, keys).await {
-                Err(error) if error.code == ErrorCode::TooLarge && at_once > 1 => at_once /= 2,
+                Err(error) if error.code == ErrorCode::TooLarge && at_once > 1 => at_once = at_once.div_ceil(16),
                 Err(error) => return Err(error),
                 Ok(answered) => {
-                    charge(answered.iter().map(Bytes::len).sum()).await?;
+                    let size_bytes: usize = answered.iter().map(Bytes::len).sum();
+                    charge(size_bytes).await?;
+                    at_once = at_once.min((keys.len() * SPLIT_REPLY_BYTES / size_bytes.max(1)).max(1));
                     values.extend(answered);
                 }
             }
