@@ -6,6 +6,7 @@ use rocksdb::{
     BlockBasedOptions, Cache, ChecksumType, DBCompressionType, DataBlockIndexType, Env, LogLevel, Options,
     WriteBufferManager,
 };
+use tokio::sync::Semaphore;
 
 use super::row_cache::RowCache;
 use crate::runtime::MemoryBudget;
@@ -20,6 +21,7 @@ struct Blooms(Arc<()>);
 pub struct Engine {
     cache: Cache,
     pub(super) rows: RowCache,
+    pub(super) large_readers: Arc<Semaphore>,
     memtables: WriteBufferManager,
     memtable_limit: usize,
     /// Each tablet with a memtable bloom filter holds a clone. The filters are allocated up front,
@@ -39,7 +41,8 @@ impl Engine {
         let memtables =
             WriteBufferManager::new_write_buffer_manager_with_cache(budget.memtable_bytes, false, cache.clone());
         let rows = RowCache::new(budget.row_cache_bytes);
-        Self { cache, rows, memtables, memtable_limit: budget.memtable_bytes, blooms: Arc::default() }
+        let large_readers = Arc::new(Semaphore::new(budget.large_readers));
+        Self { cache, rows, large_readers, memtables, memtable_limit: budget.memtable_bytes, blooms: Arc::default() }
     }
 
     pub fn cache_bytes(&self) -> usize {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tabletd_core::rows::Applied;
 use tabletd_core::{Fault, FaultKind};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::database::Database;
 use super::engine::Engine;
@@ -23,6 +23,7 @@ pub const USUAL_OPEN_FILES: u64 = 8;
 const IDLE: Duration = Duration::from_secs(5);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 const CLOSE_POLL: Duration = Duration::from_millis(1);
+const LARGE_ROW_BYTES: usize = 1 << 20;
 const WAKING_PER_TABLE: usize = 4;
 const ATTEMPTS_AT_ROOM: usize = 4;
 
@@ -34,6 +35,7 @@ pub(super) struct Instance {
     /// Held while it wakes, dozes or closes.
     changing: Mutex<()>,
     is_closed: AtomicBool,
+    has_large_rows: AtomicBool,
 }
 
 /// Where a table's tablets are open.
@@ -65,8 +67,8 @@ struct State {
 impl Instance {
     fn new(dir: &Path, home: Option<&Home>, database: Option<Database>) -> Arc<Self> {
         let state = Mutex::new(State { database: database.map(Arc::new), ..State::default() });
-        let (changing, is_closed) = Default::default();
-        Arc::new(Self { dir: dir.into(), home: home.cloned(), state, changing, is_closed })
+        let (changing, is_closed, has_large_rows) = Default::default();
+        Arc::new(Self { dir: dir.into(), home: home.cloned(), state, changing, is_closed, has_large_rows })
     }
 
     pub fn of_copy(dir: &Path, database: Database) -> Arc<Self> {
@@ -86,6 +88,17 @@ impl Instance {
 
     pub fn is_closed(&self) -> bool {
         self.is_closed.load(SeqCst)
+    }
+
+    pub fn note_row(&self, size_bytes: usize) {
+        if size_bytes > LARGE_ROW_BYTES {
+            self.has_large_rows.store(true, SeqCst);
+        }
+    }
+
+    pub async fn turn_to_read(&self) -> Option<OwnedSemaphorePermit> {
+        let home = self.home.as_ref().filter(|_| self.has_large_rows.load(SeqCst))?;
+        home.tablets.engine.large_readers.clone().acquire_owned().await.ok()
     }
 
     pub fn is_blank(&self) -> bool {

@@ -85,6 +85,7 @@ impl Tablet {
                 Some(value) => write.put(key, value),
                 None => write.delete(key),
             }
+            self.instance.note_row(value.map_or(0, <[u8]>::len));
             // First, while merging has left the entry in the CPU's cache.
             self.cache.update(key, value);
         });

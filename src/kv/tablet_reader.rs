@@ -35,9 +35,14 @@ impl TabletReader {
         Ok(self.0.peek().map_or_else(Ok, |database| database.flushed())?.offset)
     }
 
-    /// Work that is about to be queued waits for this first. The rows stay open until what it gives is dropped.
-    pub fn woken(&self) -> impl Future<Output = Result<impl Send + use<>, Fault>> + use<> {
-        self.0.clone().woken()
+    /// A read that is about to be queued waits for this first, and keeps what it gives until it has been charged.
+    pub async fn ready(&self) -> Result<impl Send + use<>, Fault> {
+        let awake = self.0.clone().woken().await?;
+        Ok((awake, self.0.turn_to_read().await))
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.0.is_blank()
     }
 
     pub fn start_flush(&self) -> Result<(), Fault> {
@@ -53,6 +58,7 @@ impl TabletReader {
         // One at a time, since nothing says how large a row is until it has been read.
         for key in keys {
             let found = database.get_pinned_cf_opt(database.rows(), key, &options).map_err(classify)?;
+            self.0.note_row(found.as_deref().map_or(0, <[u8]>::len));
             values.extend([found.as_deref().unwrap_or_default()].into_iter(), permit)?;
         }
         Ok(values.finish())
@@ -80,6 +86,7 @@ impl TabletReader {
     pub fn page(&self, prefix: &[u8], after: &[u8], max_rows: usize, max_bytes: usize) -> Result<Page, Fault> {
         let (mut page, mut size_bytes) = (Page { values: Vec::new(), resume_after: Bytes::new() }, 0);
         self.walk(prefix, after, |key, value| {
+            self.0.note_row(value.len());
             page.values.push(Bytes::copy_from_slice(value));
             size_bytes += value.len() + 32;
             if page.values.len() >= max_rows || size_bytes >= max_bytes {

@@ -20,6 +20,8 @@ pub struct MemoryBudget {
     pub row_cache_bytes: usize,
     /// How many tablets may be open at once.
     pub awake_tablets: usize,
+    /// How many threads may read at once from tablets that have large rows. A row is read before its size is known.
+    pub large_readers: usize,
     /// Rows on their way to or from the lake. Its cached rows count as block cache.
     pub lake_bytes: usize,
     /// Requests that are still being received.
@@ -37,7 +39,8 @@ pub struct MemoryBudget {
 impl MemoryBudget {
     pub fn new(total_bytes: usize) -> Self {
         let percent = |share| total_bytes / 100 * share;
-        let overdraft = Overdraft::new(percent(30).max(OVERDRAFT_BYTES_MIN), percent(45).max(OVERDRAFT_BYTES_MIN));
+        let overdraft =
+            Overdraft::new(percent(30).max(OVERDRAFT_BYTES_MIN), percent(40).max(OVERDRAFT_BYTES_MIN / 8 * 5));
         let kept_bytes = (2 * total_bytes).saturating_sub(ROOMY_BYTES).clamp(total_bytes / 8 * 3, total_bytes);
         let kept = |share| kept_bytes / 100 * share;
         let pool = |name, share, reach| Pool::new(name, percent(share), &overdraft, reach);
@@ -47,6 +50,7 @@ impl MemoryBudget {
             memtable_bytes: kept(16).max(MEMTABLE_BYTES_MIN),
             row_cache_bytes: kept(13),
             awake_tablets: (kept_bytes >> 20).max(64),
+            large_readers: (total_bytes >> 28).max(1),
             lake_bytes: percent(4),
             arriving: pool("arriving requests", 5, Reach::Half),
             writes: pool("writes", 12, Reach::Whole),

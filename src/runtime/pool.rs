@@ -22,7 +22,7 @@ const SHORTAGE: Duration = Duration::from_secs(2);
 
 pub(super) struct Overdraft {
     limit: usize,
-    /// Of large and medium permits together.
+    /// Of large and medium permits together. One that takes half the overdraft may go past it, to the overdraft's limit.
     total_limit: usize,
     used: Mutex<Used>,
     /// Waiters in all pools, and their bell.
@@ -321,9 +321,9 @@ impl Permit {
             Size::Small | Size::Medium => small + medium <= *limit,
             Size::Large => large <= self.pool.large_bytes_max(),
         };
+        let total_limit = overdraft.total_limit.max(if bytes > overdraft.limit / 2 { overdraft.limit } else { 0 });
         let fits_shared = new == Size::Small
-            || (all_medium + all_large <= overdraft.total_limit
-                && (new == Size::Medium || all_large <= overdraft.limit));
+            || (all_medium + all_large <= total_limit && (new == Size::Medium || all_large <= overdraft.limit));
         if !(is_forced || (fits_own && fits_shared)) {
             shared.as_deref_mut().filter(|_| fits_own).unwrap_or(&mut own).refused_at = Some(Instant::now());
             return false;

@@ -77,10 +77,12 @@ impl Hosted {
             return self.scan_historical(place, prefix, after, max_rows).await;
         }
         let RowsView::<OnDisk> { reader, opening, .. } = self.read(id, Read::Rows(if_sealed)).await?;
+        // A failure is met again by the read, which tells the bucket.
+        let ready = if reader.is_blank() { None } else { reader.ready().await.ok() };
         let read = move || {
-            let page = reader.page(&prefix, &after, max_rows, PAGE_BYTES)?;
-            // Here, so that only as many pages are uncharged as there are threads.
-            permit.try_resize(page.size_bytes())?;
+            let (page, _ready) = (reader.page(&prefix, &after, max_rows, PAGE_BYTES)?, ready);
+            // Here, so that only as many pages are uncharged as there are threads. Sending copies a large one twice.
+            permit.try_resize(page.size_bytes() + 2 * page.size_bytes().saturating_sub(2 * PAGE_BYTES))?;
             Ok((page, permit))
         };
         self.offload(id, opening, read).await.map(|(page, _permit)| page)

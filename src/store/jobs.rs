@@ -142,8 +142,12 @@ impl JobRunner {
                 let pool = if purpose == RowsFor::Write { &self.budget.writes } else { &self.budget.reads };
                 let (mut permit, seekers) = (pool.charge(0), seekers.clone());
                 let read = async move {
-                    let _awake = reader.woken().await?;
-                    seekers.run(move || Ok((reader.values(&keys, purpose.limit_bytes(), &mut permit)?, permit))).await
+                    let ready = reader.ready().await?;
+                    let read = move || {
+                        let _ready = ready;
+                        Ok((reader.values(&keys, purpose.limit_bytes(), &mut permit)?, permit))
+                    };
+                    seekers.run(read).await
                 };
                 read.map(Outcome::Values).boxed_local()
             }
