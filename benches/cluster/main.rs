@@ -168,6 +168,7 @@ async fn many_replicas() {
     write(600_000).await;
     cluster.wait_green();
     assert!(cluster.nodes[&1].logs().values().filter(|log| !log.is_empty()).count() == 2000);
+    usage::wait_long("idle tablets to close", || (1..=3).all(|id| cluster.nodes[&id].metric("open_tablets") <= 1024));
     tokio::time::sleep(Duration::from_secs(3)).await;
     let before = [1, 2, 3].map(|id| cpu_seconds(cluster.nodes[&id].pid()));
     tokio::time::sleep(Duration::from_secs(10)).await;
