@@ -117,7 +117,7 @@ impl Nemesis {
             self.inflict(
                 pick(&[Fault::CutFromPeers, Fault::CutFromPeers, Fault::CutOneWay, Fault::Kill]),
                 victim,
-                self.ends_at - now(),
+                self.ends_at.saturating_sub(now()),
             );
         }
         let (longest_pause, ambushes) = (pick(&[600, 1500, 2500]), pick(&[0, 50, 100]));
@@ -255,7 +255,7 @@ fn desert(world: &Rc<World>, ends_at: Millis) {
     let (world, behind) = (world.clone(), world.serving().1.replicas.last().copied().unwrap());
     spawn(
         OUTSIDE,
-        timeout(ends_at - now(), async move {
+        timeout(ends_at.saturating_sub(now()), async move {
             server::kill(&world, behind);
             sleep(within(0..2500)).await;
             SERVERS.filter(|id| world.serving().1.counts_on(*id)).for_each(|id| server::kill(&world, id));
