@@ -307,9 +307,10 @@ impl ClusterState {
     }
 
     pub(super) fn bucket_ids(&self, table: TableId, partition: Option<PartitionId>) -> Vec<BucketId> {
-        let first = BucketId { table, partition: partition.unwrap_or(0), bucket: 0 };
-        let last = BucketId { table, partition: partition.unwrap_or(PartitionId::MAX), bucket: u32::MAX };
-        self.buckets.range(first..=last).map(|(id, _)| *id).collect()
+        match partition {
+            Some(partition) => self.buckets_of_partition(table, partition).map(|(id, _)| *id).collect(),
+            None => self.buckets_of(table).map(|(id, _)| *id).collect(),
+        }
     }
 
     /// A bucket as people know it.
