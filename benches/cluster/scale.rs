@@ -20,7 +20,7 @@ pub async fn idle_replicas() {
     println!(
         "| Replicas | Create | Write to each | Coordinator's CPU | Peak memory | Peak files | Idle CPU | First lookup | Restart |"
     );
-    for tables in [10, 100] {
+    for tables in [10, 50, 100] {
         let mut cluster = one_server();
         cluster.nodes[&1].limit_files(Some(10_000));
         let (server, coordinator, began) = (cluster.nodes[&1].pid(), cluster.nodes[&C1].pid(), Instant::now());

@@ -28,10 +28,19 @@ async fn assert_a_quiet_client_is_served(cluster: &Cluster) {
     caller(cluster).quiet_round().await.unwrap();
 }
 
-/// Does the work while a quiet client is served, and checks that no server's peak rises by `mebibytes`.
+/// Like [`meanwhile`], and checks that no server's peak rises by `mebibytes`.
 async fn within<T>(mebibytes: f64, cluster: &Cluster, work: impl Future<Output = T>) -> T {
     let peaks = || Vec::from_iter(cluster.nodes.values().map(|node| usage::mebibytes(node.pid(), "VmHWM")));
-    let (before, (done, is_done)) = (peaks(), tokio::sync::watch::channel(false));
+    let before = peaks();
+    let outcome = meanwhile(cluster, work).await;
+    let grown = peaks().into_iter().zip(before).map(|(after, before)| after - before).fold(0.0, f64::max);
+    assert!(grown < mebibytes, "a server grew by {grown} MiB");
+    outcome
+}
+
+/// Does the work while a quiet client is served.
+async fn meanwhile<T>(cluster: &Cluster, work: impl Future<Output = T>) -> T {
+    let (done, is_done) = tokio::sync::watch::channel(false);
     let caller = caller(cluster);
     let quiet = tokio::spawn(async move {
         loop {
@@ -45,8 +54,6 @@ async fn within<T>(mebibytes: f64, cluster: &Cluster, work: impl Future<Output =
     let outcome = work.await;
     done.send_replace(true);
     quiet.await.unwrap();
-    let grown = peaks().into_iter().zip(before).map(|(after, before)| after - before).fold(0.0, f64::max);
-    assert!(grown < mebibytes, "a server grew by {grown} MiB");
     outcome
 }
 
@@ -207,7 +214,11 @@ async fn more_buckets_than_there_are_files_for_take_turns_and_keep_their_rows() 
     cluster.nodes[&1].limit_files(Some(1024));
     cluster.create("spread", "id INT, blob BYTES", "--key id --buckets 1000");
     cluster.wait_green();
-    fill(&cluster, "spread", (0..4000).map(|id| vec![id.into(), Value::Bytes(vec![id as u8; 2500])])).await;
+    meanwhile(
+        &cluster,
+        fill(&cluster, "spread", (0..4000).map(|id| vec![id.into(), Value::Bytes(vec![id as u8; 2500])])),
+    )
+    .await;
     assert_a_quiet_client_is_served(&cluster).await;
     let node = &cluster.nodes[&1];
     wait_until("idle buckets to close", || node.metric("open_tablets") <= 64 && node.metric("open_files") < 700);
@@ -245,7 +256,7 @@ async fn a_catalogue_is_refused_at_its_limit_and_served_after_a_restart() {
     let mut cluster = ready(Cluster::empty(false, &["default.replication.factor=1"]).with_nodes(1, 1));
     let mut outcomes = Vec::new();
     for number in 0..70 {
-        outcomes.push(crowd::create_commented(&cluster, &format!("t{number}")).await);
+        outcomes.push(meanwhile(&cluster, crowd::create_commented(&cluster, &format!("t{number}"))).await);
     }
     assert_eq!(outcomes, [&[Ok(()); 67][..], &[Err(ErrorCode::TooLarge); 3]].concat());
     assert_a_quiet_client_is_served(&cluster).await;
@@ -253,6 +264,22 @@ async fn a_catalogue_is_refused_at_its_limit_and_served_after_a_restart() {
     cluster.wait_green();
     assert_a_quiet_client_is_served(&cluster).await;
     fill(&cluster, "t66", [vec![1.into()]]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn two_thousand_tables_are_created_while_another_is_served() {
+    let cluster = start(&[]);
+    let client = cluster.client(PATIENCE).await;
+    let schema = tabletd::Schema::new(tabletd::Field::parse_list("id INT").unwrap(), vec!["id".into()]);
+    let descriptor = tabletd::TableDescriptor::new(schema);
+    let create = async {
+        for number in 0..2000 {
+            client.create_table(&format!("t{number}"), &descriptor, false).await.unwrap();
+        }
+    };
+    meanwhile(&cluster, create).await;
+    cluster.wait_green();
+    fill(&cluster, "t1999", [vec![1.into()]]).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -269,9 +296,10 @@ async fn tables_and_partitions_that_a_server_has_no_room_for_are_refused() {
     let cluster =
         ready(Cluster::empty(false, &["memory.budget=64MiB", "default.replication.factor=1"]).with_nodes(1, 1));
     cluster.nodes[&1].limit_files(Some(512));
-    crowd::precreate(&cluster, 1000).fails_with("server 1 would have 32001 replicas, but it has room for 1024");
+    let refused = meanwhile(&cluster, async { crowd::precreate(&cluster, 1000) }).await;
+    refused.fails_with("server 1 would have 32001 replicas, but it has room for 1024");
     assert_a_quiet_client_is_served(&cluster).await;
-    crowd::precreate(&cluster, 31).ok();
+    meanwhile(&cluster, async { crowd::precreate(&cluster, 31).ok() }).await;
     cluster.wait_green();
     let refusal = "would have 1025 replicas, but it has room for 1024";
     cluster.cli("partition create days 29990101").fails_with(refusal);
