@@ -13,6 +13,7 @@ COPY crates/client/Cargo.toml /manifest/crates/client/
 COPY crates/core/Cargo.toml /manifest/crates/core/
 COPY crates/format/Cargo.toml /manifest/crates/format/
 COPY tests/harness/Cargo.toml /manifest/tests/harness/
+COPY patches /manifest/patches
 RUN awk '/^\[/ { skip = /^\[\[(test|bench|example)\]\]/ } !skip && NF' /manifest/Cargo.toml > /tmp/Cargo.toml \
     && mv /tmp/Cargo.toml /manifest/
 

@@ -11,6 +11,7 @@ use crate::support::*;
 const COLUMNS: &str = "id BIGINT, payload BYTES, day STRING";
 const KEYS: i64 = 200_000;
 const SMALL_KEYS: i64 = 1000;
+const HUGE_KEYS: i64 = 10_000_000;
 
 fn key(id: i64, day: &str) -> [Value; 2] {
     [id.into(), day.into()]
@@ -72,18 +73,27 @@ pub async fn historical() {
     for day in &small {
         fill(&table, day, 0..SMALL_KEYS).await;
     }
+    let huge = [days_ago(300)];
+    fill(&table, &huge[0], 0..HUGE_KEYS).await;
     table.sync_lake().await.unwrap();
-    wait_until("local historical rows to go", || cluster.cli("lake status sums").json()["local_historical_rows"] == 0);
+    usage::wait_long("local historical rows to go", || {
+        cluster.cli("lake status sums").json()["local_historical_rows"] == 0
+    });
     cluster.node(1).terminate().start();
     cluster.wait_green();
     time_lookup(&table, 0, &today).await;
-    for (rows, days) in [(SMALL_KEYS, &small[..5]), (KEYS, &large)] {
+    for (rows, days) in [(SMALL_KEYS, &small[..5]), (KEYS, &large), (HUGE_KEYS, &huge)] {
         let mut cold = Vec::new();
         for day in days {
-            cold.push(time_lookup(&table, 0, day).await);
+            cold.push(time_lookup(&table, rows / 2, day).await);
         }
         println!("first lookup in a day of {rows} rows: {}", median(cold));
     }
+    let mut later = Vec::new();
+    for _ in 0..21 {
+        later.push(time_lookup(&table, rand::random_range(0..HUGE_KEYS), &huge[0]).await);
+    }
+    println!("later lookups in the largest: {}", median(later));
     let (mut live, mut warm) = (Vec::new(), Vec::new());
     for _ in 0..5 {
         live.push(rate(&table, &today).await);

@@ -18,7 +18,7 @@ pub fn open(home: &Path, buckets: usize, budget_bytes: usize) -> Vec<Bucket> {
     let cache_bytes = budget.cache_bytes + budget.row_cache_bytes;
     let engine = Engine::new(&MemoryBudget { cache_bytes, row_cache_bytes: 0, ..budget });
     let open = |bucket: usize| {
-        let (rows, meta, _) = engine.options();
+        let (rows, meta) = engine.options();
         let families = [ColumnFamilyDescriptor::new("default", rows)];
         Bucket(Arc::new(DB::open_cf_descriptors(&meta, home.join(bucket.to_string()), families).unwrap()))
     };

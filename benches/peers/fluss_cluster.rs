@@ -74,7 +74,7 @@ impl Fluss {
                 remote = root.join("remote").display(),
                 home = home.display(),
                 // Each bucket has two memtables of 64 MiB. A server leads only its share of the buckets.
-                cache = cache_mebibytes / buckets.div_ceil(servers) - 128,
+                cache = (cache_mebibytes / buckets.div_ceil(servers)).saturating_sub(128).max(32),
                 in_sync = servers.div_ceil(2),
             );
             (java(&home, heap, "server.yaml", &settings, &[main, "--configDir", "."]), address)

@@ -16,6 +16,9 @@ const CALLERS: usize = 16;
 pub enum Verb {
     Upsert,
     Lookup,
+    /// Each call is one or the other, by the toss of a coin.
+    Mixed,
+    Append,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,6 +33,7 @@ pub enum Shape {
 }
 
 pub struct Sample {
+    pub keys: usize,
     pub keys_per_second: f64,
     pub cpu_microseconds_per_key: f64,
     pub p50_milliseconds: f64,
@@ -86,12 +90,22 @@ pub fn count_wrong(door: &Door, rows: &Rows) -> usize {
     rows.buckets.iter().map(Vec::len).sum::<usize>() - counts.iter().sum::<usize>()
 }
 
+pub fn read_each_once(system: &System, rows: &Rows) -> Sample {
+    timed(system, || {
+        each_caller(&system.door(), rows, CALLERS, async |mut session, ids| {
+            for ids in ids.chunks(BATCH) {
+                session.get(rows, ids, |_, row| assert_eq!(row.len(), rows.row_bytes)).await;
+            }
+        });
+        (rows.buckets.iter().map(Vec::len).sum(), Vec::new())
+    })
+}
+
 /// With a `rate`, a call that an earlier one has held up is timed from when it was due.
 pub fn measure(system: &System, rows: &Rows, verb: Verb, shape: Shape, rate: Option<f64>, time: Duration) -> Sample {
     let (callers, batch) = if shape == Shape::Single { (50, 1) } else { (CALLERS, BATCH) };
-    let period = rate.map(|rate| Duration::from_secs_f64((callers * batch) as f64 / rate));
-    let (began, cpu_before) = (Instant::now(), system.cpu_seconds());
-    let latencies = each_caller(&system.door(), rows, callers, async |mut session, own| {
+    let (period, began) = (rate.map(|rate| Duration::from_secs_f64((callers * batch) as f64 / rate)), Instant::now());
+    let call = async |mut session: Session, own: &[u32]| {
         let (mut random, skew) = (SmallRng::from_rng(&mut rand::rng()), Zipf::new(own.len() as f64, 0.99).unwrap());
         let (mut latencies, mut ids) = (Vec::new(), vec![0; batch]);
         let mut due = Instant::now() + period.unwrap_or_default().mul_f64(random.random());
@@ -109,25 +123,41 @@ pub fn measure(system: &System, rows: &Rows, verb: Verb, shape: Shape, rate: Opt
             }
             match verb {
                 Verb::Upsert => session.put(rows, &ids).await,
-                Verb::Lookup => session.get(rows, &ids, |_, row| assert_eq!(row.len(), rows.row_bytes)).await,
+                Verb::Mixed if random.random() => session.put(rows, &ids).await,
+                Verb::Append => session.append(rows, &ids).await,
+                _ => session.get(rows, &ids, |_, row| assert_eq!(row.len(), rows.row_bytes)).await,
             }
             latencies.push(start.elapsed());
             due += period.unwrap_or_default();
         }
         latencies
+    };
+    let cpu_before = system.cpu_seconds();
+    let sample = timed(system, || {
+        let latencies = each_caller(&system.door(), rows, callers, call).concat();
+        (latencies.len() * batch, latencies)
     });
-    let elapsed = began.elapsed();
-    // The compactions that it has left behind are part of its cost, and must not slow the next system.
-    if verb == Verb::Upsert {
-        wait_until_quiet(&system.pids());
+    if verb == Verb::Lookup {
+        return sample;
     }
-    let (cpu_seconds, mut latencies) = (system.cpu_seconds() - cpu_before, latencies.concat());
+    // The compactions that it has left behind are part of its cost, and must not slow the next system.
+    wait_until_quiet(&system.pids());
+    Sample { cpu_microseconds_per_key: (system.cpu_seconds() - cpu_before) * 1e6 / sample.keys as f64, ..sample }
+}
+
+/// `work` gives the number of keys, and the calls' latencies if they matter.
+pub fn timed(system: &System, work: impl FnOnce() -> (usize, Vec<Duration>)) -> Sample {
+    let (began, cpu_before) = (Instant::now(), system.cpu_seconds());
+    let (keys, mut latencies) = work();
+    let (elapsed, cpu_seconds) = (began.elapsed(), system.cpu_seconds() - cpu_before);
     latencies.sort();
-    let keys = (latencies.len() * batch) as f64;
-    let milliseconds = |percent: usize| latencies[latencies.len() * percent / 100].as_secs_f64() * 1e3;
+    let milliseconds = |percent: usize| {
+        latencies.get(latencies.len() * percent / 100).map_or(f64::NAN, |wait| wait.as_secs_f64() * 1e3)
+    };
     Sample {
-        keys_per_second: keys / elapsed.as_secs_f64(),
-        cpu_microseconds_per_key: cpu_seconds * 1e6 / keys,
+        keys,
+        keys_per_second: keys as f64 / elapsed.as_secs_f64(),
+        cpu_microseconds_per_key: cpu_seconds * 1e6 / keys as f64,
         p50_milliseconds: milliseconds(50),
         p99_milliseconds: milliseconds(99),
     }

@@ -1,30 +1,47 @@
 //! tabletd and its peers, in turn. Run it on a quiet machine; `docs/performance.md` has the method.
 //!
-//! Arguments narrow it down. Scenarios: `one-replica three-replicas ten-million start stop`. Systems:
-//! `fluss interval always kvrocks rocksdb`. Shapes: `uniform skewed single paced`.
+//! Arguments narrow it down, by [`SCENARIOS`] and by the lowercase names of [`system::Name`], [`load::Verb`] and
+//! [`load::Shape`].
 
 mod bare;
+mod changelog;
+mod chart;
 mod fluss_client;
 mod fluss_cluster;
 mod kvrocks;
+mod lifecycle;
 mod load;
 mod process;
 mod report;
 mod rows;
-mod scenarios;
 mod system;
+mod throughput;
+mod uncached;
 
 use std::fmt::Debug;
 
 use load::Shape::*;
-use scenarios::Table;
+use load::Verb::*;
 use system::Name::*;
+use system::Setup;
 use tabletd_harness::{self as support, usage};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const SCENARIOS: [&str; 5] = ["one-replica", "three-replicas", "ten-million", "start", "stop"];
+const SCENARIOS: [&str; 10] = [
+    "one-replica",
+    "three-replicas",
+    "ten-million",
+    "evicted",
+    "first-reads",
+    "slow-disk",
+    "appends",
+    "changelog",
+    "start",
+    "stop",
+];
+const REPEATS: usize = 3;
 
 fn cores() -> usize {
     std::thread::available_parallelism().unwrap().into()
@@ -45,10 +62,15 @@ fn choose<T: Debug + Copy>(arguments: &mut Vec<String>, all: &[T]) -> Vec<T> {
         .unwrap_or(all.to_vec())
 }
 
+fn both<T: PartialEq + Copy>(chosen: &[T], possible: &[T]) -> Vec<T> {
+    chosen.iter().copied().filter(|option| possible.contains(option)).collect()
+}
+
 fn main() {
     let mut arguments = Vec::from_iter(std::env::args().skip(1).filter(|argument| argument != "--bench"));
     let scenarios = choose(&mut arguments, &SCENARIOS);
-    let names = choose(&mut arguments, &[Fluss, Interval, Always, Kvrocks, RocksDB]);
+    let names = choose(&mut arguments, &[Fluss, Always, Interval, Kvrocks, RocksDB]);
+    let verbs = choose(&mut arguments, &[Upsert, Lookup, Mixed]);
     let shapes = choose(&mut arguments, &[Uniform, Skewed, Single, Paced]);
     assert!(arguments.is_empty(), "unknown arguments: {arguments:?}");
     if names.contains(&Fluss) {
@@ -57,19 +79,24 @@ fn main() {
 
     let mut report = report::Report::default();
     println!("{}", report::HEADER);
-    let replicated = Vec::from_iter(names.iter().copied().filter(|name| !matches!(name, Kvrocks | RocksDB)));
+    let (by_default, with_logs) = (both(&names, &[Fluss, Always, Kvrocks, RocksDB]), both(&names, &[Fluss, Always]));
     for scenario in scenarios {
-        let mut throughput = |million_keys, replicas, names, own: &[load::Shape]| {
-            let shapes = Vec::from_iter(shapes.iter().copied().filter(|shape| own.contains(shape)));
-            scenarios::throughput(&mut report, Table { million_keys, replicas }, names, &shapes);
+        let mut throughput = |setup, names, own: &[load::Shape]| {
+            throughput::run(&mut report, setup, names, &verbs, &both(&shapes, own));
         };
         match scenario {
-            "one-replica" => throughput(1, 1, &names, &[Uniform, Skewed, Single, Paced]),
-            "three-replicas" => throughput(1, 3, &replicated, &[Uniform, Paced]),
-            "ten-million" => throughput(10, 1, &names, &[Uniform, Skewed]),
-            "start" => replicated.iter().for_each(|name| scenarios::start(&mut report, *name)),
-            _ => replicated.iter().for_each(|name| scenarios::stop(&mut report, *name)),
+            "one-replica" => throughput(Setup::CACHED, &names, &[Uniform, Skewed, Single, Paced]),
+            "three-replicas" => throughput(Setup::REPLICATED, &with_logs, &[Uniform, Paced]),
+            "ten-million" => throughput(Setup::LARGE, &by_default, &[Uniform, Skewed]),
+            "evicted" => throughput(Setup::EVICTED, &by_default, &[Uniform]),
+            "first-reads" => uncached::first_reads(&mut report, &by_default),
+            "slow-disk" => uncached::slow_disk(&mut report),
+            "appends" => changelog::appends(&mut report, &with_logs),
+            "changelog" => with_logs.iter().for_each(|name| changelog::follow(&mut report, *name)),
+            "start" => with_logs.iter().for_each(|name| lifecycle::start(&mut report, *name)),
+            _ => with_logs.iter().for_each(|name| lifecycle::stop(&mut report, *name)),
         }
     }
     report.print_targets();
+    chart::write(&report);
 }

@@ -1,48 +1,52 @@
 //! Prints each figure as it comes, and at the end how they stand against the targets.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 
 use crate::load::{Sample, Shape, Verb};
-use crate::scenarios::Table;
-use crate::system::{BUDGET_MEBIBYTES, Name};
+use crate::system::{Name, Setup};
 use crate::usage::Spread;
+use crate::{changelog, uncached};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Work {
+    Steady(Setup, Verb, Shape),
+    FirstReads,
+    /// Through that door.
+    Following(&'static str),
+}
+
+impl std::fmt::Display for Work {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Steady(setup, verb, shape) => write!(f, "{}: {verb:?} {shape:?}", setup.label),
+            Self::FirstReads => write!(f, "First reads"),
+            Self::Following(door) => write!(f, "Changes through {door}"),
+        }
+    }
+}
 
 #[derive(Clone, Copy)]
-struct Medians {
-    rate: f64,
-    cpu: f64,
-    p99: f64,
+pub struct Medians {
+    pub rate: f64,
+    pub cpu: f64,
 }
 
 #[derive(Default)]
 pub struct Report {
-    runs: HashMap<(Table, Name, Verb, Shape), Medians>,
-    peak_memory: HashMap<(Table, Name), f64>,
+    runs: HashMap<(Work, Name), Medians>,
     figures: HashMap<(Name, &'static str), f64>,
 }
 
-pub const HEADER: &str =
-    "| Keys | Replicas | System | Work | Thousand keys a second | Server CPU a key, µs | p50, ms | p99, ms |";
+pub const HEADER: &str = "| Work | System | Thousand keys a second | Server CPU a key, µs | p50, ms | p99, ms |";
 
 impl Report {
-    pub fn note_samples(&mut self, table: Table, name: Name, verb: Verb, shape: Shape, samples: Vec<Sample>) {
+    pub fn note_samples(&mut self, work: Work, name: Name, samples: Vec<Sample>) {
         let spread = |figure: fn(&Sample) -> f64| samples.iter().map(figure).collect::<Spread>();
         let (rate, cpu) = (spread(|s| s.keys_per_second / 1e3), spread(|s| s.cpu_microseconds_per_key));
         let (p50, p99) = (spread(|s| s.p50_milliseconds), spread(|s| s.p99_milliseconds));
-        let Table { million_keys, replicas } = table;
-        println!(
-            "| {million_keys}M | {replicas} | {name:?} | {verb:?} {shape:?} | {rate} | {cpu:.2} | {p50:.2} | {p99:.2} |"
-        );
-        self.runs
-            .insert((table, name, verb, shape), Medians { rate: rate.median * 1e3, cpu: cpu.median, p99: p99.median });
-    }
-
-    pub fn note_peak_memory(&mut self, table: Table, name: Name, mebibytes: f64) {
-        let Table { million_keys, replicas } = table;
-        println!(
-            "| {million_keys}M | {replicas} | {name:?} | Rows checked; a server's peak memory was {mebibytes:.0} MiB |"
-        );
-        self.peak_memory.insert((table, name), mebibytes);
+        println!("| {work} | {name:?} | {rate} | {cpu:.2} | {p50:.2} | {p99:.2} |");
+        self.runs.insert((work, name), Medians { rate: rate.median * 1e3, cpu: cpu.median });
     }
 
     pub fn note_figure(&mut self, name: Name, what: &'static str, figures: Vec<f64>) {
@@ -51,64 +55,54 @@ impl Report {
         self.figures.insert((name, what), spread.median);
     }
 
-    pub fn peak_of_fluss(&self, table: Table, verb: Verb) -> Option<f64> {
-        self.runs.get(&(table, Name::Fluss, verb, Shape::Uniform)).map(|run| run.rate)
+    pub fn medians(&self, work: Work, name: Name) -> Option<Medians> {
+        self.runs.get(&(work, name)).copied()
     }
 
-    /// Those whose two sides were both measured.
+    /// Those that were measured, all with tabletd's defaults.
     pub fn print_targets(&self) {
-        use {Name::*, Shape::*, Verb::*};
-        println!("\n| Measure | Ratio | Target | |\n|---|---|---|---|");
-        let row = |what: String, ours: Option<f64>, theirs: Option<f64>, target: std::ops::RangeInclusive<f64>| {
-            let Some(ratio) = ours.zip(theirs).map(|(ours, theirs)| ours / theirs) else { return };
-            let bound = if *target.start() > 0.0 {
-                format!("at least {}", target.start())
-            } else {
-                format!("at most {}", target.end())
+        use {Name::*, Shape::*, Verb::*, Work::*};
+        println!("\n| Measure | Result | Target | |\n|---|---|---|---|");
+        let row = |what: String, result: Option<f64>, target: RangeInclusive<f64>| {
+            let Some(result) = result else { return };
+            let bound = match *target.start() > 0.0 {
+                true => format!("at least {}", target.start()),
+                false => format!("at most {}", target.end()),
             };
-            println!("| {what} | {ratio:.3} | {bound} | {} |", if target.contains(&ratio) { "met" } else { "MISSED" });
+            println!(
+                "| {what} | {result:.2} | {bound} | {} |",
+                if target.contains(&result) { "met" } else { "MISSED" }
+            );
         };
         let (at_least, at_most) = (|least| least..=f64::MAX, |most| 0.0..=most);
-        let [small, replicated, large] =
-            [(1, 1), (1, 3), (10, 1)].map(|(million_keys, replicas)| Table { million_keys, replicas });
-        let run = |table, name, verb, shape| self.runs.get(&(table, name, verb, shape)).copied();
-        let rate = |table, name, verb, shape| run(table, name, verb, shape).map(|run| run.rate);
-        for verb in [Upsert, Lookup] {
-            for table in [small, replicated, large] {
-                let on = format!("{}M keys x{}", table.million_keys, table.replicas);
-                let [ours, theirs] =
-                    [Interval, Fluss].map(|name| run(table, name, verb, Uniform).map(|run| 1.0 / run.cpu));
-                row(format!("{verb:?}s for each CPU-second against Fluss, {on}"), ours, theirs, at_least(3.0));
-                let [ours, theirs] = [Interval, Fluss].map(|name| run(table, name, verb, Paced).map(|run| run.p99));
-                row(format!("{verb:?} p99 at half of Fluss's peak, {on}"), ours, theirs, at_most(0.5));
-            }
-            let batches = if verb == Upsert { 2.0 } else { 1.5 };
-            for (peer, shape, target) in [(Kvrocks, Uniform, batches), (Kvrocks, Single, 1.0), (RocksDB, Uniform, 0.7)]
-            {
-                let [ours, theirs] = [Interval, peer].map(|name| rate(small, name, verb, shape));
-                row(format!("{verb:?}s against {peer:?}, {shape:?}"), ours, theirs, at_least(target));
-            }
+        let ratio = |a: Option<f64>, b: Option<f64>| Some(a? / b?);
+        let (cpu, rate) =
+            (|work, name| Some(self.medians(work, name)?.cpu), |work, name| Some(self.medians(work, name)?.rate));
+        for (work, peer, lead) in [
+            (Steady(Setup::CACHED, Upsert, Uniform), Fluss, 4.0),
+            (Steady(Setup::CACHED, Lookup, Uniform), Fluss, 8.0),
+            (Steady(Setup::LARGE, Upsert, Uniform), Fluss, 3.0),
+            (Steady(Setup::LARGE, Lookup, Uniform), Fluss, 3.0),
+            (Steady(Setup::REPLICATED, Upsert, Uniform), Fluss, 3.0),
+            (Steady(Setup::CACHED, Upsert, Single), Kvrocks, 1.0),
+            (Steady(Setup::CACHED, Lookup, Single), Kvrocks, 1.3),
+        ] {
+            row(
+                format!("{work}, lead in CPU over {peer:?}"),
+                ratio(cpu(work, peer), cpu(work, Always)),
+                at_least(lead),
+            );
         }
-        let upserts = |table, name| rate(table, name, Upsert, Uniform);
-        row(
-            "Upserts with always against interval".into(),
-            upserts(small, Always),
-            upserts(small, Interval),
-            at_least(0.85),
-        );
-        row(
-            "Upserts with ten times the keys".into(),
-            upserts(large, Interval),
-            upserts(small, Interval),
-            at_least(0.6),
-        );
-        let peak = self.peak_memory.get(&(large, Interval)).copied();
-        row("Peak memory against the budget, 10M keys".into(), peak, Some(BUDGET_MEBIBYTES as f64), at_most(1.0));
-        for (what, most) in
-            [("Start to first write, s", 0.1), ("Idle memory, MiB", 0.1), ("Write pause at SIGTERM, s", 0.05)]
-        {
-            let [ours, theirs] = [Interval, Fluss].map(|name| self.figures.get(&(name, what)).copied());
-            row(format!("{what}, against Fluss"), ours, theirs, at_most(most));
+        let lead = ratio(rate(FirstReads, Always), rate(FirstReads, Kvrocks));
+        row(format!("{FirstReads}, lead in rate over Kvrocks"), lead, at_least(2.0));
+        for work in [Lookup, Upsert].map(|verb| Steady(Setup::SLOW, verb, Uniform)) {
+            row(format!("{work}, keys a second"), rate(work, Always), at_least(30_000.0));
         }
+        let figure = |name, what| self.figures.get(&(name, what)).copied();
+        let growth = ratio(figure(Always, uncached::BUSY_P99), figure(Always, uncached::QUIET_P99));
+        row("A cached table's p99 beside a slow disk, against quiet".into(), growth, at_most(2.0));
+        let size = ratio(figure(Always, changelog::SIZE), figure(Fluss, changelog::SIZE));
+        row("Changelog size, against Fluss".into(), size, at_most(1.5));
+        row("Idle memory, MiB".into(), figure(Always, "Idle memory, MiB"), at_most(40.0));
     }
 }

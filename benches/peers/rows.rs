@@ -1,5 +1,6 @@
 //! The rows that every system is given, and a record of what each should now be.
 
+use std::io::Write;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use prost::encoding::encode_varint;
@@ -10,6 +11,7 @@ pub type Key = [u8; 16];
 /// A table of `id BIGINT, payload BYTES`. A row follows from its id and the stamp of its last write.
 pub struct Rows {
     pub row_bytes: usize,
+    pub compresses: bool,
     /// Each bucket's ids, shuffled.
     pub buckets: Vec<Vec<u32>>,
     stamps: Vec<AtomicU32>,
@@ -37,7 +39,13 @@ impl Rows {
         let mut buckets = vec![Vec::new(); bucket_count];
         (0..count).for_each(|id| buckets[bucket_of(key(id), bucket_count)].push(id));
         buckets.iter_mut().for_each(|ids| ids.shuffle(&mut SmallRng::seed_from_u64(1)));
-        Self { row_bytes, buckets, stamps: (0..count).map(|_| AtomicU32::new(0)).collect(), last_stamp: 0.into() }
+        Self {
+            row_bytes,
+            compresses: false,
+            buckets,
+            stamps: (0..count).map(|_| AtomicU32::new(0)).collect(),
+            last_stamp: 0.into(),
+        }
     }
 
     /// A caller has keys of its own, all in one bucket. So the last write to each key is known.
@@ -55,7 +63,7 @@ impl Rows {
         stamp
     }
 
-    /// Appends the row in Fluss's compacted format. Its payload does not compress.
+    /// Appends the row in Fluss's compacted format. Its payload is noise, or else text like an event's.
     pub fn write(&self, id: u32, stamp: u32, out: &mut Vec<u8>) {
         let end = out.len() + self.row_bytes;
         out.push(0);
@@ -63,6 +71,17 @@ impl Rows {
         let rest = end - out.len();
         encode_varint((rest - 1 - usize::from(rest > 128)) as u64, out);
         let mut random = SmallRng::seed_from_u64(u64::from(id) << 32 | u64::from(stamp));
+        while self.compresses && out.len() < end {
+            let mut word = |words: &[&'static str]| *words.choose(&mut random).unwrap();
+            let (status, city) =
+                (word(&["new", "paid", "shipped", "returned"]), word(&["Lisbon", "Oslo", "Quito", "Seoul"]));
+            let (item, count) = (random.random_range(0..5000), random.random_range(1..10));
+            write!(
+                out,
+                r#"{{"status":"{status}","city":"{city}","item":{item},"count":{count},"currency":"EUR","gift":false}}"#
+            )
+            .unwrap();
+        }
         while out.len() < end {
             out.extend(random.next_u64().to_le_bytes());
         }

@@ -1,6 +1,9 @@
 //! The systems under test, behind one face.
 
-use std::time::SystemTime;
+use std::fs::{self, File};
+use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, SystemTime};
 
 use serde_json::json;
 use tempfile::TempDir;
@@ -12,9 +15,74 @@ use crate::support::{C1, Cluster, files};
 use crate::usage::{cpu_seconds, mebibytes, wait_long};
 use crate::{bare, fluss_client, kvrocks};
 
-/// For each server. Of this, 40% is for RocksDB's cache and memtables.
-pub const BUDGET_MEBIBYTES: usize = 2048;
-const CACHE_MEBIBYTES: usize = BUDGET_MEBIBYTES * 40 / 100;
+const TABLE: &str = "bench";
+const EVICTION_INTERVAL: Duration = Duration::from_millis(100);
+
+/// What the page cache has of the table files during a turn.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Pages {
+    /// The rows fit the system's own caches.
+    Unused,
+    Cached,
+    Evicted,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Setup {
+    pub label: &'static str,
+    pub keys: u32,
+    pub row_bytes: usize,
+    pub compresses: bool,
+    pub has_key: bool,
+    /// Each on a server of its own.
+    pub replicas: usize,
+    /// Zero for a single bucket.
+    pub buckets_per_core: usize,
+    /// For each server. Peers get 40% of it for RocksDB's cache and memtables.
+    pub budget_mebibytes: usize,
+    pub pages: Pages,
+    pub snapshots_often: bool,
+}
+
+impl Setup {
+    pub const CACHED: Self = Self {
+        label: "1M keys",
+        keys: 1_000_000,
+        row_bytes: 100,
+        compresses: false,
+        has_key: true,
+        replicas: 1,
+        buckets_per_core: 1,
+        budget_mebibytes: 2048,
+        pages: Pages::Unused,
+        snapshots_often: false,
+    };
+    pub const REPLICATED: Self = Self { label: "1M keys, 3 replicas", replicas: 3, ..Self::CACHED };
+    pub const LARGE: Self = Self { label: "10M keys", keys: 10_000_000, pages: Pages::Cached, ..Self::CACHED };
+    pub const SLOW: Self = Self { label: "Slow disk", keys: 4_000_000, ..Self::LARGE };
+    pub const EVICTED: Self = Self {
+        label: "5 times the budget, evicted",
+        keys: 2_700_000,
+        row_bytes: 1000,
+        budget_mebibytes: 512,
+        pages: Pages::Evicted,
+        ..Self::CACHED
+    };
+    pub const FOLLOWED: Self = Self { compresses: true, ..Self::CACHED };
+    pub const APPENDED: Self = Self { label: "Log table", has_key: false, ..Self::FOLLOWED };
+    pub const STOPPED: Self =
+        Self { keys: 2_000_000, row_bytes: 1000, buckets_per_core: 0, snapshots_often: true, ..Self::REPLICATED };
+
+    fn buckets(self) -> usize {
+        (self.buckets_per_core * crate::cores()).next_multiple_of(self.replicas).max(1)
+    }
+
+    pub fn rows(self) -> Rows {
+        let mut rows = Rows::new(self.keys, self.row_bytes, self.buckets());
+        rows.compresses = self.compresses;
+        rows
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Name {
@@ -41,7 +109,8 @@ pub struct System {
 
 /// How callers reach a system.
 pub enum Door {
-    Fluss(Vec<String>),
+    /// The servers, and the table.
+    Fluss(Vec<String>, &'static str),
     Kvrocks(String),
     RocksDB(Vec<bare::Bucket>),
 }
@@ -54,40 +123,47 @@ pub enum Session {
 
 impl System {
     /// With an empty table that has a replica of each bucket on each server.
-    pub fn start(name: Name, servers: usize, buckets: usize, snapshots: bool) -> Self {
+    pub fn start(name: Name, setup: Setup) -> Self {
+        let (servers, buckets, cache_mebibytes) = (setup.replicas, setup.buckets(), setup.budget_mebibytes * 40 / 100);
         let (root, mut options) =
             (tempfile::tempdir().unwrap(), json!({"table.replication.factor": servers.to_string()}));
+        let create = |address: &str, options| {
+            crate::block_on(fluss_client::create_table(address, TABLE, buckets, setup.has_key, options))
+        };
         let running = match name {
             Name::Fluss => {
-                let interval = if snapshots { "kv.snapshot.interval: 20s" } else { "" };
-                let fluss = Fluss::start(root.path(), servers, buckets, CACHE_MEBIBYTES, interval);
+                let interval = if setup.snapshots_often { "kv.snapshot.interval: 20s" } else { "" };
+                let fluss = Fluss::start(root.path(), servers, buckets, cache_mebibytes, interval);
                 // Its cheapest changelog, rather than its default of Arrow under zstd.
-                options["table.log.format"] = "COMPACTED".into();
-                crate::block_on(fluss_client::create_table(&fluss.coordinator_address, buckets, options));
+                if !setup.compresses {
+                    options["table.log.format"] = "COMPACTED".into();
+                }
+                create(&fluss.coordinator_address, options);
                 fluss.wait_for_replicas(buckets);
                 Running::Fluss(Box::new(fluss))
             }
             Name::Interval | Name::Always => {
                 let sync = format!("log.sync={name:?}").to_lowercase();
-                let mut cluster = Cluster::empty(false, &[&format!("memory.budget={BUDGET_MEBIBYTES}MiB"), &sync]);
+                let mut cluster =
+                    Cluster::empty(false, &[&format!("memory.budget={}MiB", setup.budget_mebibytes), &sync]);
                 (1..=servers as u32).chain([C1]).for_each(|id| _ = cluster.define(id).spawn());
-                crate::block_on(fluss_client::create_table(&cluster.fluss_address(C1), buckets, options));
+                create(&cluster.fluss_address(C1), options);
                 Running::Tabletd(Box::new(cluster))
             }
             Name::Kvrocks => {
-                let (process, address) = kvrocks::start(root.path(), CACHE_MEBIBYTES);
+                let (process, address) = kvrocks::start(root.path(), cache_mebibytes);
                 Running::Kvrocks(Box::new(process), address)
             }
-            Name::RocksDB => Running::RocksDB(bare::open(root.path(), buckets, BUDGET_MEBIBYTES << 20)),
+            Name::RocksDB => Running::RocksDB(bare::open(root.path(), buckets, setup.budget_mebibytes << 20)),
         };
         Self { running, root }
     }
 
     pub fn door(&self) -> Door {
         match &self.running {
-            Running::Fluss(fluss) => Door::Fluss(fluss.addresses.clone()),
+            Running::Fluss(fluss) => Door::Fluss(fluss.addresses.clone(), TABLE),
             Running::Tabletd(cluster) => {
-                Door::Fluss(cluster.nodes.range(..C1).map(|(id, _)| cluster.fluss_address(*id)).collect())
+                Door::Fluss(cluster.nodes.range(..C1).map(|(id, _)| cluster.fluss_address(*id)).collect(), TABLE)
             }
             Running::Kvrocks(_, address) => Door::Kvrocks(address.clone()),
             Running::RocksDB(buckets) => Door::RocksDB(buckets.clone()),
@@ -114,16 +190,62 @@ impl System {
         self.pids().into_iter().map(|pid| mebibytes(pid, field)).sum()
     }
 
-    /// Some virtual machines drop idle pages from the page cache, as those of a system that waits its turn are.
-    pub fn read_rows_into_page_cache(&self) {
-        let root = match &self.running {
-            Running::Tabletd(cluster) => &cluster.root,
-            _ => &self.root,
-        };
-        // A compaction may have removed some since the listing.
-        for mut file in files(root.path(), ".sst").iter().flat_map(std::fs::File::open) {
-            std::io::copy(&mut file, &mut std::io::sink()).unwrap();
+    fn root(&self) -> &Path {
+        match &self.running {
+            Running::Tabletd(cluster) => cluster.root.path(),
+            _ => self.root.path(),
         }
+    }
+
+    pub fn grpc_address(&self) -> Option<String> {
+        if let Running::Tabletd(cluster) = &self.running { Some(cluster.address(1)) } else { None }
+    }
+
+    pub fn log_bytes(&self) -> u64 {
+        let suffix = if matches!(self.running, Running::Fluss(_)) { "00000.log" } else { ".segment" };
+        files(self.root(), suffix).iter().map(|path| path.metadata().unwrap().len()).sum()
+    }
+
+    pub fn with_pages<T>(&self, pages: Pages, turn: impl FnOnce() -> T) -> T {
+        let root = self.root();
+        // A compaction may have removed some since the listing.
+        let table_files = move || files(root, ".sst").into_iter().flat_map(File::open);
+        let evict = move || {
+            table_files().for_each(|file| rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed).unwrap())
+        };
+        match pages {
+            Pages::Unused => turn(),
+            // Some virtual machines drop idle pages, as those of a system that waits its turn are.
+            Pages::Cached => {
+                table_files().for_each(|mut file| _ = std::io::copy(&mut file, &mut std::io::sink()).unwrap());
+                turn()
+            }
+            Pages::Evicted => std::thread::scope(|scope| {
+                evict();
+                let (_until_dropped, end) = mpsc::channel::<()>();
+                scope.spawn(move || {
+                    while end.recv_timeout(EVICTION_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                        evict();
+                    }
+                });
+                turn()
+            }),
+        }
+    }
+
+    /// So with empty caches too.
+    pub fn restart_with_slow_reads(&mut self) {
+        self.end_slow_reads();
+        let Running::Tabletd(cluster) = &mut self.running else { panic!("only tabletd runs with the fault injector") };
+        cluster.node(1).inject_faults = true;
+        cluster.node(1).terminate().start();
+        cluster.wait_green();
+        crate::usage::wait_until_quiet(&[cluster.node(1).pid()]);
+        fs::write(cluster.node(1).home.join("slow-reads"), "").unwrap();
+    }
+
+    pub fn end_slow_reads(&self) {
+        files(self.root(), "slow-reads").iter().for_each(|path| fs::remove_file(path).unwrap());
     }
 
     /// Until every follower is in sync, and a failover would be as cheap as this system can make it.
@@ -159,7 +281,7 @@ impl System {
 impl Door {
     pub async fn open(&self, bucket: usize) -> Session {
         match self {
-            Self::Fluss(servers) => Session::Fluss(fluss_client::Session::open(servers, bucket).await),
+            Self::Fluss(servers, table) => Session::Fluss(fluss_client::Session::open(servers, table, bucket).await),
             Self::Kvrocks(address) => Session::Kvrocks(kvrocks::Session::open(address).await),
             Self::RocksDB(buckets) => Session::RocksDB(buckets[bucket].clone()),
         }
@@ -174,6 +296,11 @@ impl Session {
             Self::Kvrocks(session) => session.put(rows, ids, stamp).await,
             Self::RocksDB(bucket) => bucket.put(rows, ids, stamp),
         }
+    }
+
+    pub async fn append(&mut self, rows: &Rows, ids: &[u32]) {
+        let Self::Fluss(session) = self else { panic!("it has no log tables") };
+        session.append(rows, ids).await
     }
 
     /// Every row must exist.

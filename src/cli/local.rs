@@ -181,7 +181,7 @@ fn dump(path: &Path, records: bool, output: &mut Output) -> Result<()> {
             output.records((header.base_offset..).zip(batch.records()).map(line).collect::<Result<Vec<_>>>()?);
         } else {
             output.records([json!({
-                "file": file, "offset": header.base_offset, "changes": header.count, "bytes": header.size_bytes,
+                "file": file, "offset": header.base_offset, "changes": header.count, "bytes": batch.stored().len(),
                 "leader_epoch": header.leader_epoch, "time_ms": header.time_ms, "schema_id": header.schema_id,
                 "writer": header.writer.map(|writer| writer.id.to_string()), "sequence": header.writer.map(|writer| writer.sequence),
                 "original_partition": batch.original_partition(),

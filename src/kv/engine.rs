@@ -8,25 +8,25 @@ use rocksdb::{
 };
 use tokio::sync::Semaphore;
 
-use super::row_cache::RowCache;
-use crate::runtime::MemoryBudget;
+use super::row_cache::RowCaches;
+use super::write_buffer::Room;
+use crate::runtime::{MemoryBudget, Workers};
 
-/// Also bounds the log that a restart replays.
+/// Small spills gather in the memtable up to this. It adds to the log that a restart replays.
 const MEMTABLE_BYTES: usize = 32 << 20;
-
-#[derive(Default)]
-struct Blooms(Arc<()>);
 
 #[derive(Clone)]
 pub struct Engine {
     cache: Cache,
-    pub(super) rows: RowCache,
+    pub(super) rows: RowCaches,
     pub(super) large_readers: Arc<Semaphore>,
+    /// The threads that reads may call in while they wait for the disk.
+    pub(super) read_helpers: Arc<Semaphore>,
+    pub(super) room: Arc<Room>,
+    pub(super) spillers: Workers,
     memtables: WriteBufferManager,
+    /// For write buffers and memtables together.
     memtable_limit: usize,
-    /// Each tablet with a memtable bloom filter holds a clone. The filters are allocated up front,
-    /// so thousands of tablets cannot all have one.
-    blooms: Arc<Blooms>,
 }
 
 impl Engine {
@@ -36,24 +36,35 @@ impl Engine {
             shared_threads.set_high_priority_background_threads((cores / 2).max(2));
             shared_threads.set_low_priority_background_threads((cores / 2).max(2));
         }
+        // RocksDB charges memtables to its cache, but knows nothing of write buffers.
+        let buffer_bytes = budget.memtable_bytes / 2;
         // Unlike the LRU cache it takes no lock on a hit. Zero lets it size its table as it fills.
-        let cache = Cache::new_hyper_clock_cache(budget.cache_bytes, 0);
-        let memtables =
-            WriteBufferManager::new_write_buffer_manager_with_cache(budget.memtable_bytes, false, cache.clone());
-        let rows = RowCache::new(budget.row_cache_bytes);
-        let large_readers = Arc::new(Semaphore::new(budget.large_readers));
-        Self { cache, rows, large_readers, memtables, memtable_limit: budget.memtable_bytes, blooms: Arc::default() }
+        let cache = Cache::new_hyper_clock_cache(budget.cache_bytes - buffer_bytes, 0);
+        Self {
+            rows: RowCaches::new(budget.row_cache_bytes, 2 * cores as usize),
+            large_readers: Arc::new(Semaphore::new(budget.large_readers)),
+            read_helpers: Arc::new(Semaphore::new(budget.readers as usize)),
+            room: Room::new(buffer_bytes),
+            spillers: Workers::new((cores as u32 / 2).max(4)),
+            memtables: WriteBufferManager::new_write_buffer_manager_with_cache(
+                budget.memtable_bytes,
+                false,
+                cache.clone(),
+            ),
+            memtable_limit: budget.memtable_bytes,
+            cache,
+        }
     }
 
     pub fn cache_bytes(&self) -> usize {
-        self.cache.get_usage() + self.rows.size_bytes()
+        self.cache.get_usage() + self.room.used_bytes() + self.rows.size_bytes()
     }
 
     pub fn memtable_bytes(&self) -> usize {
-        self.memtables.get_usage()
+        self.memtables.get_usage() + self.room.used_bytes()
     }
 
-    /// RocksDB only flushes the tablet being written, so quiet ones must be told to make room.
+    /// Only a tablet that is being written flushes by itself, so quiet ones must be told to make room.
     pub fn wants_flushes(&self) -> bool {
         self.memtable_bytes() > self.memtable_limit / 4 * 3
     }
@@ -67,8 +78,8 @@ impl Engine {
         self.options().1
     }
 
-    /// The options, and a token to keep for as long as the tablet is open.
-    pub fn options(&self) -> (Options, Options, Option<Arc<()>>) {
+    /// For the rows, and for all else.
+    pub fn options(&self) -> (Options, Options) {
         let mut table = BlockBasedOptions::default();
         table.set_block_cache(&self.cache);
         table.set_bloom_filter(10.0, false);
@@ -79,7 +90,8 @@ impl Engine {
         table.set_data_block_index_type(DataBlockIndexType::BinaryAndHash);
         // Fluss's Java client opens snapshot files itself, with RocksDB 6.20.
         table.set_format_version(5);
-        table.set_checksum_type(ChecksumType::CRC32c);
+        // It reads this checksum too, which is several times cheaper than a portable build's CRC32c.
+        table.set_checksum_type(ChecksumType::XXHash64);
 
         // A tablet flushes by itself when it closes, so that it can give up. The bindings have no setter for this.
         let mut meta = Options::default()
@@ -110,13 +122,8 @@ impl Engine {
         }));
 
         let mut rows = meta.clone();
-        rows.set_compression_per_level(&[DBCompressionType::None, DBCompressionType::Lz4]);
-        let bloom =
-            (Arc::strong_count(&self.blooms.0) <= self.memtable_limit / (8 << 20)).then(|| self.blooms.0.clone());
-        if bloom.is_some() {
-            rows.set_memtable_prefix_bloom_ratio(0.02);
-            rows.set_memtable_whole_key_filtering(true);
-        }
-        (rows, meta, bloom)
+        // The last level has nine tenths of the data, and is rewritten least.
+        rows.set_bottommost_compression_type(DBCompressionType::Lz4);
+        (rows, meta)
     }
 }

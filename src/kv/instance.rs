@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tabletd_core::rows::Applied;
 use tabletd_core::{Fault, FaultKind};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Semaphore;
 
 use super::database::Database;
 use super::engine::Engine;
@@ -23,7 +23,6 @@ pub const USUAL_OPEN_FILES: u64 = 8;
 const IDLE: Duration = Duration::from_secs(5);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 const CLOSE_POLL: Duration = Duration::from_millis(1);
-const LARGE_ROW_BYTES: usize = 1 << 20;
 const WAKING_PER_TABLE: usize = 4;
 const ATTEMPTS_AT_ROOM: usize = 4;
 
@@ -35,7 +34,6 @@ pub(super) struct Instance {
     /// Held while it wakes, dozes or closes.
     changing: Mutex<()>,
     is_closed: AtomicBool,
-    has_large_rows: AtomicBool,
 }
 
 /// Where a table's tablets are open.
@@ -67,8 +65,8 @@ struct State {
 impl Instance {
     fn new(dir: &Path, home: Option<&Home>, database: Option<Database>) -> Arc<Self> {
         let state = Mutex::new(State { database: database.map(Arc::new), ..State::default() });
-        let (changing, is_closed, has_large_rows) = Default::default();
-        Arc::new(Self { dir: dir.into(), home: home.cloned(), state, changing, is_closed, has_large_rows })
+        let (changing, is_closed) = Default::default();
+        Arc::new(Self { dir: dir.into(), home: home.cloned(), state, changing, is_closed })
     }
 
     pub fn of_copy(dir: &Path, database: Database) -> Arc<Self> {
@@ -90,15 +88,9 @@ impl Instance {
         self.is_closed.load(SeqCst)
     }
 
-    pub fn note_row(&self, size_bytes: usize) {
-        if size_bytes > LARGE_ROW_BYTES {
-            self.has_large_rows.store(true, SeqCst);
-        }
-    }
-
-    pub async fn turn_to_read(&self) -> Option<OwnedSemaphorePermit> {
-        let home = self.home.as_ref().filter(|_| self.has_large_rows.load(SeqCst))?;
-        home.tablets.engine.large_readers.clone().acquire_owned().await.ok()
+    /// `None` for a copy.
+    pub fn engine(&self) -> Option<&Engine> {
+        self.home.as_ref().map(|home| &home.tablets.engine)
     }
 
     pub fn is_blank(&self) -> bool {
@@ -162,7 +154,7 @@ impl Instance {
             files::create_dir(&self.dir)?;
         }
         let database = Arc::new(Database::open(&tablets.engine, &self.dir)?);
-        if database.applied()? != stored.unwrap_or_default() {
+        if database.applied() != stored.unwrap_or_default() {
             return Err(changed());
         }
         let mut state = self.state.lock();
@@ -205,7 +197,7 @@ impl Instance {
         let flushed = database.flush_until(Instant::now() + FLUSH_PATIENCE);
         let (Ok(true), Ok(stored)) = (flushed, database.flushed()) else { return false };
         let mut state = self.state.lock();
-        let is_untouched = state.used_at == used_at && is_unshared() && database.applied() == Ok(stored);
+        let is_untouched = state.used_at == used_at && is_unshared() && database.applied() == stored;
         if is_untouched {
             (state.database, state.stored) = (None, Some(stored));
         }

@@ -6,10 +6,12 @@ mod engine;
 mod faults;
 mod instance;
 pub mod integrity;
+mod point_reads;
 mod row_cache;
 pub mod snapshot;
 mod tablet;
 mod tablet_reader;
+mod write_buffer;
 
 pub use downloads::Downloads;
 pub use engine::Engine;

@@ -6,49 +6,27 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use rocksdb::{ErrorKind, FlushOptions, ReadOptions, ReadTier, WriteBatch, WriteOptions};
+use rocksdb::{ErrorKind, ReadOptions, ReadTier};
 use tabletd_core::Fault;
-use tabletd_core::rows::{Applied, Cached, Edits, RowOps};
+use tabletd_core::rows::{Applied, Edits, RowOps};
 
-use super::database::Database;
+use super::database::{Database, IfStalled, LARGE_ROW_BYTES};
 use super::engine::Engine;
-use super::faults::{classify, classify_write};
+use super::faults::classify;
 use super::instance::{self, Home, Instance};
-use super::row_cache::{Entry, RowCache};
+use super::row_cache::RowCache;
 use super::tablet_reader::TabletReader;
-use crate::model::Offset;
+use super::write_buffer::PieceBuilder;
+use crate::model::{Offset, Result};
 
-/// Past this, rows are left to a job, which charges for each as it reads.
-const UNCHARGED_BYTES_MAX: usize = 4 << 20;
+/// Copying more would hold the actor up, so the rest is left to a job.
+const VISITED_BYTES_MAX: usize = 4 * LARGE_ROW_BYTES;
 
 /// The only writer of its RocksDB instance.
 pub struct Tablet {
     instance: Arc<Instance>,
     cache: RowCache,
     applied: Applied,
-}
-
-/// A schema id and a row.
-pub enum Stored {
-    Cached(Entry),
-    Read(Vec<u8>),
-}
-
-impl std::ops::Deref for Stored {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        match self {
-            Self::Cached(entry) => entry.value(),
-            Self::Read(value) => value,
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum IfStalled {
-    Wait,
-    Fail,
 }
 
 impl Tablet {
@@ -69,7 +47,7 @@ impl Tablet {
     }
 
     fn over(engine: &Engine, instance: Arc<Instance>) -> Result<Self, Fault> {
-        let applied = instance.peek().map_or_else(Ok, |database| database.applied())?;
+        let applied = instance.peek().map_or_else(|stored| stored, |database| database.applied());
         Ok(Self { applied, instance, cache: engine.rows.for_new_tablet() })
     }
 
@@ -79,36 +57,25 @@ impl Tablet {
     }
 
     fn edit(&mut self, edits: &Edits, if_stalled: IfStalled) -> Result<(), Fault> {
-        let (database, mut write) = (self.database(if_stalled)?, WriteBatch::with_capacity_bytes(edits.size_bytes()));
+        let database = if if_stalled == IfStalled::Wait { self.instance.wake() } else { self.instance.rouse() }?;
+        let mut rows = PieceBuilder::with_room_for(edits.keys().len(), edits.size_bytes());
         edits.each(|key, value| {
-            match value {
-                Some(value) => write.put(key, value),
-                None => write.delete(key),
-            }
-            self.instance.note_row(value.map_or(0, <[u8]>::len));
-            // First, while merging has left the entry in the CPU's cache.
-            self.cache.update(key, value);
+            rows.push(key, value);
+            database.note_row(value.len());
         });
-        let written = self.write(&database, write, edits.applied, if_stalled);
-        written.inspect_err(|_| edits.keys().for_each(|key| self.cache.update(key, None)))
-    }
-
-    fn database(&self, if_stalled: IfStalled) -> Result<Arc<Database>, Fault> {
-        if if_stalled == IfStalled::Wait { self.instance.wake() } else { self.instance.rouse() }
+        self.write(&database, rows, edits.applied, if_stalled)
     }
 
     fn write(
         &mut self,
-        database: &Database,
-        mut write: WriteBatch,
+        database: &Arc<Database>,
+        rows: PieceBuilder,
         applied: Applied,
         if_stalled: IfStalled,
     ) -> Result<(), Fault> {
-        database.put_applied(&mut write, applied);
-        let mut options = WriteOptions::default();
-        options.disable_wal(true);
-        options.set_no_slowdown(if_stalled == IfStalled::Fail);
-        database.write_opt(write, &options).map_err(classify_write)?;
+        let piece = rows.finish();
+        database.write(piece.clone(), applied, if_stalled)?;
+        self.cache.update(piece.rows());
         self.applied = applied;
         Ok(())
     }
@@ -117,8 +84,8 @@ impl Tablet {
     /// recovery has to cross them again.
     pub fn recount(&mut self) -> Result<(), Fault> {
         let (database, rows) = (self.instance.wake()?, self.reader().count_by_scanning()?);
-        self.write(&database, WriteBatch::default(), Applied { rows, ..self.applied }, IfStalled::Wait)?;
-        database.flush_cfs_opt(&database.families(), &FlushOptions::default()).map_err(classify_write)
+        self.write(&database, PieceBuilder::with_room_for(0, 0), Applied { rows, ..self.applied }, IfStalled::Wait)?;
+        database.flush()
     }
 
     /// Blocks until readers have let go, so that the directory can be opened again, and says how far its files
@@ -130,7 +97,6 @@ impl Tablet {
 
 impl RowOps for Tablet {
     type Reader = TabletReader;
-    type Value<'a> = Stored;
 
     fn applied(&self) -> Applied {
         self.applied
@@ -140,43 +106,54 @@ impl RowOps for Tablet {
         TabletReader(self.instance.clone())
     }
 
-    fn get_cached<'k>(&self, keys: impl Iterator<Item = &'k [u8]> + Clone) -> Result<Vec<Cached<Stored>>, Fault> {
-        let from_row_cache =
-            |key| self.cache.get(key).map_or(Cached::Unknown, |entry| Cached::Found(Stored::Cached(entry)));
-        let mut values = Vec::from_iter(keys.clone().map(from_row_cache));
-        let mut missed = keys.zip(&mut values).filter(|(_, value)| matches!(value, Cached::Unknown)).peekable();
-        if missed.peek().is_none() {
-            return Ok(values);
-        }
-        let Some(database) = self.instance.if_awake() else { return Ok(values) };
-        // One key at a time, because a batched read goes to the disk whatever its tier.
-        let (mut options, family) = (ReadOptions::default(), database.rows());
-        options.set_read_tier(ReadTier::BlockCache);
-        let mut read_bytes = 0;
-        for (key, value) in missed {
-            if read_bytes > UNCHARGED_BYTES_MAX {
-                break;
+    fn visit_cached(
+        &self,
+        keys: &[&[u8]],
+        mut visit: impl FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<Vec<usize>, Fault> {
+        let missed = self.cache.get(keys, &mut visit)?;
+        let Some(database) = missed.first().and_then(|_| self.instance.if_awake()) else { return Ok(missed) };
+        let mut room_bytes = VISITED_BYTES_MAX;
+        let mut fits = |value: &[u8]| room_bytes.checked_sub(value.len()).map(|left| room_bytes = left).is_some();
+        let (buffer, mut unbuffered, mut unknown) = (database.buffer(), Vec::with_capacity(missed.len()), Vec::new());
+        for place in missed {
+            match buffer.get(keys[place]) {
+                Some(value) if fits(value) => visit(place, value)?,
+                Some(_) => unknown.push(place),
+                None => unbuffered.push(place),
             }
-            *value = match database.get_pinned_cf_opt(family, key, &options) {
-                // Both mean that a block is not cached: no stored value is empty. A job is due anyway.
-                Ok(Some(stored)) if stored.is_empty() => break,
-                Ok(Some(stored)) if stored.len() > UNCHARGED_BYTES_MAX => break,
-                Err(error) if error.kind() == ErrorKind::Incomplete => break,
-                Ok(Some(stored)) => {
-                    read_bytes += stored.len();
-                    Cached::Found(
-                        self.cache.insert(key, &stored).map_or_else(|| Stored::Read(stored.to_vec()), Stored::Cached),
-                    )
-                }
-                Ok(None) => Cached::Absent,
-                Err(error) => return Err(classify(error)),
-            };
         }
-        Ok(values)
+        drop(buffer);
+        // One key at a time, because a batched read goes to the disk whatever its tier.
+        let (mut options, mut known_count, mut found) = (ReadOptions::default(), 0, Vec::new());
+        options.set_read_tier(ReadTier::BlockCache);
+        for &place in &unbuffered {
+            match database.db.get_pinned_opt(keys[place], &options) {
+                // An empty value means that a block is not cached too: none is stored. A job is due anyway.
+                Ok(Some(stored)) if stored.is_empty() || !fits(&stored) => break,
+                Err(error) if error.kind() == ErrorKind::Incomplete => break,
+                Ok(Some(stored)) => found.push((place, stored)),
+                Ok(None) => visit(place, &[])?,
+                Err(error) => return Err(classify(error)),
+            }
+            known_count += 1;
+        }
+        found.iter().try_for_each(|(place, value)| visit(*place, value))?;
+        self.cache.insert(&Vec::from_iter(found.iter().map(|(place, value)| (keys[*place], &value[..]))));
+        unknown.extend_from_slice(&unbuffered[known_count..]);
+        Ok(unknown)
     }
 
-    fn remember(&self, key: &[u8], value: &[u8]) {
-        self.cache.insert(key, value);
+    fn may_have_changed(&self, keys: &[Bytes], since: Offset) -> bool {
+        let is_in_doubt = |database: Arc<Database>| {
+            let buffer = database.buffer();
+            buffer.start() > since || keys.iter().any(|key| buffer.get(key).is_some())
+        };
+        since != self.applied.offset && self.instance.peek().ok().is_none_or(is_in_doubt)
+    }
+
+    fn remember(&mut self, keys: &[Bytes], values: &[Bytes]) {
+        self.cache.insert(&Vec::from_iter(keys.iter().zip(values).map(|(key, value)| (&key[..], &value[..]))));
     }
 
     fn apply(&mut self, edits: &Edits) -> Result<(), Fault> {
@@ -187,12 +164,9 @@ impl RowOps for Tablet {
         if keys.is_empty() {
             return Ok(());
         }
-        let (database, mut write) = (self.instance.rouse()?, WriteBatch::default());
-        for key in keys {
-            write.delete(key);
-            self.cache.update(key, None);
-        }
-        self.write(&database, write, self.applied, IfStalled::Fail)
+        let mut rows = PieceBuilder::with_room_for(keys.len(), keys.iter().map(Bytes::len).sum());
+        keys.iter().for_each(|key| rows.push(key, &[]));
+        self.write(&self.instance.rouse()?, rows, self.applied, IfStalled::Fail)
     }
 
     fn skip_to(&mut self, applied: Applied) {
@@ -201,141 +175,4 @@ impl RowOps for Tablet {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::collections::HashMap;
-    use std::time::Duration;
-
-    use rand::prelude::*;
-
-    use super::*;
-    use crate::record::{ChangeBatchBuilder, Op};
-    use crate::runtime::MemoryBudget;
-
-    const AMPLE: Duration = Duration::from_secs(60);
-
-    fn tablets(budget: &MemoryBudget) -> Home {
-        instance::Tablets::new(Engine::new(budget), 100).home(1)
-    }
-
-    fn apply(tablet: &mut Tablet, changes: ChangeBatchBuilder) -> Result<(), Fault> {
-        let batch = changes.finish(1, tablet.applied().offset, Default::default(), 0, None);
-        tablet.apply_patiently(&Edits::of(tablet.applied(), [&batch])?)
-    }
-
-    /// As a leader reads: from the caches, or else from the disk.
-    fn read(tablet: &Tablet, key: &[u8]) -> Vec<u8> {
-        match &tablet.get_cached([key].into_iter()).unwrap()[0] {
-            Cached::Found(value) => value.to_vec(),
-            Cached::Absent => Vec::new(),
-            Cached::Unknown => {
-                let mut permit = MemoryBudget::new(64 << 20).reads.charge(0);
-                tablet.reader().values(&[Bytes::copy_from_slice(key)], usize::MAX, &mut permit).unwrap()[0].to_vec()
-            }
-        }
-    }
-
-    #[test]
-    fn rows_that_are_only_on_disk_are_unknown_until_a_job_has_read_them() {
-        let root = tempfile::tempdir().unwrap();
-        let open = || Tablet::open(&tablets(&MemoryBudget::new(64 << 20)), root.path()).unwrap();
-        let (mut tablet, mut changes) = (open(), ChangeBatchBuilder::with_capacity(0));
-        let keys = Vec::from_iter((0..200u8).map(|key| [key]));
-        keys.iter().for_each(|key| _ = changes.push(Op::Insert, key, &[key[0]; 500]));
-        apply(&mut tablet, changes).unwrap();
-        tablet.close(Instant::now() + AMPLE).unwrap();
-
-        let tablet = open();
-        let known = || {
-            let known = keys.iter().filter(|key| match &tablet.get_cached([&key[..]].into_iter()).unwrap()[0] {
-                Cached::Found(value) if value[2..] == [key[0]; 500] => true,
-                Cached::Unknown => false,
-                _ => panic!("{key:?} is called absent, or has another row"),
-            });
-            known.count()
-        };
-        assert_eq!([known(), known()], [0, 0], "asking reads nothing from the disk");
-        assert_eq!(read(&tablet, &[100])[2], 100);
-        assert!((1..20).contains(&known()), "one block is cached");
-        keys.iter().for_each(|key| assert_eq!(read(&tablet, key)[2], key[0]));
-        assert!(known() >= 175, "all but each block's first are in the row cache, whatever the block cache keeps");
-    }
-
-    #[test]
-    fn closing_flushes_only_if_there_is_time_and_says_how_far_the_files_reach() {
-        let (shared, root) = (tablets(&MemoryBudget::new(64 << 20)), tempfile::tempdir().unwrap());
-        for (patience, reached) in [(AMPLE, 1), (Duration::ZERO, 1), (AMPLE, 2)] {
-            let (mut tablet, mut changes) =
-                (Tablet::open(&shared, root.path()).unwrap(), ChangeBatchBuilder::with_capacity(0));
-            changes.push(Op::Insert, &tablet.applied().offset.to_le_bytes(), b"row");
-            apply(&mut tablet, changes).unwrap();
-            assert_eq!(tablet.close(Instant::now() + patience), Ok(reached));
-            let reopened = Tablet::open_read_only(&shared.tablets.engine, root.path()).unwrap();
-            assert_eq!((reopened.applied().offset, reopened.reader().count_by_scanning()), (reached, Ok(reached)));
-        }
-    }
-
-    #[test]
-    fn a_tablet_that_dozes_keeps_its_rows_and_notices_if_its_files_go() {
-        let (shared, root) = (tablets(&MemoryBudget::new(64 << 20)), tempfile::tempdir().unwrap());
-        let mut tablet = Tablet::blank(&shared, root.path()).unwrap();
-        assert!(
-            tablet.reader().page(&[], &[], 10, 100).unwrap().values.is_empty() && shared.tablets.awake_count() == 0
-        );
-        for key in 0..3 {
-            let mut changes = ChangeBatchBuilder::with_capacity(0);
-            changes.push(Op::Insert, &[key], &[key; 5000]);
-            apply(&mut tablet, changes).unwrap();
-            let in_use = tablet.instance.if_awake();
-            assert!(!tablet.instance.doze(Duration::ZERO));
-            drop(in_use);
-            assert!(!tablet.instance.doze(AMPLE) && tablet.instance.doze(Duration::ZERO));
-            assert_eq!(tablet.reader().flushed_offset(), Ok(u64::from(key) + 1));
-        }
-        assert_eq!([0, 1, 2].map(|key| read(&tablet, &[key])[2]), [0, 1, 2]);
-        assert!(tablet.instance.doze(Duration::ZERO));
-        std::fs::remove_file(root.path().join("CURRENT")).unwrap();
-        assert_eq!(tablet.reader().count_by_scanning().unwrap_err().kind, tabletd_core::FaultKind::RowsCorrupt);
-    }
-
-    #[test]
-    fn a_write_that_fails_leaves_nothing_in_the_row_cache() {
-        let (shared, root) = (tablets(&MemoryBudget::new(64 << 20)), tempfile::tempdir().unwrap());
-        let put = |tablet: &mut Tablet, row| {
-            let mut changes = ChangeBatchBuilder::with_capacity(0);
-            changes.push(Op::Insert, b"key", &[row]);
-            let applied = apply(tablet, changes).is_ok();
-            (applied, read(tablet, b"key")[2])
-        };
-        let mut tablet = Tablet::open(&shared, root.path()).unwrap();
-        assert_eq!(put(&mut tablet, 1), (true, 1));
-        tablet.close(Instant::now() + AMPLE).unwrap();
-        let mut read_only = Tablet::open_read_only(&shared.tablets.engine, root.path()).unwrap();
-        assert_eq!([2, 3].map(|row| put(&mut read_only, row)), [(false, 1); 2]);
-    }
-
-    #[test]
-    fn tablets_that_share_a_small_row_cache_read_what_each_last_wrote() {
-        let budget = MemoryBudget { row_cache_bytes: 16 << 10, ..MemoryBudget::new(64 << 20) };
-        let (shared, root, mut random) = (tablets(&budget), tempfile::tempdir().unwrap(), StdRng::seed_from_u64(1));
-        let mut tablets =
-            ["a", "b"].map(|name| (Tablet::open(&shared, &root.path().join(name)).unwrap(), HashMap::new()));
-        let mut hits = 0;
-        for _ in 0..3000 {
-            let (tablet, written) = tablets.choose_mut(&mut random).unwrap();
-            let (keys, mut changes) =
-                (random.random::<[u8; 6]>().map(|key| [key % 80]), ChangeBatchBuilder::with_capacity(0));
-            for key in &keys[..3] {
-                // Some are too large to be cached.
-                let row = vec![random.random(); *[0, 1, 40, 90, 5000].choose(&mut random).unwrap()];
-                changes.push(if row.is_empty() { Op::Delete } else { Op::Insert }, key, &row);
-                written.insert(*key, (!row.is_empty()).then(|| [&[1, 0], &row[..]].concat()));
-            }
-            apply(tablet, changes).unwrap();
-            for key in &keys {
-                hits += usize::from(tablet.cache.get(key).is_some());
-                assert_eq!(read(tablet, key), written.get(key).cloned().flatten().unwrap_or_default());
-            }
-        }
-        assert!(hits > 1000 && shared.tablets.engine.rows.size_bytes() <= 2 * budget.row_cache_bytes, "{hits} hits");
-    }
-}
+mod tests;

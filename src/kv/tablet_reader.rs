@@ -4,14 +4,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures::future::OptionFuture;
 use rocksdb::ReadOptions;
 use rocksdb::checkpoint::Checkpoint;
-use tabletd_core::rows::{Permit, Values, historical};
+use tabletd_core::rows::{Permit, historical};
 use tabletd_core::{Fault, FaultKind};
+use tokio::sync::Semaphore;
 
 use super::database::ROWS;
 use super::faults::classify;
 use super::instance::Instance;
+use super::{point_reads, write_buffer};
 use crate::model::{Offset, Result, error};
 
 #[derive(Clone)]
@@ -38,7 +41,9 @@ impl TabletReader {
     /// A read that is about to be queued waits for this first, and keeps what it gives until it has been charged.
     pub async fn ready(&self) -> Result<impl Send + use<>, Fault> {
         let awake = self.0.clone().woken().await?;
-        Ok((awake, self.0.turn_to_read().await))
+        let large_readers =
+            self.0.engine().filter(|_| awake.has_large_rows()).map(|engine| engine.large_readers.clone());
+        Ok((awake, OptionFuture::from(large_readers.map(Semaphore::acquire_owned)).await))
     }
 
     pub fn is_blank(&self) -> bool {
@@ -50,18 +55,14 @@ impl TabletReader {
     }
 
     /// The keys' values as of one moment. A missing row is empty.
-    pub fn values(&self, keys: &[Bytes], limit_bytes: usize, permit: &mut impl Permit) -> Result<Vec<Bytes>, Fault> {
-        let database = self.0.wake()?;
-        let (moment, mut options, mut values) =
-            (database.snapshot(), ReadOptions::default(), Values::new(keys.len(), limit_bytes));
-        options.set_snapshot(&moment);
-        // One at a time, since nothing says how large a row is until it has been read.
-        for key in keys {
-            let found = database.get_pinned_cf_opt(database.rows(), key, &options).map_err(classify)?;
-            self.0.note_row(found.as_deref().map_or(0, <[u8]>::len));
-            values.extend([found.as_deref().unwrap_or_default()].into_iter(), permit)?;
-        }
-        Ok(values.finish())
+    pub fn values<P: Permit + Send>(
+        &self,
+        keys: &[Bytes],
+        limit_bytes: usize,
+        permit: &mut P,
+    ) -> Result<Vec<Bytes>, Fault> {
+        let helpers = self.0.engine().map(|engine| &*engine.read_helpers);
+        point_reads::read(&*self.0.wake()?, keys, (limit_bytes, permit), helpers)
     }
 
     /// Visits the entries whose keys start with `prefix` and come after `after`, for as long as `visit` says.
@@ -70,23 +71,36 @@ impl TabletReader {
             return Ok(());
         }
         let (database, mut options) = (self.0.wake()?, ReadOptions::default());
+        database.note_scan();
+        let (moment, pieces) = database.moment(|buffer| buffer.pieces());
+        let mut buffered = write_buffer::sorted(&pieces, |key| key.starts_with(prefix) && key > after).peekable();
         options.fill_cache(!prefix.is_empty());
-        let mut rows = database.raw_iterator_opt(options);
+        let mut rows = moment.raw_iterator_opt(options);
         rows.seek(prefix.max(after));
         if rows.key() == Some(after) {
             rows.next();
         }
-        while rows.item().is_some_and(|(key, value)| key.starts_with(prefix) && visit(key, value)) {
-            rows.next();
+        loop {
+            let stored = rows.item().filter(|(key, _)| key.starts_with(prefix));
+            if stored.is_none() {
+                rows.status().map_err(classify)?;
+            }
+            let newer = buffered.next_if(|(key, _)| stored.is_none_or(|(stored_key, _)| *key <= stored_key));
+            let Some((key, value)) = newer.or(stored) else { return Ok(()) };
+            database.note_row(value.len());
+            if !value.is_empty() && !visit(key, value) {
+                return Ok(());
+            }
+            if stored.is_some_and(|(stored_key, _)| stored_key == key) {
+                rows.next();
+            }
         }
-        rows.status().map_err(classify)
     }
 
     /// The rows whose keys start with `prefix` and come after `after`.
     pub fn page(&self, prefix: &[u8], after: &[u8], max_rows: usize, max_bytes: usize) -> Result<Page, Fault> {
         let (mut page, mut size_bytes) = (Page { values: Vec::new(), resume_after: Bytes::new() }, 0);
         self.walk(prefix, after, |key, value| {
-            self.0.note_row(value.len());
             page.values.push(Bytes::copy_from_slice(value));
             size_bytes += value.len() + 32;
             if page.values.len() >= max_rows || size_bytes >= max_bytes {
@@ -127,11 +141,11 @@ impl TabletReader {
     /// never reads, so otherwise a standby's first writes as leader would wait for all of those.
     pub fn warm(&self, keep_going: impl Fn() -> bool) -> Result<(), Fault> {
         let Ok(database) = self.0.peek() else { return Ok(()) };
-        let files = database.live_files().map_err(classify)?.into_iter().filter(|file| file.column_family_name == ROWS);
+        let (db, rows) = (&database.db, database.rows());
+        let files = db.live_files().map_err(classify)?.into_iter().filter(|file| file.column_family_name == ROWS);
         let keys = files.flat_map(|file| [file.start_key, file.end_key]).flatten();
         keys.take_while(|_| keep_going()).try_for_each(|key| {
-            database
-                .batched_multi_get_cf(database.rows(), [&key], false)
+            db.batched_multi_get_cf(rows, [&key], false)
                 .into_iter()
                 .try_for_each(|found| found.map(drop).map_err(classify))
         })
@@ -139,28 +153,27 @@ impl TabletReader {
 
     /// Gives back the space of removed entries. It blocks.
     pub fn compact(&self) {
-        self.0.wake().iter().for_each(|database| database.compact_range::<&[u8], &[u8]>(None, None));
+        if let Some(database) = self.0.wake().ok().filter(|database| database.spill().is_ok()) {
+            database.db.compact_range::<&[u8], &[u8]>(None, None);
+        }
     }
 
     pub fn count_by_scanning(&self) -> Result<u64, Fault> {
-        let (database, mut options) = (self.0.wake()?, ReadOptions::default());
-        options.fill_cache(false);
-        let (mut rows, mut count) = (database.raw_iterator_opt(options), 0);
-        rows.seek_to_first();
-        while rows.valid() {
-            if self.0.is_closed() {
-                return Err(error!(NotLeaderOrFollower, "the tablet is closing").into());
-            }
+        let mut count = 0;
+        self.walk(&[], &[], |_, _| {
             count += 1;
-            rows.next();
+            !self.0.is_closed()
+        })?;
+        if self.0.is_closed() {
+            return Err(error!(NotLeaderOrFollower, "the tablet is closing").into());
         }
-        rows.status().map_err(classify)?;
         Ok(count)
     }
 
     /// Links a consistent copy into `dir` while writes go on.
     pub fn checkpoint(&self, dir: &Path) -> Result<(), Fault> {
         let database = self.0.wake()?;
-        Checkpoint::new(&**database).and_then(|checkpoint| checkpoint.create_checkpoint(dir)).map_err(classify)
+        database.spill()?;
+        Checkpoint::new(&database.db).and_then(|checkpoint| checkpoint.create_checkpoint(dir)).map_err(classify)
     }
 }

@@ -59,6 +59,16 @@ impl Run {
         [&self.prefix.to_be_bytes(), key].concat()
     }
 
+    /// `places` are in the order of their keys.
+    fn get(&self, keys: &[Bytes], places: &[usize]) -> Result<Found> {
+        let family = self.db.cf_handle(DEFAULT_COLUMN_FAMILY_NAME).ok_or_else(|| failure("the cache is not open"))?;
+        let (prefixed, mut found) = (Vec::from_iter(places.iter().map(|place| self.key(&keys[*place]))), Vec::new());
+        for (place, value) in places.iter().zip(self.db.batched_multi_get_cf(family, &prefixed, true)) {
+            found.extend(value.map_err(classify)?.map(|value| (*place, Bytes::copy_from_slice(&value))));
+        }
+        Ok(found)
+    }
+
     fn bounds(&self) -> [[u8; PREFIX_BYTES]; 2] {
         [self.prefix, self.prefix + 1].map(u64::to_be_bytes)
     }
@@ -168,11 +178,7 @@ impl Cache {
             {
                 cells.locate(table.columns(), &record.row)?;
                 let key = run.key(encoder.key(table, &record.row, &cells)?.0);
-                let value = if record.deleted {
-                    Vec::new()
-                } else {
-                    [&table.schema_id.to_le_bytes(), &record.row[..]].concat()
-                };
+                let value = record.value(table);
                 size_bytes += key.len() + value.len() + PAIR_OVERHEAD_BYTES;
                 pairs.push((key, value));
             }
@@ -221,22 +227,28 @@ impl Cache {
     }
 }
 
-/// Looks keys up in `runs`, which are newest first.
-pub fn get(runs: &[Arc<Run>], keys: &[Bytes]) -> Result<Vec<Option<Bytes>>> {
+/// What one file has of some keys, each with its place among them. A delete has an empty value.
+pub type Found = Vec<(usize, Bytes)>;
+
+/// Where a lookup finds one file's rows.
+pub enum Source {
+    Cached(Arc<Run>),
+    Probed(Found),
+}
+
+/// `sources` are newest first.
+pub fn get(sources: Vec<Source>, keys: &[Bytes]) -> Result<Vec<Option<Bytes>>> {
     let (mut values, mut open): (_, Vec<_>) = (vec![None; keys.len()], (0..keys.len()).collect());
-    open.sort_unstable_by_key(|index| &keys[*index]);
-    for run in runs {
-        let family = run.db.cf_handle(DEFAULT_COLUMN_FAMILY_NAME).ok_or_else(|| failure("the cache is not open"))?;
-        let prefixed: Vec<_> = open.iter().map(|index| run.key(&keys[*index])).collect();
-        let found = run.db.batched_multi_get_cf(family, &prefixed, true);
-        for (index, value) in std::mem::take(&mut open).into_iter().zip(found) {
-            match value.map_err(classify)? {
-                Some(value) => values[index] = (!value.is_empty()).then(|| Bytes::copy_from_slice(&value)),
-                None => open.push(index),
-            }
-        }
+    open.sort_unstable_by_key(|place| &keys[*place]);
+    for source in sources {
+        let found = match source {
+            Source::Cached(run) => run.get(keys, &open)?,
+            Source::Probed(found) => found,
+        };
+        found.into_iter().for_each(|(place, value)| _ = values[place].get_or_insert(value));
+        open.retain(|place| values[*place].is_none());
     }
-    Ok(values)
+    Ok(values.into_iter().map(|value| value.filter(|value| !value.is_empty())).collect())
 }
 
 /// Merges `runs`, which are newest first, from just after `after`.

@@ -31,6 +31,13 @@ pub struct Record {
     pub row: Vec<u8>,
 }
 
+impl Record {
+    /// A schema id and the row. A delete has none.
+    pub fn value(&self, table: &Table) -> Vec<u8> {
+        if self.deleted { Vec::new() } else { [&table.schema_id.to_le_bytes(), &self.row[..]].concat() }
+    }
+}
+
 pub struct Columns {
     pub table: Arc<Table>,
     pub schema: SchemaRef,

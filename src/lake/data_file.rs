@@ -12,11 +12,13 @@ use parquet::arrow::{ArrowWriter, ProjectionMask};
 use parquet::basic::Compression;
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::reader::ChunkReader;
 use tempfile::TempPath;
 
 use super::columns::{Columns, Record};
-use super::keys::{SliceId, binary_row, key_values};
+use super::keys::{SliceId, binary_row, key_values, sort_key};
 use super::manifest::{Entry, statistics};
+use super::row_groups::{self, Footer, RowGroup, Window};
 use super::store::{Store, file_name};
 use super::tasks::Interest;
 use super::{failure, java_reader};
@@ -30,6 +32,11 @@ const BATCH_BYTES: usize = 256 << 10;
 const WORST_BATCH_BYTES: usize = 8 << 20;
 /// A merge holds a page and a dictionary of every column of every input.
 const PAGE_BYTES: usize = 64 << 10;
+/// A lookup in a file that is not cached reads one row group. In wide tables and in large files they are larger, since
+/// the footer grows with the columns and the groups.
+const GROUP_BYTES: usize = 1 << 20;
+const GROUP_BYTES_PER_COLUMN: usize = 32 << 10;
+const GROUPS_OF_ONE_SIZE: usize = 512;
 /// Parquet keeps a zstd context for each column, which a very wide table cannot afford.
 const ZSTD_COLUMNS: usize = 64;
 /// Tells readers how many rows to decode at a time, which compressed sizes do not.
@@ -97,32 +104,52 @@ pub fn write(
     let (site, columns) = (&target.store.site, &target.columns);
     let path = site.scratch_file()?;
     let mut writer = open_writer(&path, columns)?;
-    let row_group_bytes = (site.memory_bytes / 16).clamp(4 << 20, 64 << 20);
-    let (mut records, mut tally) = (records.peekable(), Tally::default());
-    while records.peek().is_some() {
-        interest.check()?;
-        let (mut batch, mut batch_bytes) = (Vec::new(), 0);
-        while batch.len() < BATCH_ROWS && batch_bytes < BATCH_BYTES {
-            let Some(record) = records.next().transpose()? else { break };
-            batch_bytes += record.row.len();
-            batch.push(record);
+    let group_bytes = GROUP_BYTES.max(columns.schema.flattened_fields().len() * GROUP_BYTES_PER_COLUMN);
+    let held_bytes_max = (site.memory_bytes / 16).clamp(4 << 20, 64 << 20);
+    let (mut records, mut tally, mut groups) = (records.peekable(), Tally::default(), Vec::new());
+    while let Some(first) = records.peek() {
+        let first_key = sort_key(&columns.table, &first.as_ref().map_err(Clone::clone)?.row, &mut Cells::default())?;
+        let (start, end_bytes) =
+            (writer.bytes_written(), tally.bytes + group_bytes * (1 + groups.len() / GROUPS_OF_ONE_SIZE));
+        while records.peek().is_some() && tally.bytes < end_bytes && writer.in_progress_size() < held_bytes_max {
+            interest.check()?;
+            let batch = take_batch(&mut records)?;
+            writer.write(&columns.encode(&batch)?).map_err(failure)?;
+            tally.add(batch);
         }
-        writer.write(&columns.encode(&batch)?).map_err(failure)?;
-        if writer.in_progress_size() >= row_group_bytes {
-            writer.flush().map_err(failure)?;
-        }
-        tally.add(batch);
+        writer.flush().map_err(failure)?;
+        writer.sync().at(&path)?;
+        groups.push(RowGroup::written(&path, first_key, start as u64..writer.bytes_written() as u64)?);
     }
     writer.append_key_value_metadata(KeyValue::new(BATCH_ROWS_KEY.into(), tally.batch_rows().to_string()));
+    let is_divided = groups.len() > 2;
+    if is_divided {
+        writer.append_key_value_metadata(row_groups::note(&groups)?);
+    }
     writer.close().map_err(failure)?;
-    let fingerprint = File::open(&path).and_then(Fingerprint::of).at(&path)?;
-    Ok(describe(target, tally, fingerprint)?.map(|meta| LocalFile { path, meta }))
+    let (fingerprint, mut kind) =
+        (File::open(&path).and_then(Fingerprint::of).at(&path)?, java_reader::FILE_PREFIX.to_owned());
+    if is_divided {
+        kind = format!("{kind}-{}", row_groups::footer_mark(&path, fingerprint.size_bytes)?);
+    }
+    Ok(describe(target, tally, (&kind, fingerprint))?.map(|meta| LocalFile { path, meta }))
+}
+
+fn take_batch(records: &mut impl Iterator<Item = Result<Record>>) -> Result<Vec<Record>> {
+    let (mut batch, mut batch_bytes) = (Vec::new(), 0);
+    while batch.len() < BATCH_ROWS && batch_bytes < BATCH_BYTES {
+        let Some(record) = records.next().transpose()? else { break };
+        batch_bytes += record.row.len();
+        batch.push(record);
+    }
+    Ok(batch)
 }
 
 fn open_writer(path: &Path, columns: &Columns) -> Result<ArrowWriter<File>> {
     let narrow = columns.schema.flattened_fields().len() <= ZSTD_COLUMNS;
     let properties = WriterProperties::builder()
         .set_compression(if narrow { Compression::ZSTD(Default::default()) } else { Compression::SNAPPY })
+        .set_max_row_group_row_count(None)
         .set_data_page_size_limit(PAGE_BYTES)
         .set_dictionary_page_size_limit(PAGE_BYTES)
         .set_statistics_enabled(EnabledStatistics::Chunk)
@@ -134,7 +161,7 @@ fn open_writer(path: &Path, columns: &Columns) -> Result<ArrowWriter<File>> {
     ArrowWriter::try_new_with_options(File::create(path).at(path)?, columns.schema.clone(), options).map_err(failure)
 }
 
-fn describe(target: &Target, tally: Tally, fingerprint: Fingerprint) -> Result<Option<DataFileMeta>> {
+fn describe(target: &Target, tally: Tally, (kind, fingerprint): (&str, Fingerprint)) -> Result<Option<DataFileMeta>> {
     let (Some(first_row), Some((min_sequence_number, max_sequence_number))) = (tally.first_row, tally.sequences) else {
         return Ok(None);
     };
@@ -144,7 +171,7 @@ fn describe(target: &Target, tally: Tally, fingerprint: Fingerprint) -> Result<O
     // The first and last keys bound only the leading column. The others stay unknown.
     let bounded = usize::from(java_reader::trusts_key_bounds(table));
     Ok(Some(DataFileMeta {
-        file_name: file_name(java_reader::FILE_PREFIX, fingerprint, target.snapshot, ".parquet"),
+        file_name: file_name(kind, fingerprint, target.snapshot, ".parquet"),
         file_size: fingerprint.size_bytes as i64,
         row_count: tally.rows as i64,
         min_key: key(&first)?,
@@ -179,6 +206,25 @@ pub struct Records<'a> {
 impl<'a> Records<'a> {
     pub fn open(path: &Path, columns: &'a Columns, interest: &'a Interest) -> Result<Self> {
         let builder = ParquetRecordBatchReaderBuilder::try_new(File::open(path).at(path)?).map_err(failure)?;
+        Self::build(builder, columns, interest)
+    }
+
+    pub fn of_group(
+        footer: &Footer,
+        group: usize,
+        window: Window,
+        columns: &'a Columns,
+        interest: &'a Interest,
+    ) -> Result<Self> {
+        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(window, footer.metadata.clone());
+        Self::build(builder.with_row_groups(vec![group]), columns, interest)
+    }
+
+    fn build(
+        builder: ParquetRecordBatchReaderBuilder<impl ChunkReader + 'static>,
+        columns: &'a Columns,
+        interest: &'a Interest,
+    ) -> Result<Self> {
         let mut notes = builder.metadata().file_metadata().key_value_metadata().into_iter().flatten();
         let batch_rows = notes.find(|note| note.key == BATCH_ROWS_KEY).and_then(|n| n.value.as_ref()?.parse().ok());
         let after_key = columns.table.stored_key.len()..builder.schema().fields().len();

@@ -80,6 +80,10 @@ pub fn key_values(table: &Table, row: &[u8], cells: &mut Cells) -> Result<Vec<Va
 
 /// Bytes that sort as Paimon sorts the row's key, which our stored keys do not.
 pub fn sort_key(table: &Table, row: &[u8], cells: &mut Cells) -> Result<Vec<u8>> {
+    sort_key_of(key_values(table, row, cells)?)
+}
+
+pub fn sort_key_of(values: Vec<Value>) -> Result<Vec<u8>> {
     let ordered = |number: i64| (number ^ i64::MIN).to_be_bytes();
     let terminated = |bytes: &[u8], key: &mut Vec<u8>| {
         for &byte in bytes {
@@ -91,7 +95,7 @@ pub fn sort_key(table: &Table, row: &[u8], cells: &mut Cells) -> Result<Vec<u8>>
         key.extend([0, 0]);
     };
     let mut key = Vec::with_capacity(32);
-    for value in key_values(table, row, cells)? {
+    for value in values {
         match value {
             Value::Boolean(truth) => key.push(truth.into()),
             Value::Int(number) => key.extend(ordered(number)),

@@ -2,7 +2,8 @@
 //!
 //! A [`Committer`] buffers rows (`buffer`), uploads them as sorted Parquet files (`data_file`), and
 //! names those in a new snapshot (`view`, `manifest`, `snapshots`); `compaction` and `expiry` keep the
-//! table small. Reads (`reader`) copy the files that they need into a local RocksDB (`cache`).
+//! table small. Reads (`reader`) fetch single row groups (`probe`, `row_groups`), or copy whole files into a local
+//! RocksDB (`cache`).
 
 mod access;
 mod buffer;
@@ -15,8 +16,10 @@ mod expiry;
 mod java_reader;
 mod keys;
 mod manifest;
+mod probe;
 mod reader;
 mod round;
+mod row_groups;
 mod schema;
 mod snapshots;
 mod store;
@@ -108,12 +111,12 @@ impl Lake {
 
     /// For each stored key, the schema id and row.
     pub async fn get(&self, slice: Slice<'_>, keys: &[Bytes]) -> Result<Vec<Option<Bytes>>> {
-        let runs = self.reader.runs(slice).await.map_err(outward)?;
-        if runs.is_empty() {
+        let sources = self.reader.sources(slice, keys).await.map_err(outward)?;
+        if sources.is_empty() {
             return Ok(vec![None; keys.len()]);
         }
         let keys = keys.to_vec();
-        tasks::blocking(move |_| cache::get(&runs, &keys)).await.map_err(outward)
+        tasks::blocking(move |_| cache::get(sources, &keys)).await.map_err(outward)
     }
 
     /// The keys that start with `prefix` and come after `after`, with their values. Empty only at the end.

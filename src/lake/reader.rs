@@ -1,15 +1,18 @@
-//! Finds the files of a slice in a recent enough snapshot, and has them cached.
+//! Finds the files of a slice in a recent enough snapshot, and has them cached or probed.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use bytes::Bytes;
+use futures::FutureExt;
 use futures::future::try_join_all;
 use paimon::spec::DataFileMeta;
 use parking_lot::RwLock;
 use tokio::sync::Semaphore;
 
-use super::cache::{Cache, PARALLEL_LOADS, Run, RunKey};
+use super::cache::{Cache, PARALLEL_LOADS, Run, RunKey, Source};
 use super::keys::SliceId;
+use super::probe::Prober;
 use super::store::Site;
 use super::tasks::{Loads, blocking};
 use super::view::View;
@@ -24,12 +27,20 @@ pub struct Reader {
     view_loads: Loads<TableId, Arc<View>>,
     run_loads: Loads<RunKey, Arc<Run>>,
     load_slots: Semaphore,
+    prober: Prober,
+}
+
+struct File {
+    slice: Arc<SliceId>,
+    meta: Arc<DataFileMeta>,
+    held: Option<Arc<Run>>,
 }
 
 impl Reader {
     pub fn new(site: Arc<Site>, engine: &Engine, cache_disk_bytes: u64) -> Self {
         Self {
             cache: Cache::new(site.clone(), engine, cache_disk_bytes),
+            prober: Prober::new(site.memory_bytes / 2),
             site,
             views: RwLock::default(),
             view_loads: Loads::new(),
@@ -74,18 +85,53 @@ impl Reader {
 
     /// The cached files of a slice, newest first.
     pub async fn runs(self: &Arc<Self>, slice: Slice<'_>) -> Result<Vec<Arc<Run>>> {
-        let (table, id) = (slice.table, SliceId { partition: slice.partition.into(), bucket: slice.bucket });
+        let run = |file: File| async move {
+            match file.held {
+                Some(run) => Ok(run),
+                None => self.load(slice.table, &file).await,
+            }
+        };
+        self.each_file(slice, run).await
+    }
+
+    /// Where to look these keys up, newest first.
+    pub async fn sources(self: &Arc<Self>, slice: Slice<'_>, keys: &[Bytes]) -> Result<Vec<Source>> {
+        self.each_file(slice, |file| self.source(slice.table, file, keys)).await
+    }
+
+    async fn source(self: &Arc<Self>, table: &Arc<Table>, file: File, keys: &[Bytes]) -> Result<Source> {
+        if let Some(run) = file.held {
+            return Ok(Source::Cached(run));
+        }
+        let (store, path) = (self.site.store(table.clone()), file.slice.path(table, &file.meta.file_name)?);
+        let Some(plan) = self.prober.plan(&store, &path, &file.meta, keys).await?.filter(|plan| !plan.is_wasteful)
+        else {
+            return self.load(table, &file).await.map(Source::Cached);
+        };
+        if plan.is_file_popular {
+            // A load outlives its callers, and one that fails is begun again by the next lookup.
+            let _ = self.load(table, &file).now_or_never();
+        }
+        self.prober.read(&store, &path, plan).await.map(Source::Probed)
+    }
+
+    async fn each_file<T, F>(self: &Arc<Self>, slice: Slice<'_>, open: impl Fn(File) -> F) -> Result<Vec<T>>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let (table, id) = (slice.table, Arc::new(SliceId { partition: slice.partition.into(), bucket: slice.bucket }));
         let mut view = self.view(table, slice.at_least).await?;
         let mut attempts = 1..snapshots::ATTEMPTS;
         loop {
-            let Some(files) = view.slices.get(&id) else { return id.check(table).map(|()| Vec::new()) };
+            let Some(metas) = view.slices.get(&id) else { return id.check(table).map(|()| Vec::new()) };
             // Those that are here are all held first, so that loading the others cannot evict them.
-            let held: Vec<_> = files.iter().map(|file| self.cache.find(&RunKey::new(table, file))).collect();
-            if held.iter().all(Option::is_some) {
-                return Ok(held.into_iter().flatten().collect());
-            }
-            let runs: Vec<_> = files.iter().zip(held).map(|(file, held)| self.run(table, &id, file, held)).collect();
-            match try_join_all(runs).await {
+            let file = |meta: &Arc<DataFileMeta>| File {
+                slice: id.clone(),
+                meta: meta.clone(),
+                held: self.cache.find(&RunKey::new(table, meta)),
+            };
+            let files = Vec::from_iter(metas.iter().map(file));
+            match try_join_all(Vec::from_iter(files.into_iter().map(&open))).await {
                 // A file is missing, so this snapshot has probably expired.
                 Err(error) if error.code == ErrorCode::Damaged && attempts.next().is_some() => {
                     view = self.view(table, view.id() + 1).await.map_err(|_| error)?;
@@ -95,18 +141,9 @@ impl Reader {
         }
     }
 
-    async fn run(
-        self: &Arc<Self>,
-        table: &Arc<Table>,
-        slice: &SliceId,
-        file: &DataFileMeta,
-        held: Option<Arc<Run>>,
-    ) -> Result<Arc<Run>> {
-        if let Some(run) = held {
-            return Ok(run);
-        }
-        let (key, path) = (RunKey::new(table, file), slice.path(table, &file.file_name)?);
-        let load = self.clone().load_run(table.clone(), key.clone(), path, file.file_size as u64);
+    async fn load(self: &Arc<Self>, table: &Arc<Table>, File { slice, meta, .. }: &File) -> Result<Arc<Run>> {
+        let (key, path) = (RunKey::new(table, meta), slice.path(table, &meta.file_name)?);
+        let load = self.clone().load_run(table.clone(), key.clone(), path, meta.file_size as u64);
         self.run_loads.share(key, load).await
     }
 

@@ -1,6 +1,7 @@
 //! One table's files in remote storage. Paths here are relative to the table's directory.
 
 use std::fmt::Display;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -84,6 +85,13 @@ impl Store {
     pub async fn read_checked(&self, path: &str) -> Result<Bytes> {
         let expected = checksum(path)?;
         let contents = self.read(path).await?.filter(|contents| crate::record::crc32c(contents) == expected);
+        contents.ok_or_else(|| error!(Damaged, "{}{path} is missing or fails its checksum", self.root))
+    }
+
+    /// `Damaged` may only mean that the file has expired.
+    pub async fn read_part(&self, path: &str, place: Range<u64>, checksum: u32) -> Result<Bytes> {
+        let contents = self.site.remote.read_part(&self.request("read part of", path).await, place).await?;
+        let contents = contents.filter(|contents| crate::record::crc32c(contents) == checksum);
         contents.ok_or_else(|| error!(Damaged, "{}{path} is missing or fails its checksum", self.root))
     }
 

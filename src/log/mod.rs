@@ -108,14 +108,14 @@ impl LogOps for Log {
     /// Writes to the page cache.
     fn append(&mut self, batch: &ChangeBatch) -> Result<()> {
         let file = self.file.for_writing(self.size_bytes)?;
-        if let Err(error) = file.write_all_at(&batch.bytes, self.size_bytes) {
+        if let Err(error) = file.write_all_at(batch.stored(), self.size_bytes) {
             // If this fails too, the next append overwrites the remains or recovery cuts them.
             let _ = file.set_len(self.size_bytes);
             return Err(error).at(&self.dir);
         }
         self.index.note(&batch.header, self.size_bytes);
         self.first_time_ms.get_or_insert(batch.header.time_ms);
-        self.size_bytes += batch.bytes.len() as u64;
+        self.size_bytes += batch.stored().len() as u64;
         self.summary.record(&batch.header);
         Ok(())
     }

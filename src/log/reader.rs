@@ -52,21 +52,25 @@ impl<'a> Batches<'a> {
         self.fill(size_bytes)?;
         let batch =
             ChangeBatch::take(&mut self.buffer).map_err(|e| e.context(format_args!("at byte {}", self.position)))?;
-        self.position += batch.header.size_bytes as u64;
+        self.position += batch.stored().len() as u64;
         Ok(Some(batch))
     }
 
     /// Zero if no whole batch follows.
     fn next_size_bytes(&mut self) -> Result<usize> {
-        self.fill(BatchHeader::BYTES)?;
+        self.fill(ChangeBatch::HEAD_BYTES.min((self.end - self.position) as usize))?;
         let size_bytes = BatchHeader::peek(&self.buffer).map_or(0, |header| header.size_bytes);
         Ok(if size_bytes as u64 <= self.end - self.position { size_bytes } else { 0 })
+    }
+
+    fn next_size_in_memory(&mut self) -> Result<usize> {
+        Ok(if self.next_size_bytes()? > 0 { ChangeBatch::size_in_memory(&self.buffer) } else { 0 })
     }
 
     fn fill(&mut self, wanted: usize) -> Result<()> {
         let left = (self.end - self.position) as usize;
         if self.buffer.len() < wanted && wanted <= left {
-            let mut chunk = vec![0; (wanted + BatchHeader::BYTES).max(CHUNK_BYTES).min(left)];
+            let mut chunk = vec![0; (wanted + ChangeBatch::HEAD_BYTES).max(CHUNK_BYTES).min(left)];
             match (self.read_at)(self.file, &mut chunk, self.position) {
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => bail!(Damaged, "the file has been cut short"),
                 other => other?,
@@ -166,7 +170,7 @@ impl LogRead {
         let (mut found, mut found_bytes) = (Vec::new(), 0);
         let in_file = |error: Error| error.context(self.path.display());
         loop {
-            let next_bytes = batches.next_size_bytes().map_err(in_file)?;
+            let next_bytes = batches.next_size_in_memory().map_err(in_file)?;
             if next_bytes > LARGE_BATCH_BYTES {
                 if !found.is_empty() {
                     break;

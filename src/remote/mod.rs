@@ -130,7 +130,11 @@ impl Remote {
     }
 
     pub async fn read(&self, path: &str) -> Result<Option<Bytes>> {
-        match self.operator.read(path).await {
+        self.read_part(path, ..).await
+    }
+
+    pub async fn read_part(&self, path: &str, place: impl std::ops::RangeBounds<u64>) -> Result<Option<Bytes>> {
+        match self.operator.read_with(path).range(place).await {
             Ok(contents) => Ok(Some(contents.to_bytes())),
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
             Err(cause) => Err(failure(path, &cause)),

@@ -14,12 +14,14 @@ const ROOMY_BYTES: usize = 512 << 20;
 #[derive(Clone)]
 pub struct MemoryBudget {
     pub total_bytes: usize,
-    /// The block cache, to which memtables are charged too.
+    /// The block cache, together with the write buffers and memtables.
     pub cache_bytes: usize,
     pub memtable_bytes: usize,
     pub row_cache_bytes: usize,
     /// How many tablets may be open at once.
     pub awake_tablets: usize,
+    /// How many reads of rows may wait for the disk at once, and how many more threads they may call in.
+    pub readers: u32,
     /// How many threads may read at once from tablets that have large rows. A row is read before its size is known.
     pub large_readers: usize,
     /// Rows on their way to or from the lake. Its cached rows count as block cache.
@@ -50,6 +52,7 @@ impl MemoryBudget {
             memtable_bytes: kept(16).max(MEMTABLE_BYTES_MIN),
             row_cache_bytes: kept(13),
             awake_tablets: (kept_bytes >> 20).max(64),
+            readers: (total_bytes >> 24).clamp(8, 64) as u32,
             large_readers: (total_bytes >> 28).max(1),
             lake_bytes: percent(4),
             arriving: pool("arriving requests", 5, Reach::Half),

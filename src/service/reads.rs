@@ -63,7 +63,8 @@ impl Hosted {
     /// A value for each key, empty if there is no row, with the permit to hold until they have been encoded.
     pub(super) async fn lookup(&self, address: &Address, keys: Vec<Bytes>) -> Result<(Vec<Bytes>, Permit)> {
         match self.resolve(address)? {
-            Some((place, _)) => self.lookup_historical(place, keys).await,
+            // Boxed, so that the usual lookup's future stays small.
+            Some((place, _)) => Box::pin(self.lookup_historical(place, keys)).await,
             None => self.lookup_local(address.bucket, keys).await,
         }
     }

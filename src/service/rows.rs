@@ -141,16 +141,17 @@ impl Service {
         here: impl Future<Output = Result<T>>,
         there: impl Fn(Route) -> F,
     ) -> Result<T> {
+        // The ways to another server are boxed, or every call's future would be as large as they are.
         if let Some(route) = self.next_hop(reach, bucket).await? {
             let late = |_| Err(error!(RequestTimedOut, "the leader did not answer within {FORWARD_PATIENCE:?}"));
-            return tokio::time::timeout(FORWARD_PATIENCE, there(route)).await.unwrap_or_else(late);
+            return tokio::time::timeout(FORWARD_PATIENCE, Box::pin(there(route))).await.unwrap_or_else(late);
         }
         match (here.await, reach) {
             (Err(error), Reach::Leader) if error.code == ErrorCode::NotLeaderOrFollower => {}
             (Err(error), Reach::Persistently) if error.code.is_retriable() => {}
             (outcome, _) => return outcome,
         }
-        self.router.on_leader(&self.client(bucket)?.table, bucket, there).await
+        Box::pin(self.router.on_leader(&self.client(bucket)?.table, bucket, there)).await
     }
 
     /// The writes are in their buckets' mailboxes when this returns, so calls keep their order. One result for each.

@@ -26,8 +26,10 @@ pub struct Disks {
     pub may_have_lost_writes: bool,
     /// Separate sets, so that neither a scan nor a recovery ever stands in the way of a commit. These sync and roll logs.
     pub syncers: Workers,
-    /// For the short reads that writes, lookups and followers wait on.
+    /// For the short reads of the log that followers wait on.
     pub seekers: Workers,
+    /// For the rows that writes and lookups wait on. They are many, and must not keep cached rows from being served.
+    pub readers: Workers,
     pub scanners: Workers,
     pub loaders: Workers,
     /// Starting a flush blocks while RocksDB has a backlog.
@@ -74,6 +76,7 @@ impl Disks {
             may_have_lost_writes: marker.exists(),
             syncers: Workers::new(16),
             seekers: Workers::new(8),
+            readers: Workers::yielding("reader", budget.readers)?,
             scanners: Workers::new(8),
             flushers: Workers::new(4),
             loaders: Workers::new(loader_count),
@@ -207,7 +210,8 @@ impl Disks {
 
     pub async fn drained(&self) {
         futures::future::join_all(
-            [&self.loaders, &self.flushers, &self.scanners, &self.seekers, &self.syncers].map(Workers::drained),
+            [&self.loaders, &self.flushers, &self.scanners, &self.readers, &self.seekers, &self.syncers]
+                .map(Workers::drained),
         )
         .await;
     }

@@ -75,7 +75,7 @@ impl JobRunner {
 
     /// Dropping the future cancels the job, as far as it can be. `urgent` says whether a promotion is waiting.
     pub fn start(&self, id: BucketId, job: Job<OnDisk>, urgent: &Arc<AtomicBool>) -> Work {
-        let Disks { syncers, seekers, scanners, loaders, ledger, open_files, .. } = &*self.disks;
+        let Disks { syncers, seekers, readers, scanners, loaders, ledger, open_files, .. } = &*self.disks;
         let segment_bytes = self.segment_bytes;
         let files_for = if urgent.load(Relaxed) { FilesFor::Leader } else { FilesFor::Standby };
         match job {
@@ -139,15 +139,15 @@ impl JobRunner {
             }),
             Job::DeleteRows => self.on(loaders, move |disks| done(disks.delete_rows(id))),
             Job::ReadRows { reader, keys, purpose } => {
-                let pool = if purpose == RowsFor::Write { &self.budget.writes } else { &self.budget.reads };
-                let (mut permit, seekers) = (pool.charge(0), seekers.clone());
+                let pool = if purpose == RowsFor::Lookup { &self.budget.reads } else { &self.budget.writes };
+                let (mut permit, readers) = (pool.charge(0), readers.clone());
                 let read = async move {
                     let ready = reader.ready().await?;
                     let read = move || {
                         let _ready = ready;
                         Ok((reader.values(&keys, purpose.limit_bytes(), &mut permit)?, permit))
                     };
-                    seekers.run(read).await
+                    readers.run(read).await
                 };
                 read.map(Outcome::Values).boxed_local()
             }

@@ -12,10 +12,18 @@ async fn standbys_give_way_to_leaders_and_say_why() {
     let cluster = Cluster::start(2, &["replica.offline-retry=100ms"]);
     let workload = Workload::start(&cluster.create_sums("--buckets 48 --replicas 2").await);
     let node = &cluster.nodes[&1];
-    let limit = node.metric("open_files") + 16;
-    node.limit_files(Some(limit));
-    cluster.wait_for_reason(&format!("near its limit of {limit} open files"));
-    assert_eq!(node.metric("open_files_limit"), limit);
+    // Idle tablets doze to make room, so the limit follows the files down until that is not enough.
+    let mut limits = Vec::new();
+    wait_until("a standby to lack files", || {
+        let limit = node.metric("open_files") + 40;
+        if limits.last().is_none_or(|last| limit < *last) {
+            node.limit_files(Some(limit));
+            assert_eq!(node.metric("open_files_limit"), limit);
+            limits.push(limit);
+        }
+        let status = cluster.cli("status").stdout;
+        limits.iter().any(|limit| status.contains(&format!("near its limit of {limit} open files")))
+    });
 
     cluster.create("more", "id INT", "--key id --buckets 12 --replicas 1");
     wait_until("the new leaders", || node.metric("active_leader_replicas") == 24 + 6);

@@ -121,3 +121,59 @@ async fn every_call_can_move_between_threads() {
     };
     assert_eq!(tokio::spawn(calls).await.unwrap().unwrap(), [(note(1, "a").key, note(1, "a").value)]);
 }
+
+/// Even ids on both sides of zero, in about eight row groups.
+fn large_notes() -> Vec<Row> {
+    (-2000..2000).map(|id| note(2 * id, &format!("{id:2000}"))).collect()
+}
+
+#[tokio::test]
+async fn a_large_file_is_read_by_row_group_until_that_has_cost_as_much_as_copying_it() {
+    let (fixture, table, rows) = (Fixture::new(), notes(), large_notes());
+    let (writer, _) = fixture.watched_lake(1 << 30, 64 << 20);
+    let mut committer = writer.committer(notes(), TieringEpoch(1)).await.unwrap();
+    round(&mut committer, &rows, 1).await;
+    rows[1].write(&mut committer, true).await;
+    round(&mut committer, &[note(-3996, "new")], 2).await;
+
+    let (lake, requests) = fixture.watched_lake(1 << 30, 8 << 20);
+    let slice = Slice { table: &table, at_least: 2, partition: "", bucket: 0 };
+    let keys = [-4000, -3999, -3998, -3996, -4002, 3998, 4000, -4000].map(|id| note(id, "").key);
+    let [first, new, last] = [&rows[0], &note(-3996, "new"), &rows[3999]].map(|row| Some(row.value.clone()));
+    let found = lake.get(slice, &[&keys[..], &["malformed".into()]].concat()).await.unwrap();
+    assert_eq!(found, [first.clone(), None, None, new, None, last, None, first, None]);
+    assert_eq!(requests.take_count("read part"), 3, "the footer, and the first and the last group");
+
+    let (held, small_bytes) = (requests.hold_next("download"), lake.cache_bytes());
+    for row in rows[3..].iter().step_by(131) {
+        assert_eq!(row.look_up(&lake, &table, 2).await.unwrap(), Some(row.value.clone()));
+    }
+    assert_eq!(lake.cache_bytes(), small_bytes);
+    drop(held.await.unwrap());
+    lake.page(slice, &[], &[], 1, 1).await.unwrap();
+    assert_eq!(requests.take_count("download"), 1);
+    assert_eq!(lake.get(slice, &keys).await.unwrap(), found[..keys.len()]);
+    assert_eq!(requests.take_count(""), 0);
+}
+
+#[tokio::test]
+async fn every_key_is_in_the_row_group_that_is_read_for_it_and_damage_there_is_an_error() {
+    let (fixture, table, rows) = (Fixture::new(), notes(), large_notes());
+    let (writer, _) = fixture.watched_lake(1 << 30, 64 << 20);
+    round(&mut writer.committer(notes(), TieringEpoch(1)).await.unwrap(), &rows, 1).await;
+    let slice = Slice { table: &table, at_least: 1, partition: "", bucket: 0 };
+    for rows in rows.chunks(1000) {
+        let (lake, keys) = (fixture.lake(), Vec::from_iter(rows.iter().map(|row| row.key.clone())));
+        let found = lake.get(slice, &keys).await.unwrap();
+        assert!(found.into_iter().eq(rows.iter().map(|row| Some(row.value.clone()))) && lake.cache_bytes() == 0);
+    }
+    let path = fixture.table_dir().join(fixture.files("bucket-0/").remove(0));
+    let contents = std::fs::read(&path).unwrap();
+    for place in [100, contents.len() - 100] {
+        let mut damaged = contents.clone();
+        damaged[place] ^= 1;
+        std::fs::write(&path, damaged).unwrap();
+        let error = rows[0].look_up(&fixture.lake(), &table, 1).await.unwrap_err();
+        assert!(error.code == ErrorCode::Storage && error.message.contains("fails its checksum"), "{error}");
+    }
+}

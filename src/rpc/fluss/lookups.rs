@@ -74,7 +74,7 @@ async fn look_up(
     let (service, for_service) = (&call.service, call.for_service("Lookup"));
     if request.insert_missing == Some(true) {
         let manner = (request.acks.unwrap_or(-1), request.timeout_ms.unwrap_or(0).into());
-        return Ok(service.lookup_or_insert(for_service, &address, keys, manner).await?);
+        return Ok(Box::pin(service.lookup_or_insert(for_service, &address, keys, manner)).await?);
     }
     service.lookup(for_service, &address, keys).await.map_err(|error| match error.code {
         ErrorCode::HistoricalPartitionThrottled if address.original_name.is_some() => {

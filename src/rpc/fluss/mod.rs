@@ -90,12 +90,10 @@ impl Call {
         }
         let describe = || {
             let late = |_| Err(error!(RequestTimedOut, "the coordinator does not answer"));
-            Box::pin(
-                tokio::time::timeout(Duration::from_secs(1), self.describe(bucket.table))
-                    .map(move |described| described.unwrap_or_else(late)),
-            )
+            tokio::time::timeout(Duration::from_secs(1), self.describe(bucket.table))
+                .map(move |described| described.unwrap_or_else(late))
         };
-        match self.described.get_or_init(describe).await {
+        match Box::pin(self.described.get_or_init(describe)).await {
             Err(error) if error.code == ErrorCode::TableNotExist => Err(error.clone().into()),
             Ok(described) if !described.serves(bucket) => {
                 Err(error!(PartitionNotExist, "bucket {bucket} is gone, or never was").into())

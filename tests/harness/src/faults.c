@@ -7,6 +7,8 @@
  *                  fsync and fdatasync fail with EIO for paths that contain the text in DIR/fail-sync, while it exists
  *                  the next sync of a path with the text in DIR/fail-sync-once fails so too, and removes that file
  *                  DIR/failed-syncs lists the path of each sync that was made to fail
+ *                  while DIR/slow-reads exists, each pread of a table file takes a millisecond longer;
+ *                  DIR/reads-at-once then gets a line whenever more of them overlap than ever before
  *   FAULTS_CRASH   "N:text" kills the process at its Nth rename, unlink or sync of a path with that text
  *   FAULTS_SKEW    seconds to add to the wall clock
  */
@@ -154,6 +156,30 @@ ssize_t pwrite64(int fd, const void *bytes, size_t count, off64_t offset) {
     real(fd, bytes, count / 2, offset);
     errno = ENOSPC;
     return -1;
+}
+
+static void maybe_delay_read(void) {
+    static int reading, most;
+    char path[4096];
+    control_file("slow-reads", path);
+    if (access(path, F_OK) != 0) return;
+    int count = __sync_add_and_fetch(&reading, 1);
+    if (count > most) {
+        most = count;
+        control_file("reads-at-once", path);
+        int out = open(path, O_WRONLY | O_CREAT | O_APPEND, 0644);
+        dprintf(out, "%d\n", count);
+        close(out);
+    }
+    usleep(1000);
+    __sync_sub_and_fetch(&reading, 1);
+}
+
+/* RocksDB reads its table files with this. Rust calls pread64. */
+ssize_t pread(int fd, void *bytes, size_t count, off_t offset) {
+    REAL(pread);
+    maybe_delay_read();
+    return real(fd, bytes, count, offset);
 }
 
 ssize_t write(int fd, const void *bytes, size_t count) { REAL(write); return is_full(fd) ? -1 : real(fd, bytes, count); }

@@ -66,7 +66,7 @@ impl Mender {
             if may_be_torn && damage::is_torn(&bytes.slice(position..), position, offset) {
                 break;
             }
-            position += skipped + batch.bytes.len();
+            position += skipped + batch.stored().len();
             if next_base.is_some_and(|next_base| batch.header.end_offset() > next_base) {
                 continue;
             }
@@ -74,7 +74,7 @@ impl Mender {
                 pieces.push(Piece::Lost(offset..batch.header.base_offset));
             }
             offset = batch.header.end_offset();
-            valid_bytes += batch.bytes.len();
+            valid_bytes += batch.stored().len();
             pieces.push(Piece::Valid(batch));
         }
         let end = next_base.unwrap_or(self.high_watermark);

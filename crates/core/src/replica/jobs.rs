@@ -137,6 +137,8 @@ pub enum Unflushed {
 pub enum RowsFor {
     Lookup,
     Write,
+    /// The first write in line, and some behind it.
+    ReadAhead,
 }
 
 impl RowsFor {
@@ -144,6 +146,7 @@ impl RowsFor {
         match self {
             Self::Lookup => limits::REQUEST_BYTES,
             Self::Write => CHANGES_BYTES_MAX,
+            Self::ReadAhead => 4 << 20,
         }
     }
 }

@@ -339,8 +339,8 @@ impl<S: Store> LogKeeper<S> {
         let log = self.settled_mut().expect("a role is using a log that is not settled");
         log.summary().check_next(&batch.header)?;
         log.append(batch)?;
-        self.unsynced_bytes += batch.bytes.len();
-        cx.emit(Effect::Logged { size_bytes: batch.bytes.len(), changes });
+        self.unsynced_bytes += batch.stored().len();
+        cx.emit(Effect::Logged { size_bytes: batch.stored().len(), changes });
         Ok(())
     }
 

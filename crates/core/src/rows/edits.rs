@@ -37,7 +37,6 @@ impl<'a> Edits<'a> {
         let (mut edits, mut size_bytes) = (Vec::new(), 0);
         for batch in batches {
             assert_eq!(batch.header.base_offset, applied.offset, "batches must be applied in order");
-            size_bytes += batch.bytes.len();
             let (is_tagged, schema_id) = (batch.original_partition().is_some(), batch.header.schema_id);
             for (offset, record) in (batch.header.base_offset..).zip(batch.records()) {
                 let record = record?;
@@ -48,6 +47,7 @@ impl<'a> Edits<'a> {
                     _ => continue,
                 }
                 let row = (record.op != Op::Delete).then_some(record.row);
+                size_bytes += record.key.len() + row.map_or(0, <[u8]>::len) + 2 + usize::from(is_tagged) * 8;
                 edits.push(Edit { key: record.key, row, schema_id, tag: is_tagged.then_some(offset) });
             }
             applied.offset = batch.header.end_offset();
@@ -56,12 +56,12 @@ impl<'a> Edits<'a> {
         Ok(Self { applied, edits, size_bytes })
     }
 
-    pub fn keys(&self) -> impl Iterator<Item = &[u8]> {
+    pub fn keys(&self) -> impl ExactSizeIterator<Item = &[u8]> {
         self.edits.iter().map(|edit| edit.key)
     }
 
-    /// Visits each key with its new value, in order.
-    pub fn each(&self, mut visit: impl FnMut(&[u8], Option<&[u8]>)) {
+    /// Visits each key with its new value, in order. An empty value removes the key.
+    pub fn each(&self, mut visit: impl FnMut(&[u8], &[u8])) {
         let mut value = Vec::new();
         for Edit { key, row, schema_id, tag } in &self.edits {
             value.clear();
@@ -72,7 +72,7 @@ impl<'a> Edits<'a> {
             if let Some(offset) = tag {
                 value.extend(offset.to_le_bytes());
             }
-            visit(key, Some(&value[..]).filter(|value| !value.is_empty()));
+            visit(key, &value);
         }
     }
 

@@ -6,11 +6,11 @@ use std::ops::Range;
 use bytes::Bytes;
 use foldhash::{HashMap, HashMapExt};
 
-use super::{Cached, CheckedWrite, Ids, Pending, RowOps, WriteMode, aggregate, historical};
+use super::{CheckedWrite, Ids, Pending, RowOps, WriteMode, aggregate, historical};
 use crate::Fault;
 use crate::model::text::quote;
 use crate::model::{Aggregate, DeleteBehavior, MergeEngine, Result, Table, Value, error};
-use crate::record::{Cells, ChangeBatchBuilder, KvRecord, Op, encode_cell, join_cells, widen_row};
+use crate::record::{Cells, ChangeBatchBuilder, Op, encode_cell, join_cells, widen_row};
 
 /// Small updates of huge rows could otherwise log gigabytes at once.
 pub const CHANGES_BYTES_MAX: usize = 256 << 20;
@@ -44,11 +44,10 @@ impl<'a> Current<'a> {
     }
 }
 
-/// Old values that jobs have fetched for one write. A missing row is empty.
-#[derive(Default)]
-pub struct Fetched {
-    pub from_disk: HashMap<Bytes, Bytes>,
-    pub from_lake: HashMap<Bytes, Bytes>,
+/// Old values that jobs have fetched. A missing row is empty.
+pub struct Fetched<'a> {
+    pub from_disk: &'a HashMap<Bytes, Bytes>,
+    pub from_lake: &'a HashMap<Bytes, Bytes>,
 }
 
 pub enum Merged {
@@ -62,13 +61,26 @@ pub enum Merged {
     NeedsIds(u32),
 }
 
+/// The keys whose old rows a merge of `write` would now need from the disk.
+pub fn unknown_keys<P>(
+    table: &Table,
+    write: &CheckedWrite,
+    pending: &mut Pending<P>,
+    rows: &impl RowOps,
+) -> Result<Vec<Bytes>, Fault> {
+    let pending = pending.rows()?;
+    let needed = write.batch.records().enumerate().filter(|(index, record)| !write.is_blind(table, *index, *record));
+    let keys = Vec::from_iter(needed.map(|(_, record)| record.key).filter(|key| !pending.contains_key(*key)));
+    Ok(rows.visit_cached(&keys, |_, _| Ok(()))?.into_iter().map(|place| write.batch.share(keys[place])).collect())
+}
+
 /// `write` must have the table's present schema. `charge` is told of the memory that a large merge takes, as it grows.
 pub fn merge<P>(
     table: &Table,
     write: &CheckedWrite,
     pending: &mut Pending<P>,
     rows: &impl RowOps,
-    fetched: &Fetched,
+    fetched: Fetched,
     ids: &Ids,
     mut charge: impl FnMut(usize) -> Result<()>,
 ) -> Result<Merged, Fault> {
@@ -83,14 +95,7 @@ pub fn merge<P>(
     };
     take(0)?;
     let options = &table.options;
-    let is_blind = |index, record: KvRecord| {
-        !options.full_image
-            && options.merge_engine == MergeEngine::LastRow
-            && table.auto_increment.is_none()
-            && write.mode != WriteMode::IfAbsent
-            && record.row.is_some()
-            && write.targets(index).is_none()
-    };
+    let is_blind = |index, record| write.is_blind(table, index, record);
     let deletes = options.delete_behavior == DeleteBehavior::Allow || write.mode == WriteMode::Overwrite;
     if !deletes && write.batch.records().any(|record| record.row.is_none()) {
         // The table may have been altered since the write was checked.
@@ -116,36 +121,46 @@ pub fn merge<P>(
             current.len() - 1
         }));
     }
-    let cached = rows.get_cached(unknown.iter().map(|(_, key)| *key))?;
-    let (mut stored_bytes, mut on_disk, mut in_lake) = (0, Vec::new(), Vec::new());
-    for ((slot, key), cached) in unknown.iter().zip(&cached) {
-        let local = match cached {
-            Cached::Found(value) => &value[..],
-            Cached::Absent => &[],
-            Cached::Unknown => match fetched.from_disk.get(*key) {
-                Some(value) => value,
-                None => {
-                    on_disk.push(Bytes::copy_from_slice(key));
-                    continue;
-                }
-            },
-        };
+    // Fetched values are believed first, so that a cache that keeps forgetting cannot hold a write up for ever.
+    let (mut local, mut unfetched_slots, mut unfetched) = (Vec::with_capacity(unknown.len()), Vec::new(), Vec::new());
+    for (slot, key) in unknown {
+        match fetched.from_disk.get(key) {
+            Some(value) => local.push((slot, key, &value[..])),
+            None => {
+                unfetched_slots.push(slot);
+                unfetched.push(key);
+            }
+        }
+    }
+    let (mut copies, mut copied) = (Vec::new(), Vec::with_capacity(unfetched.len()));
+    let on_disk = rows.visit_cached(&unfetched, |place, value| {
+        take(copies.len() + value.len())?;
+        if copies.is_empty() && !value.is_empty() {
+            copies.reserve(write.batch.size_bytes());
+        }
+        copied.push((place, copies.len()..copies.len() + value.len()));
+        copies.extend_from_slice(value);
+        Ok(())
+    })?;
+    if !on_disk.is_empty() {
+        return Ok(Merged::NeedsDisk(on_disk.into_iter().map(|place| write.batch.share(unfetched[place])).collect()));
+    }
+    local.extend(copied.into_iter().map(|(place, copy)| (unfetched_slots[place], unfetched[place], &copies[copy])));
+    let (mut stored_bytes, mut in_lake) = (0, Vec::new());
+    for (slot, key, local) in local {
         let value = match local {
             local if write.original.is_none() => local,
-            [] => match fetched.from_lake.get(*key) {
+            [] => match fetched.from_lake.get(key) {
                 Some(value) => value,
                 None => {
-                    in_lake.push(Bytes::copy_from_slice(key));
+                    in_lake.push(write.batch.share(key));
                     continue;
                 }
             },
             tagged => historical::value(tagged).unwrap_or_default(),
         };
-        current[*slot] = Current::of(value);
+        current[slot] = Current::of(value);
         stored_bytes += value.len() + 32;
-    }
-    if !on_disk.is_empty() {
-        return Ok(Merged::NeedsDisk(on_disk));
     }
     if !in_lake.is_empty() {
         return Ok(Merged::NeedsLake(in_lake));
@@ -160,7 +175,7 @@ pub fn merge<P>(
     let mut numbering = Numbering { table, ids: ids.clone(), lacking: 0, cells: Default::default(), row: Vec::new() };
     for ((index, record), slot) in records().zip(slots) {
         // The old row and the new one, each as it is worked on and as it is logged.
-        take(changes.bytes().len() + 4 * current[slot].size_bytes())?;
+        take(copies.len() + changes.bytes().len() + 4 * current[slot].size_bytes())?;
         let old = match current[slot].clone() {
             Current::Absent => None,
             Current::Stored(schema_id, row) if schema_id == table.schema_id => Some(row),

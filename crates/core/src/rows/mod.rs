@@ -8,12 +8,14 @@ mod ids;
 mod merge;
 mod ops;
 mod pending;
+mod values;
 mod write;
 
 pub use append::CheckedAppend;
 pub use edits::{Applied, Edits};
 pub(crate) use ids::Ids;
-pub(crate) use merge::{CHANGES_BYTES_MAX, Fetched, Merged, merge};
-pub use ops::{Cached, Permit, RowOps, Values};
+pub(crate) use merge::{CHANGES_BYTES_MAX, Fetched, Merged, merge, unknown_keys};
+pub use ops::{Permit, RowOps};
 pub(crate) use pending::{Pending, cost_bytes};
+pub use values::Values;
 pub use write::{CheckedWrite, WriteMode, key_only_batch};

@@ -1,12 +1,10 @@
 //! What a replica asks of its open rows.
 
-use std::ops::Deref;
-
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 
 use super::edits::{Applied, Edits};
 use crate::Fault;
-use crate::model::{Result, bail};
+use crate::model::{Offset, Result};
 
 /// A share of the memory budget, which goes back when this is dropped.
 pub trait Permit {
@@ -18,33 +16,24 @@ pub trait Permit {
     fn force(&mut self, size_bytes: usize);
 }
 
-pub enum Cached<V> {
-    Found(V),
-    Absent,
-    /// Only the disk can tell.
-    Unknown,
-}
-
-/// None of these waits for a disk.
+/// None of these waits for a disk. A value is a schema id and a row, and is empty where there is no row.
 pub trait RowOps {
     /// Lets a job read the rows while they go on changing.
     type Reader;
-    /// A schema id and a row.
-    type Value<'a>: Deref<Target = [u8]>
-    where
-        Self: 'a;
 
     fn applied(&self) -> Applied;
 
     fn reader(&self) -> Self::Reader;
 
-    fn get_cached<'k>(
-        &self,
-        keys: impl Iterator<Item = &'k [u8]> + Clone,
-    ) -> Result<Vec<Cached<Self::Value<'_>>>, Fault>;
+    /// Visits the values that are known without the disk, in any order, each with its key's place. Gives the places
+    /// of the others.
+    fn visit_cached(&self, keys: &[&[u8]], visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<Vec<usize>, Fault>;
 
-    /// Caches what a job has read. It must still be the key's value.
-    fn remember(&self, key: &[u8], value: &[u8]);
+    /// `false` only if none of them has been written since the rows were at that offset.
+    fn may_have_changed(&self, keys: &[Bytes], since: Offset) -> bool;
+
+    /// Caches what a job has read. Each must still be its key's value.
+    fn remember(&mut self, keys: &[Bytes], values: &[Bytes]);
 
     /// All or none.
     fn apply(&mut self, edits: &Edits) -> Result<(), Fault>;
@@ -53,44 +42,4 @@ pub trait RowOps {
 
     /// Has empty rows go on from a later place in the log.
     fn skip_to(&mut self, applied: Applied);
-}
-
-/// Values that are gathered for a reply, under a limit and charged to a permit. A missing row is empty.
-pub struct Values {
-    values: Vec<Bytes>,
-    size_bytes: usize,
-    limit_bytes: usize,
-}
-
-impl Values {
-    /// So many are taken from the caches before they are charged.
-    pub const KEYS_AT_ONCE: usize = 256;
-
-    pub fn new(count: usize, limit_bytes: usize) -> Self {
-        Self { values: Vec::with_capacity(count), size_bytes: 0, limit_bytes }
-    }
-
-    pub fn extend<'a>(
-        &mut self,
-        found: impl Iterator<Item = &'a [u8]> + Clone,
-        permit: &mut impl Permit,
-    ) -> Result<()> {
-        let (count, size_bytes) = (found.clone().count(), found.clone().map(<[u8]>::len).sum());
-        self.size_bytes += size_bytes + size_of::<Bytes>() * count;
-        if self.size_bytes > self.limit_bytes {
-            bail!(TooLarge, "the rows take more than {} MiB; name fewer keys at once", self.limit_bytes >> 20);
-        }
-        // Encoding the reply copies them, which matters only if they are large.
-        permit.try_resize(self.size_bytes + self.size_bytes.saturating_sub(4 << 20))?;
-        let mut buffer = BytesMut::with_capacity(size_bytes);
-        for value in found {
-            buffer.extend_from_slice(value);
-            self.values.push(buffer.split().freeze());
-        }
-        Ok(())
-    }
-
-    pub fn finish(self) -> Vec<Bytes> {
-        self.values
-    }
 }

@@ -5,7 +5,7 @@ use bytes::Bytes;
 
 use super::historical;
 use crate::model::text::quote;
-use crate::model::{DeleteBehavior, Field, Original, Result, Table, Value, bail, limits};
+use crate::model::{DeleteBehavior, Field, MergeEngine, Original, Result, Table, Value, bail, limits};
 use crate::record::{
     Cells, KeyEncoder, KvBatch, KvBatchBuilder, KvRecord, decode_cell, decode_key, encode_row, widen_row,
 };
@@ -146,6 +146,16 @@ impl CheckedWrite {
             });
         }
         Ok(())
+    }
+
+    /// Whether the record replaces a row that nobody needs to see.
+    pub(super) fn is_blind(&self, table: &Table, index: usize, record: KvRecord) -> bool {
+        !table.options.full_image
+            && table.options.merge_engine == MergeEngine::LastRow
+            && table.auto_increment.is_none()
+            && self.mode != WriteMode::IfAbsent
+            && record.row.is_some()
+            && self.targets(index).is_none()
     }
 
     /// The columns that a record writes; `None` for all.

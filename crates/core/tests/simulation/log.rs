@@ -35,9 +35,9 @@ impl Segment {
     fn image(&self) -> Bytes {
         let mut image = Vec::new();
         for (place, batch) in self.batches.iter().enumerate() {
-            image.extend_from_slice(&batch.bytes);
+            image.extend_from_slice(batch.stored());
             if let Some((_, byte)) = self.rot.filter(|(rotten, _)| *rotten == place) {
-                let position = image.len() - batch.bytes.len() + byte;
+                let position = image.len() - batch.stored().len() + byte;
                 image[position] ^= 0x10;
             }
         }
@@ -80,7 +80,7 @@ impl LogFiles {
         let mut files = self.0.borrow_mut();
         let Some(segment) = files.segments.iter_mut().rfind(|segment| segment.base() <= offset) else { return false };
         let place = segment.batches[..segment.synced_count].iter().position(|batch| batch.header.end_offset() > offset);
-        segment.rot = segment.rot.or(place.map(|place| (place, below(segment.batches[place].bytes.len()))));
+        segment.rot = segment.rot.or(place.map(|place| (place, below(segment.batches[place].stored().len()))));
         place.is_some()
     }
 
@@ -91,9 +91,9 @@ impl LogFiles {
         let Some(last) = files.segments.last_mut().filter(|last| last.synced_count < last.batches.len()) else {
             return (false, false);
         };
-        let unsynced = ChangeBatch::join(&last.batches.split_off(last.synced_count));
+        let unsynced = ChangeBatch::join_stored(&last.batches.split_off(last.synced_count));
         last.torn = unsynced[..if percent(50) { unsynced.len() } else { below(unsynced.len()) }].to_vec();
-        let start: usize = last.batches.iter().map(|batch| batch.bytes.len()).sum();
+        let start: usize = last.batches.iter().map(|batch| batch.stored().len()).sum();
         let first_bytes = (SECTOR_BYTES - start % SECTOR_BYTES).min(last.torn.len());
         let (first, later) = last.torn.split_at_mut(first_bytes);
         let (mut has_hole, mut is_reordered) = (false, false);

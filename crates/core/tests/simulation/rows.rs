@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use tabletd_core::rows::{Applied, Cached, Edits, RowOps};
+use tabletd_core::rows::{Applied, Edits, RowOps};
 use tabletd_core::{Fault, FaultKind};
-use tabletd_format::model::{Offset, error};
+use tabletd_format::model::{Offset, Result, error};
 
 use crate::weather::strikes;
 
@@ -56,14 +56,20 @@ impl Reader {
 pub struct Rows {
     reader: Reader,
     /// Like the real row cache, it is believed over the rows.
-    cache: RefCell<BTreeMap<Bytes, Bytes>>,
+    cache: BTreeMap<Bytes, Bytes>,
+    /// Where the rows stood after each key was last written.
+    written_at: BTreeMap<Bytes, Offset>,
 }
 
 impl Rows {
     pub fn open(files: &RowsFiles) -> Option<Self> {
         files.borrow_mut().is_stopped = false;
         let contents = Rc::new(RefCell::new(files.borrow().flushed.clone()?));
-        Some(Self { reader: Reader { contents, files: files.clone() }, cache: RefCell::default() })
+        Some(Self {
+            reader: Reader { contents, files: files.clone() },
+            cache: BTreeMap::new(),
+            written_at: BTreeMap::new(),
+        })
     }
 
     pub fn contents(&self) -> Contents {
@@ -84,12 +90,13 @@ impl Rows {
 
     pub fn apply_patiently(&mut self, edits: &Edits) -> Result<(), Fault> {
         self.check_writable()?;
-        let (mut contents, cache) = (self.reader.contents.borrow_mut(), self.cache.get_mut());
+        let mut contents = self.reader.contents.borrow_mut();
         edits.each(|key, value| {
-            cache.remove(key);
+            self.cache.remove(key);
+            self.written_at.insert(Bytes::copy_from_slice(key), edits.applied.offset);
             match value {
-                Some(value) => contents.entries.insert(Bytes::copy_from_slice(key), Bytes::copy_from_slice(value)),
-                None => contents.entries.remove(key),
+                [] => contents.entries.remove(key),
+                value => contents.entries.insert(Bytes::copy_from_slice(key), Bytes::copy_from_slice(value)),
             };
         });
         contents.applied = edits.applied;
@@ -99,7 +106,6 @@ impl Rows {
 
 impl RowOps for Rows {
     type Reader = Reader;
-    type Value<'a> = Bytes;
 
     fn applied(&self) -> Applied {
         self.reader.contents.borrow().applied
@@ -109,18 +115,29 @@ impl RowOps for Rows {
         self.reader.clone()
     }
 
-    fn get_cached<'k>(&self, keys: impl Iterator<Item = &'k [u8]> + Clone) -> Result<Vec<Cached<Bytes>>, Fault> {
-        let (contents, cache) = (self.reader.contents.borrow(), self.cache.borrow());
-        let get = |key| match cache.get(key) {
-            Some(value) => Cached::Found(value.clone()),
-            None if strikes(|weather| weather.cold_reads) => Cached::Unknown,
-            None => contents.entries.get(key).cloned().map_or(Cached::Absent, Cached::Found),
-        };
-        Ok(keys.map(get).collect())
+    fn visit_cached(
+        &self,
+        keys: &[&[u8]],
+        mut visit: impl FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<Vec<usize>, Fault> {
+        let (contents, mut unknown) = (self.reader.contents.borrow(), Vec::new());
+        for (place, key) in keys.iter().enumerate() {
+            match self.cache.get(*key) {
+                Some(value) => visit(place, value)?,
+                None if strikes(|weather| weather.cold_reads) => unknown.push(place),
+                None => visit(place, contents.entries.get(*key).map_or(&[], |value| value))?,
+            }
+        }
+        Ok(unknown)
     }
 
-    fn remember(&self, key: &[u8], value: &[u8]) {
-        self.cache.borrow_mut().insert(Bytes::copy_from_slice(key), Bytes::copy_from_slice(value));
+    fn may_have_changed(&self, keys: &[Bytes], since: Offset) -> bool {
+        keys.iter().any(|key| self.written_at.get(key).is_some_and(|offset| *offset > since))
+    }
+
+    fn remember(&mut self, keys: &[Bytes], values: &[Bytes]) {
+        let found = keys.iter().cloned().zip(values.iter().cloned()).filter(|(_, value)| !value.is_empty());
+        self.cache.extend(found);
     }
 
     fn apply(&mut self, edits: &Edits) -> Result<(), Fault> {
@@ -133,7 +150,7 @@ impl RowOps for Rows {
     fn remove(&mut self, keys: &[Bytes]) -> Result<(), Fault> {
         self.check_writable()?;
         for key in keys {
-            self.cache.get_mut().remove(key);
+            self.cache.remove(key);
             self.reader.contents.borrow_mut().entries.remove(key);
         }
         Ok(())

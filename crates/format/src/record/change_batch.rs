@@ -7,12 +7,14 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::cursor::{Cursor, put_prefixed};
-use super::{WriterSequence, arrow, crc32c, log_batch};
+use super::{WriterSequence, arrow, crc32c, log_batch, packing};
 use crate::model::{ErrorCode, Field, LeaderEpoch, Offset, Original, PartitionId, Result, bail};
 
 const VERSION: u8 = 1;
-const KEYED_CHANGES: u8 = 0;
+pub(super) const KIND_AT: usize = 9;
+pub(super) const KEYED_CHANGES: u8 = 0;
 const ARROW_MESSAGE: u8 = 1;
+pub(super) const PACKED_CHANGES: u8 = 2;
 const CHECKED_FROM: usize = 8;
 /// A batch with no writer has this as its sequence if it stands in for a lost change.
 const PLACEHOLDER: WriterSequence = WriterSequence::new(-1, -2);
@@ -61,7 +63,7 @@ impl BatchHeader {
 
     /// A quick test, for searching damaged files.
     pub fn may_start(bytes: &[u8]) -> bool {
-        matches!(bytes.get(8..10), Some([VERSION, KEYED_CHANGES | ARROW_MESSAGE]))
+        matches!(bytes.get(8..10), Some([VERSION, KEYED_CHANGES | ARROW_MESSAGE | PACKED_CHANGES]))
     }
 
     /// Reads the header without verifying the checksum. The writer lacks its digest.
@@ -69,7 +71,7 @@ impl BatchHeader {
         let mut cursor = Cursor::new(bytes);
         let size_bytes = cursor.u32()? as usize;
         cursor.u32()?;
-        let [VERSION, kind @ (KEYED_CHANGES | ARROW_MESSAGE)] = cursor.array()? else {
+        let [VERSION, kind @ (KEYED_CHANGES | ARROW_MESSAGE | PACKED_CHANGES)] = cursor.array()? else {
             bail!(Damaged, "the batch has an unknown version");
         };
         let schema_id = u16::from_le_bytes(cursor.array()?);
@@ -79,7 +81,8 @@ impl BatchHeader {
         let is_placeholder = writer.is_none() && bytes[48..52] == PLACEHOLDER.sequence.to_le_bytes();
         let (original_partition, is_arrow) = (cursor.u64()?, kind == ARROW_MESSAGE);
         let records_start = Self::BYTES + usize::from(u16::from_le_bytes(cursor.array()?));
-        if size_bytes < records_start || base_offset > i64::MAX as u64 {
+        let least_bytes = if kind == PACKED_CHANGES { packing::HEAD_BYTES } else { records_start };
+        if size_bytes < least_bytes || base_offset > i64::MAX as u64 {
             bail!(Damaged, "the batch has an impossible length or offset");
         }
         Ok(Self {
@@ -119,6 +122,8 @@ pub struct ChangeRecord<'a> {
 pub struct ChangeBatch {
     pub header: BatchHeader,
     pub bytes: Bytes,
+    /// The compressed form that logs have in its place, if any. Clients never get that.
+    pub packed: Option<Bytes>,
 }
 
 impl ChangeBatch {
@@ -129,9 +134,27 @@ impl ChangeBatch {
         if !bytes.get(..header.size_bytes).is_some_and(intact) {
             bail!(Damaged, "a batch is cut short or fails its checksum");
         }
-        let mut batch = Self { header, bytes: bytes.split_to(header.size_bytes) };
+        let mut batch = Self { header, bytes: bytes.split_to(header.size_bytes), packed: None };
+        if batch.bytes[KIND_AT] == PACKED_CHANGES {
+            let plain = packing::unpack(&batch.bytes)?;
+            batch = Self { header: BatchHeader::peek(&plain)?, bytes: plain, packed: Some(batch.bytes) };
+        }
         batch.header.writer = header.writer.map(|writer| WriterSequence { digest: batch.digest(), ..writer });
         Ok(batch)
+    }
+
+    /// As a log has it.
+    pub fn stored(&self) -> &Bytes {
+        self.packed.as_ref().unwrap_or(&self.bytes)
+    }
+
+    /// Enough of a batch's start for [`Self::size_in_memory`].
+    pub const HEAD_BYTES: usize = packing::HEAD_BYTES;
+
+    /// What taking the batch at the front of `stored` would hold. Nothing has been verified.
+    pub fn size_in_memory(stored: &[u8]) -> usize {
+        packing::unpacked_bytes(stored)
+            .unwrap_or_else(|| BatchHeader::peek(stored).map_or(0, |header| header.size_bytes))
     }
 
     fn digest(&self) -> Option<u64> {
@@ -149,11 +172,14 @@ impl ChangeBatch {
         std::iter::from_fn(|| (!bytes.is_empty()).then(|| Self::take(&mut bytes))).collect()
     }
 
+    /// For a client.
     pub fn join(batches: &[Self]) -> Bytes {
-        match batches {
-            [only] => only.bytes.clone(),
-            _ => batches.iter().map(|batch| &batch.bytes[..]).collect::<Vec<_>>().concat().into(),
-        }
+        concat(batches.iter().map(|batch| &batch.bytes).collect())
+    }
+
+    /// For another log.
+    pub fn join_stored(batches: &[Self]) -> Bytes {
+        concat(batches.iter().map(Self::stored).collect())
     }
 
     /// In the historical partition: the name of the one that the rows belong to.
@@ -182,6 +208,20 @@ impl ChangeBatch {
         let mut cursor = Cursor::new(&self.bytes[self.header.records_start..]);
         (0..if self.header.is_arrow { 0 } else { self.header.count }).map(move |_| read_record(&mut cursor))
     }
+}
+
+fn concat(parts: Vec<&Bytes>) -> Bytes {
+    match parts[..] {
+        [only] => only.clone(),
+        _ => Vec::from_iter(parts.iter().map(|part| &part[..])).concat().into(),
+    }
+}
+
+/// Fills in the length and the checksum.
+pub(super) fn seal(batch: &mut [u8]) {
+    let (size_bytes, checksum) = (batch.len() as u32, crc32c(&batch[CHECKED_FROM..]));
+    batch[..4].copy_from_slice(&size_bytes.to_le_bytes());
+    batch[4..CHECKED_FROM].copy_from_slice(&checksum.to_le_bytes());
 }
 
 #[inline]
@@ -220,7 +260,7 @@ impl ChangeBatchBuilder {
 
     pub fn of_arrow_message(message: &[u8], count: u32) -> Self {
         let mut bytes = Self::with_capacity(message.len()).bytes;
-        bytes[9] = ARROW_MESSAGE;
+        bytes[KIND_AT] = ARROW_MESSAGE;
         bytes.extend_from_slice(message);
         Self { bytes, count }
     }
@@ -252,12 +292,10 @@ impl ChangeBatchBuilder {
     ) -> ChangeBatch {
         let Self { mut bytes, count } = self;
         if let Some(digest) = writer.and_then(|writer| writer.digest) {
-            assert_eq!(bytes[9], KEYED_CHANGES, "an Arrow message runs to the end of its batch");
+            assert_eq!(bytes[KIND_AT], KEYED_CHANGES, "an Arrow message runs to the end of its batch");
             bytes.extend_from_slice(&digest.to_le_bytes());
             bytes.extend_from_slice(DIGEST_MARK);
         }
-        let size_bytes = bytes.len() as u32;
-        bytes[..4].copy_from_slice(&size_bytes.to_le_bytes());
         bytes[8] = VERSION;
         bytes[10..12].copy_from_slice(&schema_id.to_le_bytes());
         bytes[12..16].copy_from_slice(&count.to_le_bytes());
@@ -265,10 +303,13 @@ impl ChangeBatchBuilder {
         bytes[24..32].copy_from_slice(&leader_epoch.0.to_le_bytes());
         bytes[32..40].copy_from_slice(&time_ms.to_le_bytes());
         WriterSequence::write(writer, &mut bytes[40..]);
-        let checksum = crc32c(&bytes[CHECKED_FROM..]);
-        bytes[4..CHECKED_FROM].copy_from_slice(&checksum.to_le_bytes());
+        seal(&mut bytes);
         let header = BatchHeader::peek(&bytes).expect("the header was just written");
-        ChangeBatch { header: BatchHeader { writer: header.writer.and(writer), ..header }, bytes: bytes.into() }
+        ChangeBatch {
+            header: BatchHeader { writer: header.writer.and(writer), ..header },
+            bytes: bytes.into(),
+            packed: None,
+        }
     }
 }
 

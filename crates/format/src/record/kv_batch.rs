@@ -116,6 +116,11 @@ impl KvBatch {
         self.records.len()
     }
 
+    /// A key or a row of this batch, without a copy.
+    pub fn share(&self, part: &[u8]) -> Bytes {
+        self.records.slice_ref(part)
+    }
+
     pub fn records(&self) -> impl Iterator<Item = KvRecord<'_>> {
         let mut cursor = Cursor::new(&self.records);
         (0..self.count).map(move |_| read_record(&mut cursor).expect("parse() walked these records"))

@@ -8,6 +8,7 @@ mod key;
 mod key_decode;
 mod kv_batch;
 pub mod log_batch;
+mod packing;
 mod row;
 mod slots;
 #[cfg(test)]
@@ -18,6 +19,7 @@ pub use cursor::Cursor;
 pub use key::{KeyEncoder, supports_prefix_lookup};
 pub use key_decode::decode_key;
 pub use kv_batch::{KvBatch, KvBatchBuilder, KvRecord, WriterSequence};
+pub use packing::Packer;
 pub use row::{Cells, decode_cell, decode_row, decode_stored_value, encode_cell, encode_row, join_cells, widen_row};
 
 pub fn crc32c(bytes: &[u8]) -> u32 {

@@ -193,7 +193,8 @@ impl<S: Store> Feed<S> {
                 return fault.escalate();
             }
         };
-        let (order, high_watermark, bytes) = (base.order(), base.log.high_watermark(), ChangeBatch::join(&batches));
+        let (order, high_watermark, bytes) =
+            (base.order(), base.log.high_watermark(), ChangeBatch::join_stored(&batches));
         self.sent_end = batches.last().map_or(self.sent_end, |batch| batch.header.end_offset());
         self.sent_watermark = Some(high_watermark);
         self.state = State::Idle;

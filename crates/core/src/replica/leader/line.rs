@@ -1,17 +1,18 @@
 //! The write path: check the sequence, merge, append. A write that needs old rows from the disk or the lake, or
 //! auto-increment values, gets them from a job while later writes wait in line behind it. It is then checked and
-//! merged afresh, so nothing is staged meanwhile.
+//! merged afresh, so nothing is staged meanwhile. One job reads from the disk for the next few writes too.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::Bytes;
+use foldhash::HashMap;
 
 use super::pipeline::Pipeline;
 use crate::Fault;
 use crate::log::LogOps;
-use crate::model::{Error, ErrorCode, Offset, Result, Safeguard, Stage, bail, error};
-use crate::record::{ChangeBatchBuilder, WriterSequence};
+use crate::model::{Error, ErrorCode, FormatLevel, Offset, Result, Safeguard, Stage, bail, error};
+use crate::record::{ChangeBatchBuilder, Packer, WriterSequence};
 use crate::replica::base::Base;
 use crate::replica::context::{Context, RoleTask, Task, mismatched};
 use crate::replica::jobs::{Job, Outcome, RowsFor};
@@ -22,18 +23,28 @@ use crate::rows::{self, Fetched, Ids, Merged, Permit, RowOps, historical};
 /// What a key takes besides its bytes, while its old row is fetched and then kept.
 const ASKED_KEY_BYTES: usize = 112;
 
+/// How much of the line one job reads for.
+const READ_AHEAD_BYTES: usize = 256 << 10;
+
 /// The writes that are not logged yet, in their order.
 pub struct Line<S: Store> {
     waiting: VecDeque<Waiting<S>>,
     ids: Ids,
+    /// The keys that a job is fetching, and for whom if from the disk.
+    asked: (Vec<Bytes>, Option<RowsFor>),
+    /// Old values for the writes that are covered. A key leaves when it is written.
+    from_disk: HashMap<Bytes, Bytes>,
+    /// What keeps those charged.
+    permits: Vec<S::Permit>,
+    packer: Packer,
 }
 
 struct Waiting<S: Store> {
     caller: S::Caller,
     write: Write<S>,
-    fetched: Fetched,
-    /// The keys that a job is fetching.
-    asked: Vec<Bytes>,
+    from_lake: HashMap<Bytes, Bytes>,
+    /// Whether a job has been started on the disk for it. Such writes are all at the front.
+    is_covered: bool,
 }
 
 /// A write that has left the line.
@@ -53,11 +64,12 @@ enum Readiness {
 
 impl<S: Store> Line<S> {
     pub fn new() -> Self {
-        Self { waiting: VecDeque::new(), ids: Ids::default() }
+        let (waiting, ids, asked, from_disk, permits, packer) = Default::default();
+        Self { waiting, ids, asked, from_disk, permits, packer }
     }
 
     pub fn join(&mut self, caller: S::Caller, write: Write<S>) {
-        self.waiting.push_back(Waiting { caller, write, fetched: Fetched::default(), asked: Vec::new() });
+        self.waiting.push_back(Waiting { caller, write, from_lake: HashMap::default(), is_covered: false });
     }
 
     pub fn refuse_all(self, not_leader: &Error, cx: &mut Context<S>) {
@@ -81,12 +93,14 @@ impl<S: Store> Line<S> {
         base: &mut Base<S>,
         cx: &mut Context<S>,
     ) -> Option<Verdict<S>> {
-        let first = self.waiting.front_mut().filter(|_| !cx.is_running(Task::Role(RoleTask::Fetch)))?;
-        let readiness = prepare(first, &self.ids, pipeline, base, cx);
+        if self.waiting.is_empty() || cx.is_running(Task::Role(RoleTask::Fetch)) {
+            return None;
+        }
+        let readiness = self.prepare(pipeline, base, cx);
         if let Ok(Readiness::Blocked) = readiness {
             return None;
         }
-        let Waiting { caller, write, .. } = self.waiting.pop_front()?;
+        let Waiting { caller, write, .. } = self.take_first()?;
         let acks = write.acks;
         let outcome = readiness.and_then(|readiness| match readiness {
             Readiness::Repeat(offsets) => Ok(offsets),
@@ -94,6 +108,78 @@ impl<S: Store> Line<S> {
             Readiness::Blocked => unreachable!("it would have stayed in line"),
         });
         Some(Verdict { caller, acks, outcome })
+    }
+
+    fn take_first(&mut self) -> Option<Waiting<S>> {
+        let first = self.waiting.pop_front()?;
+        if !self.waiting.front().is_some_and(|next| next.is_covered) {
+            (self.from_disk, self.permits) = Default::default();
+        } else if let Content::Merge(checked) = &first.write.content {
+            checked.batch.records().for_each(|record| _ = self.from_disk.remove(record.key));
+        }
+        Some(first)
+    }
+
+    fn prepare(
+        &mut self,
+        pipeline: &mut Pipeline<S>,
+        base: &mut Base<S>,
+        cx: &mut Context<S>,
+    ) -> Result<Readiness, Fault> {
+        let Waiting { write, from_lake, is_covered, .. } = self.waiting.front_mut().expect("there is a write in line");
+        if let Some(offsets) = admit(write, pipeline, base, cx)? {
+            return Ok(Readiness::Repeat(offsets));
+        }
+        if !base.log.make_room(cx)? {
+            return Ok(Readiness::Blocked);
+        }
+        let Write { content: Content::Merge(checked), permit, .. } = write else { return Ok(Readiness::Ready(None)) };
+        let Pipeline { table, pending, rows, .. } = pipeline;
+        let rows = rows.as_ref().ok_or_else(|| error!(NoPrimaryKey, "table {} has no primary key", table.path))?;
+        checked.widen(table)?;
+        let (held_bytes, fetched) = (permit.size_bytes(), Fetched { from_disk: &self.from_disk, from_lake });
+        let charge = |bytes| permit.try_resize(held_bytes + bytes);
+        let job = match rows::merge(table, checked, pending, &rows.store, fetched, &self.ids, charge)? {
+            Merged::Changes(changes, ids) => return Ok(Readiness::Ready(Some((changes, ids)))),
+            Merged::NeedsIds(count) => Job::ReserveIds(count.max(table.options.id_cache)),
+            Merged::NeedsDisk(mut keys) => {
+                let (reader, own_count) = (rows.store.reader(), keys.len());
+                if !std::mem::replace(is_covered, true) {
+                    self.read_ahead(&mut keys, pipeline)?;
+                }
+                let purpose = if keys.len() > own_count { RowsFor::ReadAhead } else { RowsFor::Write };
+                self.asked = (keys.clone(), Some(purpose));
+                Job::ReadRows { reader, keys, purpose }
+            }
+            Merged::NeedsLake(keys) => {
+                let own_keys = keys.iter().map(|key| key.slice_ref(historical::split_key(key).unwrap_or_default().1));
+                let partition = checked.original.as_ref().expect("only a historical write asks the lake").name.clone();
+                let job = Job::AskLake { table: table.clone(), partition, keys: own_keys.collect() };
+                self.asked = (keys, None);
+                job
+            }
+        };
+        // It is at the head of its line, and those behind it hold memory that only its end will free.
+        self.waiting[0].write.permit.force(held_bytes + self.asked.0.len() * ASKED_KEY_BYTES);
+        cx.start(Task::Role(RoleTask::Fetch), job);
+        Ok(Readiness::Blocked)
+    }
+
+    /// Adds the keys that the writes after the first will need.
+    fn read_ahead(&mut self, keys: &mut Vec<Bytes>, pipeline: &mut Pipeline<S>) -> Result<(), Fault> {
+        let (Pipeline { table, pending, rows: Some(rows), .. }, mut size_bytes) = (pipeline, 0) else { return Ok(()) };
+        for (place, Waiting { write, is_covered, .. }) in self.waiting.iter_mut().enumerate() {
+            let Content::Merge(checked) = &write.content else { break };
+            size_bytes += checked.batch.size_bytes();
+            if size_bytes > READ_AHEAD_BYTES {
+                break;
+            }
+            if place > 0 {
+                keys.extend(rows::unknown_keys(table, checked, pending, &rows.store)?);
+                *is_covered = true;
+            }
+        }
+        Ok(())
     }
 
     fn append(
@@ -112,9 +198,13 @@ impl<S: Store> Line<S> {
         };
         let summary = base.log.held().summary();
         let time_ms = cx.env.wall_ms.max(summary.last_time_ms);
-        let batch = changes.finish(schema_id, summary.end, base.order().leader_epoch, time_ms, writer);
+        let mut batch = changes.finish(schema_id, summary.end, base.order().leader_epoch, time_ms, writer);
         permit.try_resize(rows::cost_bytes(&batch))?;
+        if cx.env.format_level >= FormatLevel::SECOND {
+            self.packer.pack(&mut batch);
+        }
         base.log.append(&batch, batch.header.count, cx)?;
+        batch.packed = None;
         let offsets = batch.header.base_offset..batch.header.end_offset();
         pipeline.rules.on_append(offsets.end, cx.env.now);
         pipeline.pending.push(batch, Some(permit));
@@ -125,33 +215,35 @@ impl<S: Store> Line<S> {
     }
 
     /// Takes the first write off if what it needs cannot be had.
-    pub fn on_fetched(&mut self, outcome: Outcome<S>, pipeline: &Pipeline<S>, base: &Base<S>) -> Option<Verdict<S>> {
-        let Waiting { write, fetched, asked, .. } = self.waiting.front_mut().expect("the first write stays in line");
-        let mut charge = |values: &[Bytes]| {
-            write.permit.try_resize(write.permit.size_bytes() + values.iter().map(Bytes::len).sum::<usize>())
-        };
+    pub fn on_fetched(
+        &mut self,
+        outcome: Outcome<S>,
+        pipeline: &mut Pipeline<S>,
+        base: &Base<S>,
+    ) -> Option<Verdict<S>> {
+        let Waiting { write, from_lake, .. } = self.waiting.front_mut().expect("the first write stays in line");
+        let (asked, purpose) = std::mem::take(&mut self.asked);
         let taken = match outcome {
             Outcome::Ids(block) => block.map(|block| self.ids.add(block)).map_err(Fault::from),
-            Outcome::Values(read) => read.and_then(|(values, permit)| {
-                drop(permit);
-                charge(&values)?;
+            // The others' rows may be to blame, so each write will ask for its own.
+            Outcome::Values(Err(fault)) if purpose == Some(RowsFor::ReadAhead) && !fault.is_grave() => Ok(()),
+            Outcome::Values(read) => read.map(|(values, permit)| {
                 // Nothing has been logged since they were asked for, and only historical entries change otherwise.
-                if let Some(rows) = pipeline.rows.as_ref().filter(|_| !base.order().lifecycle.historical) {
-                    let found = asked.iter().zip(&values).filter(|(_, value)| !value.is_empty());
-                    found.for_each(|(key, value)| rows.store.remember(key, value));
+                if let Some(rows) = pipeline.rows.as_mut().filter(|_| !base.order().lifecycle.historical) {
+                    rows.store.remember(&asked, &values);
                 }
-                fetched.from_disk.extend(asked.drain(..).zip(values));
-                Ok(())
+                self.from_disk.extend(asked.into_iter().zip(values));
+                self.permits.push(permit);
             }),
             Outcome::LakeValues(read) => read.map_err(Fault::from).and_then(|values| {
-                charge(&values)?;
-                fetched.from_lake.extend(asked.drain(..).zip(values));
+                write.permit.try_resize(write.permit.size_bytes() + values.iter().map(Bytes::len).sum::<usize>())?;
+                from_lake.extend(asked.into_iter().zip(values));
                 Ok(())
             }),
             _ => mismatched(RoleTask::Fetch),
         };
         let fault = taken.err()?;
-        let Waiting { caller, write, .. } = self.waiting.pop_front()?;
+        let Waiting { caller, write, .. } = self.take_first()?;
         Some(Verdict { caller, acks: write.acks, outcome: Err(fault) })
     }
 }
@@ -162,46 +254,6 @@ fn writer_of(content: &Content) -> Option<WriterSequence> {
         Content::Append(append) => append.writer,
         Content::Adopt(_, writer) => Some(*writer),
     }
-}
-
-fn prepare<S: Store>(
-    waiting: &mut Waiting<S>,
-    ids: &Ids,
-    pipeline: &mut Pipeline<S>,
-    base: &mut Base<S>,
-    cx: &mut Context<S>,
-) -> Result<Readiness, Fault> {
-    if let Some(offsets) = admit(&waiting.write, pipeline, base, cx)? {
-        return Ok(Readiness::Repeat(offsets));
-    }
-    if !base.log.make_room(cx)? {
-        return Ok(Readiness::Blocked);
-    }
-    let Content::Merge(checked) = &mut waiting.write.content else { return Ok(Readiness::Ready(None)) };
-    let Pipeline { table, pending, rows, .. } = pipeline;
-    let rows = rows.as_ref().ok_or_else(|| error!(NoPrimaryKey, "table {} has no primary key", table.path))?;
-    checked.widen(table)?;
-    let (held_bytes, permit) = (waiting.write.permit.size_bytes(), &mut waiting.write.permit);
-    let charge = |bytes| permit.try_resize(held_bytes + bytes);
-    let job = match rows::merge(table, checked, pending, &rows.store, &waiting.fetched, ids, charge)? {
-        Merged::Changes(changes, ids) => return Ok(Readiness::Ready(Some((changes, ids)))),
-        Merged::NeedsIds(count) => Job::ReserveIds(count.max(table.options.id_cache)),
-        Merged::NeedsDisk(keys) => {
-            waiting.asked.clone_from(&keys);
-            Job::ReadRows { reader: rows.store.reader(), keys, purpose: RowsFor::Write }
-        }
-        Merged::NeedsLake(keys) => {
-            let own_keys = keys.iter().map(|key| key.slice_ref(historical::split_key(key).unwrap_or_default().1));
-            let partition = checked.original.as_ref().expect("only a historical write asks the lake").name.clone();
-            let job = Job::AskLake { table: table.clone(), partition, keys: own_keys.collect() };
-            waiting.asked = keys;
-            job
-        }
-    };
-    // It is at the head of its line, and those behind it hold memory that only its end will free.
-    permit.force(held_bytes + waiting.asked.iter().map(|key| key.len() + ASKED_KEY_BYTES).sum::<usize>());
-    cx.start(Task::Role(RoleTask::Fetch), job);
-    Ok(Readiness::Blocked)
 }
 
 /// Gives the offsets of the batch that the write repeats, if it does.

@@ -255,7 +255,7 @@ impl<S: Store> Leader<S> {
                 self.confirm_step_down(cx);
                 Ok(())
             }
-            (RoleTask::Fetch, outcome) => match self.line.on_fetched(outcome, &self.pipeline, base) {
+            (RoleTask::Fetch, outcome) => match self.line.on_fetched(outcome, &mut self.pipeline, base) {
                 Some(verdict) => self.settle(verdict, base, cx),
                 None => Ok(()),
             },
@@ -263,7 +263,7 @@ impl<S: Store> Leader<S> {
                 let admitted = self.gate.on_confirmed(confirmed.map_err(Error::from), cx);
                 self.serve(admitted, base, cx)
             }
-            (RoleTask::Lookup, Outcome::Values(read)) => self.reads.on_read(job, read, &self.pipeline, base, cx),
+            (RoleTask::Lookup, Outcome::Values(read)) => self.reads.on_read(job, read, &mut self.pipeline, base, cx),
             (RoleTask::Ship(follower), outcome) => self.feeds.on_done(follower, outcome, base, cx),
             (RoleTask::Snapshot, outcome) => self.snapshots.on_done(outcome, base, cx),
             (task, _) => mismatched(task),

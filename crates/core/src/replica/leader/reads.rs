@@ -1,4 +1,4 @@
-//! Answers the reads that have passed the gate. A lookup that misses the caches becomes a job.
+//! Answers the reads that have passed the gate. The keys of a lookup that miss the caches are left to a job.
 
 use bytes::Bytes;
 
@@ -13,7 +13,7 @@ use crate::replica::jobs::{Job, JobId, RowsFor};
 use crate::replica::messages::{Answer, Effect, IfSealed, LogView, Read, RowsView};
 use crate::replica::open_rows::OpenRows;
 use crate::replica::store::{Listener, LogRead, Store};
-use crate::rows::{Cached, RowOps, Values};
+use crate::rows::{RowOps, Values};
 
 pub struct Reads<S: Store> {
     cold: Vec<ColdLookup<S>>,
@@ -25,9 +25,13 @@ struct ColdLookup<S: Store> {
     job: JobId,
     caller: S::Caller,
     keys: Vec<Bytes>,
+    /// What the caches knew.
+    values: Values,
+    /// The places of the keys that the job reads.
+    unknown: Vec<usize>,
     /// How far the rows were when the job began.
     applied: Offset,
-    _permit: S::Permit,
+    permit: S::Permit,
 }
 
 impl<S: Store> Reads<S> {
@@ -93,13 +97,13 @@ impl<S: Store> Reads<S> {
         rows: &OpenRows<S>,
         cx: &mut Context<S>,
     ) -> Result<(), Fault> {
-        match cached_values::<S>(&rows.store, &keys, &mut permit) {
-            Ok(Some(values)) => cx.reply(caller, Ok(Answer::Values((values, permit)))),
-            // The job reads every key, so that the values are of one moment.
-            Ok(None) => {
-                let read = Job::ReadRows { reader: rows.store.reader(), keys: keys.clone(), purpose: RowsFor::Lookup };
-                let job = cx.start(Task::Role(RoleTask::Lookup), read);
-                self.cold.push(ColdLookup { job, caller, keys, applied: rows.applied_offset(), _permit: permit });
+        let mut values = Values::new(keys.len(), RowsFor::Lookup.limit_bytes(), &permit);
+        let borrowed = Vec::from_iter(keys.iter().map(|key| &key[..]));
+        match rows.store.visit_cached(&borrowed, |place, value| values.copy(place, value, &mut permit)) {
+            Ok(unknown) if unknown.is_empty() => cx.reply(caller, Ok(Answer::Values((values.finish(), permit)))),
+            Ok(unknown) => {
+                let (job, applied) = (start_reading(pick(&keys, &unknown), rows, cx), rows.applied_offset());
+                self.cold.push(ColdLookup { job, caller, keys, values, unknown, applied, permit });
             }
             Err(fault) => {
                 cx.reply(caller, Err(fault.cause.clone()));
@@ -113,21 +117,46 @@ impl<S: Store> Reads<S> {
         &mut self,
         job: JobId,
         read: Result<(Vec<Bytes>, S::Permit), Fault>,
-        pipeline: &Pipeline<S>,
+        pipeline: &mut Pipeline<S>,
         base: &Base<S>,
         cx: &mut Context<S>,
     ) -> Result<(), Fault> {
         let place = self.cold.iter().position(|lookup| lookup.job == job).expect("each job has its lookup");
-        let ColdLookup { caller, keys, applied, .. } = self.cold.swap_remove(place);
-        let unchanged = pipeline.rows.as_ref().filter(|rows| rows.applied_offset() == applied);
-        if let (Ok((values, _)), Some(rows), false) = (&read, unchanged, base.order().lifecycle.historical) {
-            let found = keys.iter().zip(values).filter(|(_, value)| !value.is_empty());
-            found.for_each(|(key, value)| rows.store.remember(key, value));
+        let mut lookup = self.cold.swap_remove(place);
+        let found = match read {
+            Ok((found, _permit)) => found,
+            Err(fault) => {
+                cx.reply(lookup.caller, Err(fault.cause.clone()));
+                return fault.escalate();
+            }
+        };
+        let rows = pipeline.rows.as_mut().expect("only rows are looked up");
+        let (asked, count) = (pick(&lookup.keys, &lookup.unknown), lookup.keys.len());
+        let may_have_changed = rows.store.may_have_changed(&asked, lookup.applied);
+        if may_have_changed && asked.len() < count {
+            // The values must be of one moment, which they are if a job reads them all.
+            lookup.values = Values::new(count, RowsFor::Lookup.limit_bytes(), &lookup.permit);
+            lookup.job = start_reading(lookup.keys.clone(), rows, cx);
+            self.cold.push(ColdLookup { unknown: (0..count).collect(), applied: rows.applied_offset(), ..lookup });
+            return Ok(());
         }
-        let fault = read.as_ref().err().cloned();
-        cx.reply(caller, read.map(Answer::Values).map_err(Error::from));
-        fault.map_or(Ok(()), Fault::escalate)
+        if !may_have_changed && !base.order().lifecycle.historical {
+            rows.store.remember(&asked, &found);
+        }
+        let ColdLookup { caller, mut values, unknown, mut permit, .. } = lookup;
+        let adopted = values.adopt(&unknown, found, &mut permit);
+        cx.reply(caller, adopted.map(|()| Answer::Values((values.finish(), permit))));
+        Ok(())
     }
+}
+
+fn pick(keys: &[Bytes], places: &[usize]) -> Vec<Bytes> {
+    places.iter().map(|place| keys[*place].clone()).collect()
+}
+
+fn start_reading<S: Store>(keys: Vec<Bytes>, rows: &OpenRows<S>, cx: &mut Context<S>) -> JobId {
+    let read = Job::ReadRows { reader: rows.store.reader(), keys, purpose: RowsFor::Lookup };
+    cx.start(Task::Role(RoleTask::Lookup), read)
 }
 
 pub fn log_view<S: Store>(read: Option<LogRead<S>>, base: &Base<S>) -> Answer<S> {
@@ -148,26 +177,6 @@ fn served_rows<'a, S: Store>(
         .as_ref()
         .filter(|_| is_open)
         .ok_or_else(|| error!(NotLeaderOrFollower, "the partition is being retired"))
-}
-
-/// `None` if any of them takes the disk.
-fn cached_values<S: Store>(
-    rows: &S::Rows,
-    keys: &[Bytes],
-    permit: &mut S::Permit,
-) -> Result<Option<Vec<Bytes>>, Fault> {
-    let mut values = Values::new(keys.len(), RowsFor::Lookup.limit_bytes());
-    for keys in keys.chunks(Values::KEYS_AT_ONCE) {
-        let cached = rows.get_cached(keys.iter().map(|key| &key[..]))?;
-        if cached.iter().any(|value| matches!(value, Cached::Unknown)) {
-            return Ok(None);
-        }
-        values.extend(
-            cached.iter().map(|value| if let Cached::Found(value) = value { &value[..] } else { &[] }),
-            permit,
-        )?;
-    }
-    Ok(Some(values.finish()))
 }
 
 /// A reader who was let past lost changes would end up with other rows than the table has.
