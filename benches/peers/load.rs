@@ -71,11 +71,6 @@ pub fn fill(door: &Door, rows: &Rows) {
 }
 
 pub fn check(door: &Door, rows: &Rows) {
-    assert_eq!(count_wrong(door, rows), 0, "rows are not what was last written");
-}
-
-/// How many rows are not what was last written to them.
-pub fn count_wrong(door: &Door, rows: &Rows) -> usize {
     let counts = each_caller(door, rows, CALLERS, async |mut session, ids| {
         // In key order, which is quicker when they are not cached.
         let (mut ids, mut scratch, mut right) = (ids.to_vec(), Vec::new(), 0);
@@ -87,7 +82,8 @@ pub fn count_wrong(door: &Door, rows: &Rows) -> usize {
         }
         right
     });
-    rows.buckets.iter().map(Vec::len).sum::<usize>() - counts.iter().sum::<usize>()
+    let count = rows.buckets.iter().map(Vec::len).sum::<usize>();
+    assert_eq!(counts.iter().sum::<usize>(), count, "rows are not what was last written");
 }
 
 pub fn read_each_once(system: &System, rows: &Rows) -> Sample {

@@ -87,7 +87,7 @@ fn main() {
         match scenario {
             "one-replica" => throughput(Setup::CACHED, &names, &[Uniform, Skewed, Single, Paced]),
             "three-replicas" => throughput(Setup::REPLICATED, &with_logs, &[Uniform, Paced]),
-            "ten-million" => throughput(Setup::LARGE, &by_default, &[Uniform, Skewed]),
+            "ten-million" => throughput(Setup::LARGE, &by_default, &[Uniform]),
             "evicted" => throughput(Setup::EVICTED, &by_default, &[Uniform]),
             "first-reads" => uncached::first_reads(&mut report, &by_default),
             "slow-disk" => uncached::slow_disk(&mut report),

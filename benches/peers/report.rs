@@ -45,7 +45,8 @@ impl Report {
         let spread = |figure: fn(&Sample) -> f64| samples.iter().map(figure).collect::<Spread>();
         let (rate, cpu) = (spread(|s| s.keys_per_second / 1e3), spread(|s| s.cpu_microseconds_per_key));
         let (p50, p99) = (spread(|s| s.p50_milliseconds), spread(|s| s.p99_milliseconds));
-        println!("| {work} | {name:?} | {rate} | {cpu:.2} | {p50:.2} | {p99:.2} |");
+        let latencies = if p50.median.is_nan() { "|".into() } else { format!("{p50:.2} | {p99:.2}") };
+        println!("| {work} | {name:?} | {rate} | {cpu:.2} | {latencies} |");
         self.runs.insert((work, name), Medians { rate: rate.median * 1e3, cpu: cpu.median });
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use tabletd_fuzz::record::{BatchHeader, ChangeBatch, ChangeBatchBuilder, Op};
+use tabletd_fuzz::record::{BatchHeader, ChangeBatch, ChangeBatchBuilder, Op, Packer};
 use tabletd_fuzz::{Sample, edited, repair_checksum, schemas_with_rows};
 
 static SAMPLES: LazyLock<Vec<Sample<()>>> = LazyLock::new(|| {
@@ -11,7 +11,11 @@ static SAMPLES: LazyLock<Vec<Sample<()>>> = LazyLock::new(|| {
         for (op, row) in [Op::Insert, Op::UpdateBefore, Op::UpdateAfter, Op::Delete].into_iter().zip(&rows) {
             builder.push(op, b"k", row);
         }
-        Sample { context: (), bytes: builder.finish(1, 0, Default::default(), 0, None).bytes.repeat(2) }
+        let mut large = ChangeBatchBuilder::with_capacity(0);
+        large.push(Op::Insert, b"k", &builder.bytes().repeat(20));
+        let mut batches = [builder, large].map(|builder| builder.finish(1, 0, Default::default(), 0, None));
+        Packer::default().pack(&mut batches[1]);
+        Sample { context: (), bytes: ChangeBatch::join_stored(&batches).into() }
     };
     schemas_with_rows(4).map(sample).collect()
 });

@@ -43,7 +43,9 @@ pub(super) struct Database {
     /// Held by whoever spills.
     spilling: Mutex<()>,
     spillers: Workers,
+    flushers: Workers,
     is_spill_queued: AtomicBool,
+    is_flush_queued: AtomicBool,
     /// Of the last spill or flush, for the next write to report.
     failure: Mutex<Option<Fault>>,
     /// Of those that it has ever had, as far as is known.
@@ -72,7 +74,9 @@ impl Database {
             buffer: Mutex::new(WriteBuffer::new(engine.room.clone(), applied_in(&db, ReadTier::All)?)),
             spilling: Mutex::default(),
             spillers: engine.spillers.clone(),
+            flushers: engine.flushers.clone(),
             is_spill_queued: AtomicBool::new(false),
+            is_flush_queued: AtomicBool::new(false),
             failure: Mutex::default(),
             largest_row_bytes: (largest.map_or(Ok(0), |stored| Cursor::new(&stored).u64())? as usize).into(),
             db,
@@ -129,10 +133,7 @@ impl Database {
             buffer.seal();
             self.spill_in_background(true);
         }
-        match is_full {
-            true => Err(Fault::new(FaultKind::RowsStalled, error!(Overloaded, "earlier rows are still being flushed"))),
-            false => Ok(()),
-        }
+        if is_full { Err(stall()) } else { Ok(()) }
     }
 
     /// A grave one stays. After any other, the spill is tried again.
@@ -165,32 +166,69 @@ impl Database {
         }
     }
 
+    /// It never waits on a spiller's thread, since those serve every tablet. Nor does it keep this one from closing.
     fn spill_in_background(self: &Arc<Self>, flushes: bool) {
         if self.is_spill_queued.swap(true, SeqCst) {
             return;
         }
-        let this = Arc::downgrade(self);
-        tokio::spawn(self.spillers.run(move || {
-            let Some(this) = this.upgrade() else { return };
-            let turn = this.spilling.lock();
-            let spill = this.buffer().to_spill();
-            let outcome = spill.map_or(Ok(()), |spill| this.write_out(spill, IfStalled::Wait));
-            this.is_spill_queued.store(false, SeqCst);
-            // Whoever has sealed the next generation meanwhile found this spill still queued.
-            if outcome.is_ok() && this.buffer().has_sealed() {
-                this.spill_in_background(true);
+        let (this, spillers) = (Arc::downgrade(self), self.spillers.clone());
+        let attempt = move || this.upgrade().is_none_or(|this| this.try_queued_spill(flushes));
+        tokio::spawn(async move {
+            while !spillers.run(attempt.clone()).await {
+                tokio::time::sleep(STALL_POLL).await;
             }
-            drop(turn);
-            let _ = this.note(outcome.and_then(|()| if flushes { this.flush_memtables() } else { Ok(()) }));
-        }));
+        });
     }
 
+    /// Says whether it is over.
+    fn try_queued_spill(self: &Arc<Self>, flushes: bool) -> bool {
+        let Some(_turn) = self.spilling.try_lock() else { return false };
+        let spill = self.buffer().to_spill();
+        let outcome = spill.map_or(Ok(()), |spill| self.write_out(spill, IfStalled::Fail));
+        if outcome.as_ref().is_err_and(is_stall) {
+            return false;
+        }
+        self.is_spill_queued.store(false, SeqCst);
+        if self.note(outcome).is_ok() {
+            // Whoever has sealed the next generation meanwhile found this spill still queued.
+            if self.buffer().has_sealed() {
+                self.spill_in_background(true);
+            }
+            if flushes {
+                self.flush_in_background();
+            }
+        }
+        true
+    }
+
+    fn flush_in_background(self: &Arc<Self>) {
+        if !self.is_flush_queued.swap(true, SeqCst) {
+            let this = Arc::downgrade(self);
+            tokio::spawn(self.flushers.run(move || {
+                let Some(this) = this.upgrade() else { return };
+                let _ = this.note(this.flush_memtables());
+                this.is_flush_queued.store(false, SeqCst);
+            }));
+        }
+    }
+
+    /// A stall is no failure: it ends by itself, and RocksDB flushes a full memtable at the next spill.
     fn note(&self, outcome: Result<(), Fault>) -> Result<(), Fault> {
-        outcome.inspect_err(|fault| *self.failure.lock() = Some(fault.clone()))
+        match outcome {
+            Err(fault) if !is_stall(&fault) => Err(self.failure.lock().insert(fault).clone()),
+            _ => Ok(()),
+        }
     }
 
     /// One write for the rows and their position, so that no flush and no checkpoint gets one without the other.
     fn write_out(&self, Spill { pieces, size_bytes, applied }: Spill, if_stalled: IfStalled) -> Result<(), Fault> {
+        let is_set = |property| self.db.property_int_value(property).is_ok_and(|value| value > Some(0));
+        // RocksDB would refuse too, but only after all the sorting.
+        if if_stalled == IfStalled::Fail
+            && [properties::ACTUAL_DELAYED_WRITE_RATE, properties::IS_WRITE_STOPPED].into_iter().any(is_set)
+        {
+            return Err(stall());
+        }
         let mut write = WriteBatch::with_capacity_bytes(size_bytes);
         for (key, value) in write_buffer::sorted(&pieces, |_| true) {
             if value.is_empty() { write.delete(key) } else { write.put(key, value) }
@@ -252,12 +290,10 @@ impl Database {
             |family| self.db.property_int_value_cf(family, properties::NUM_IMMUTABLE_MEM_TABLE) == Ok(Some(0));
         let Some(turn) = self.spilling.try_lock_until(deadline) else { return Ok(false) };
         while Instant::now() < deadline {
-            match self.spill_all(&turn, IfStalled::Fail) {
-                Err(fault) if fault.kind == FaultKind::RowsStalled => std::thread::sleep(STALL_POLL),
-                spilled => {
-                    spilled.and_then(|()| self.flush_memtables())?;
-                    break;
-                }
+            match self.spill_all(&turn, IfStalled::Fail).and_then(|()| self.flush_memtables()) {
+                Err(fault) if is_stall(&fault) => std::thread::sleep(STALL_POLL),
+                Err(fault) => return Err(fault),
+                Ok(()) => break,
             }
         }
         while Instant::now() < deadline {
@@ -268,6 +304,14 @@ impl Database {
         }
         Ok(false)
     }
+}
+
+fn stall() -> Fault {
+    Fault::new(FaultKind::RowsStalled, error!(Overloaded, "earlier rows are still being flushed or compacted"))
+}
+
+fn is_stall(fault: &Fault) -> bool {
+    fault.kind == FaultKind::RowsStalled
 }
 
 fn family<'a>(db: &'a DB, name: &str) -> &'a ColumnFamily {

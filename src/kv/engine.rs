@@ -24,6 +24,8 @@ pub struct Engine {
     pub(super) read_helpers: Arc<Semaphore>,
     pub(super) room: Arc<Room>,
     pub(super) spillers: Workers,
+    /// Starting a flush blocks while RocksDB has a backlog.
+    pub flushers: Workers,
     memtables: WriteBufferManager,
     /// For write buffers and memtables together.
     memtable_limit: usize,
@@ -45,7 +47,8 @@ impl Engine {
             large_readers: Arc::new(Semaphore::new(budget.large_readers)),
             read_helpers: Arc::new(Semaphore::new(budget.readers as usize)),
             room: Room::new(buffer_bytes),
-            spillers: Workers::new((cores as u32 / 2).max(4)),
+            flushers: Workers::new(4),
+            spillers: Workers::new((cores as u32 / 2).max(2)),
             memtables: WriteBufferManager::new_write_buffer_manager_with_cache(
                 budget.memtable_bytes,
                 false,

@@ -8,7 +8,7 @@ use crate::model::{Error, ErrorCode};
 pub fn classify(error: rocksdb::Error) -> Fault {
     let (kind, code) = match error.kind() {
         ErrorKind::Corruption => (FaultKind::RowsCorrupt, ErrorCode::Damaged),
-        ErrorKind::Incomplete => (FaultKind::RowsStalled, ErrorCode::Overloaded),
+        ErrorKind::Incomplete | ErrorKind::TryAgain => (FaultKind::RowsStalled, ErrorCode::Overloaded),
         _ if error.as_ref().contains("No space left") => (FaultKind::NoSpace, ErrorCode::DiskFull),
         _ => (FaultKind::Other, ErrorCode::Storage),
     };

@@ -200,6 +200,8 @@ impl Instance {
         let is_untouched = state.used_at == used_at && is_unshared() && database.applied() == stored;
         if is_untouched {
             (state.database, state.stored) = (None, Some(stored));
+            drop(state);
+            drop_when_unshared(database);
         }
         is_untouched
     }
@@ -208,7 +210,7 @@ impl Instance {
     pub fn close(&self, flush_deadline: Instant) -> Result<Offset, Fault> {
         self.is_closed.store(true, SeqCst);
         let _changing = self.changing.lock();
-        let mut database = match self.peek() {
+        let database = match self.peek() {
             Ok(database) => database,
             Err(stored) => return Ok(stored.offset),
         };
@@ -217,11 +219,15 @@ impl Instance {
         let mut state = self.state.lock();
         (state.database, state.stored) = (None, Some(flushed.clone().unwrap_or_default()));
         drop(state);
-        while let Err(shared) = Arc::try_unwrap(database) {
-            database = shared;
-            std::thread::sleep(CLOSE_POLL);
-        }
+        drop_when_unshared(database);
         Ok(flushed?.offset)
+    }
+}
+
+fn drop_when_unshared(mut database: Arc<Database>) {
+    while let Err(shared) = Arc::try_unwrap(database) {
+        database = shared;
+        std::thread::sleep(CLOSE_POLL);
     }
 }
 

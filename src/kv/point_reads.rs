@@ -19,6 +19,8 @@ use super::faults::classify;
 /// Less than any disk takes, and more than the page cache.
 const SLOW_READ: Duration = Duration::from_micros(50);
 const HELPERS_FOR_EACH_WAIT: usize = 8;
+/// Small enough for the C library to keep them all for the next helpers.
+const HELPER_STACK_BYTES: usize = 512 << 10;
 /// A thread is not worth starting for less waiting.
 const WAIT_PER_THREAD: Duration = Duration::from_millis(2);
 /// RocksDB is quicker with several keys at once, but reads their blocks one after another, and all before any row is
@@ -112,7 +114,7 @@ impl<P: Permit + Send> Reading<'_, P> {
             let Some(turn) = is_wanted.then(|| helpers.try_acquire().ok()).flatten() else { return };
             self.threads.fetch_add(1, Relaxed);
             // If there is no thread to be had, the others do its share.
-            let _ = std::thread::Builder::new().spawn_scoped(scope, move || {
+            let _ = std::thread::Builder::new().stack_size(HELPER_STACK_BYTES).spawn_scoped(scope, move || {
                 self.work(scope);
                 drop(turn);
             });

@@ -46,10 +46,12 @@ pub struct Log {
     dir: PathBuf,
     segment_bytes: u64,
     sealed: Vec<Sealed>,
-    /// This and the next four describe the segment being written.
+    /// This and the next five describe the segment being written.
     base: Offset,
     file: Arc<ActiveFile>,
     size_bytes: u64,
+    /// What fills it, since a restart unpacks it all.
+    unpacked_bytes: u64,
     index: Index,
     first_time_ms: Option<i64>,
     /// What the last roll has left for the next sync. They are open, so that it needs no descriptor.
@@ -116,6 +118,7 @@ impl LogOps for Log {
         self.index.note(&batch.header, self.size_bytes);
         self.first_time_ms.get_or_insert(batch.header.time_ms);
         self.size_bytes += batch.stored().len() as u64;
+        self.unpacked_bytes += batch.bytes.len() as u64;
         self.summary.record(&batch.header);
         Ok(())
     }
@@ -157,7 +160,7 @@ impl LogOps for Log {
 
     fn is_segment_full(&self) -> bool {
         let outweighed_bytes = SEGMENT_TO_SUMMARY_MIN * self.summary_bytes.saturating_sub(USUAL_SUMMARY_BYTES);
-        self.size_bytes >= self.segment_bytes.max(outweighed_bytes)
+        self.unpacked_bytes >= self.segment_bytes && self.size_bytes >= outweighed_bytes
     }
 
     fn segment_time_ms(&self) -> Option<i64> {
@@ -182,7 +185,7 @@ impl LogOps for Log {
         self.base = base;
         self.file = file;
         self.summary_bytes = summary_bytes;
-        self.size_bytes = 0;
+        (self.size_bytes, self.unpacked_bytes) = (0, 0);
         self.index = Index::default();
         self.first_time_ms = None;
         self.unsynced_files = unsynced_files;

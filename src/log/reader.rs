@@ -45,15 +45,18 @@ impl<'a> Batches<'a> {
     }
 
     pub fn next(&mut self) -> Result<Option<ChangeBatch>> {
+        self.take(ChangeBatch::take)
+    }
+
+    fn take<T>(&mut self, take: fn(&mut Bytes) -> Result<T>) -> Result<Option<T>> {
         if self.position == self.end {
             return Ok(None);
         }
         let size_bytes = self.next_size_bytes()?;
         self.fill(size_bytes)?;
-        let batch =
-            ChangeBatch::take(&mut self.buffer).map_err(|e| e.context(format_args!("at byte {}", self.position)))?;
-        self.position += batch.stored().len() as u64;
-        Ok(Some(batch))
+        let taken = take(&mut self.buffer).map_err(|e| e.context(format_args!("at byte {}", self.position)))?;
+        self.position += size_bytes as u64;
+        Ok(Some(taken))
     }
 
     /// Zero if no whole batch follows.
@@ -177,17 +180,22 @@ impl LogRead {
                 }
                 charge(next_bytes)?;
             }
-            let Some(batch) = batches.next().map_err(in_file)? else { break };
-            let (end, size_bytes) = (batch.header.end_offset(), batch.header.size_bytes);
-            let wanted = match self.seek {
-                Seek::Offset(offset) => end > offset,
-                Seek::Time(time_ms) => batch.header.time_ms >= time_ms,
+            let header = BatchHeader::peek(&batches.buffer).ok();
+            let is_wanted = |header: BatchHeader| match self.seek {
+                _ if header.end_offset() > self.end => false,
+                Seek::Offset(offset) => header.end_offset() > offset,
+                Seek::Time(time_ms) => header.time_ms >= time_ms,
             };
-            if wanted && end <= self.end {
+            let header = if header.is_some_and(is_wanted) {
+                let Some(batch) = batches.next().map_err(in_file)? else { break };
+                found_bytes += batch.bytes.len();
                 found.push(batch);
-                found_bytes += size_bytes;
-            }
-            if end >= self.end || found_bytes >= max_bytes {
+                found[found.len() - 1].header
+            } else {
+                let Some((header, _)) = batches.take(ChangeBatch::take_stored).map_err(in_file)? else { break };
+                header
+            };
+            if header.end_offset() >= self.end || found_bytes >= max_bytes {
                 break;
             }
         }

@@ -75,6 +75,7 @@ impl Log {
             base: active_base,
             file: ActiveFile::new(path, scanned.file),
             size_bytes: scanned.size_bytes,
+            unpacked_bytes: scanned.unpacked_bytes,
             index: scanned.index,
             first_time_ms: scanned.first_time_ms,
             unsynced_files: Vec::new(),
@@ -193,6 +194,7 @@ struct Scanned {
     file: File,
     /// Of the valid batches.
     size_bytes: u64,
+    unpacked_bytes: u64,
     index: Index,
     first_time_ms: Option<i64>,
     damage: Option<Error>,
@@ -201,7 +203,7 @@ struct Scanned {
 fn scan(path: &Path, summary: &mut LogSummary) -> Result<Scanned> {
     let file = open_segment(path)?;
     let mut batches = Batches::new(&file, 0, file.metadata().at(path)?.len());
-    let (mut index, mut size_bytes, mut first_time_ms) = (Index::default(), 0, None);
+    let (mut index, mut size_bytes, mut unpacked_bytes, mut first_time_ms) = (Index::default(), 0, 0, None);
     let damage = loop {
         match batches
             .next()
@@ -212,13 +214,14 @@ fn scan(path: &Path, summary: &mut LogSummary) -> Result<Scanned> {
                 summary.record(&header);
                 first_time_ms.get_or_insert(header.time_ms);
                 size_bytes = batches.position;
+                unpacked_bytes += header.size_bytes as u64;
             }
             Ok(None) => break None,
             Err(error) if error.code == ErrorCode::Damaged => break Some(error.context(path.display())),
             Err(error) => return Err(error.context(path.display())),
         }
     };
-    Ok(Scanned { file, size_bytes, index, first_time_ms, damage })
+    Ok(Scanned { file, size_bytes, unpacked_bytes, index, first_time_ms, damage })
 }
 
 fn read_from(file: &File, position: u64) -> std::io::Result<Bytes> {

@@ -100,7 +100,7 @@ impl<'a> Walk<'a> {
     fn rewrite(&mut self, segment: &Sifted, path: &Path) -> Result<()> {
         let staged = path.with_extension("mended");
         let mut file = BufWriter::new(File::create(&staged).at(&staged)?);
-        self.mender.replay(segment, |batch| file.write_all(batch.stored()).at(&staged))?;
+        self.mender.replay(segment, |batch| file.write_all(batch).at(&staged))?;
         file.flush().and_then(|()| file.get_ref().sync_all()).at(&staged)?;
         fs::rename(&staged, path).at(path)
     }

@@ -201,19 +201,32 @@ impl Hosted {
         max_bytes: usize,
         may_wait: bool,
     ) -> Result<(Vec<ChangeBatch>, Permit)> {
-        let (pool, likely_bytes) = (&self.budget.reads, max_bytes.min(Log::backlog_bytes(&read) as usize));
-        let mut permit = if may_wait { pool.reserve(likely_bytes).await } else { pool.try_acquire(likely_bytes) }?;
-        let read = move || {
-            let batches = read.run_charged(max_bytes, |bytes| match permit.try_resize(bytes) {
-                // What has been logged can be read, even by a server with less memory than its writer had.
-                Err(error) if error.code == ErrorCode::TooLarge => {
-                    permit.try_resize(permit.largest_bytes()).map(|()| permit.force(bytes))
+        let (pool, read) = (&self.budget.reads, Arc::new(read));
+        // Packed batches take more, which shows only once they have been read.
+        let (mut likely_bytes, mut is_guess) = (max_bytes.min(Log::backlog_bytes(&read) as usize), true);
+        loop {
+            let mut permit = if may_wait { pool.reserve(likely_bytes).await } else { pool.try_acquire(likely_bytes) }?;
+            let read = read.clone();
+            let read = move || {
+                let mut batches = read.run_charged(max_bytes, |bytes| match permit.try_resize(bytes) {
+                    // What has been logged can be read, even by a server with less memory than its writer had.
+                    Err(error) if error.code == ErrorCode::TooLarge => {
+                        permit.try_resize(permit.largest_bytes()).map(|()| permit.force(bytes))
+                    }
+                    outcome => outcome,
+                })?;
+                let size_bytes = batches.iter().map(|batch| batch.bytes.len()).sum();
+                let packed_count = batches.iter_mut().filter_map(|batch| batch.packed.take()).count();
+                if is_guess && packed_count > 0 && permit.try_resize(size_bytes).is_err() {
+                    return Ok(Err(size_bytes));
                 }
-                outcome => outcome,
-            })?;
-            permit.force(batches.iter().map(|batch| batch.bytes.len()).sum());
-            Ok((batches, permit))
-        };
-        self.offload_log(id, opening, read).await
+                permit.force(size_bytes);
+                Ok(Ok((batches, permit)))
+            };
+            match self.offload_log(id, opening, read).await? {
+                Ok(found) => return Ok(found),
+                Err(size_bytes) => (likely_bytes, is_guess) = (size_bytes, false),
+            }
+        }
     }
 }

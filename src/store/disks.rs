@@ -32,8 +32,6 @@ pub struct Disks {
     pub readers: Workers,
     pub scanners: Workers,
     pub loaders: Workers,
-    /// Starting a flush blocks while RocksDB has a backlog.
-    pub flushers: Workers,
     closing_since: OnceLock<Instant>,
 }
 
@@ -78,7 +76,6 @@ impl Disks {
             seekers: Workers::new(8),
             readers: Workers::yielding("reader", budget.readers)?,
             scanners: Workers::new(8),
-            flushers: Workers::new(4),
             loaders: Workers::new(loader_count),
             closing_since: OnceLock::new(),
         })
@@ -210,7 +207,7 @@ impl Disks {
 
     pub async fn drained(&self) {
         futures::future::join_all(
-            [&self.loaders, &self.flushers, &self.scanners, &self.readers, &self.seekers, &self.syncers]
+            [&self.loaders, &self.engine.flushers, &self.scanners, &self.readers, &self.seekers, &self.syncers]
                 .map(Workers::drained),
         )
         .await;

@@ -125,7 +125,7 @@ impl JobRunner {
                 let counted = rows.recount();
                 Outcome::RowsBack(rows, counted)
             }),
-            Job::Flush(reader) => self.on(&self.disks.flushers, move |_| {
+            Job::Flush(reader) => self.on(&self.disks.engine.flushers, move |_| {
                 let flushed = reader.flushed_offset();
                 Outcome::Reached(reader.start_flush().and(flushed))
             }),

@@ -75,7 +75,7 @@ fn a_log_table_loses_only_its_damaged_rows_and_only_once_for_each_election() {
     let mut cluster = one_server("", &[]);
     put_all(&cluster, 0..6);
     let damaged = segment(&cluster.nodes[&1], 2);
-    flip_bit(&damaged, 500);
+    flip_bit(&damaged, 80);
     let original = fs::read(&damaged).unwrap();
     meet_damage(&cluster);
     assert!(elect(&cluster).ends_with("offset 2 cannot be read, and any change at offset 6 or later is lost"));
@@ -84,7 +84,7 @@ fn a_log_table_loses_only_its_damaged_rows_and_only_once_for_each_election() {
     assert!(cluster.cli("changes sums").ok().stderr.contains("lost offset 2"));
     assert_eq!(fs::read(&files(&cluster.nodes[&1].data(), ".damaged")[0]).unwrap(), original);
 
-    flip_bit(&segment(&cluster.nodes[&1], 6), 500);
+    flip_bit(&segment(&cluster.nodes[&1], 6), 80);
     let logs = cluster.nodes[&1].logs();
     for _ in 0..2 {
         meet_damage(&cluster);
@@ -99,7 +99,7 @@ fn rows_outlive_damage_to_their_changelog_whose_readers_are_told() {
     for rows_are_intact in [true, false] {
         let mut cluster = one_server("--key id", &[]);
         put_all(&cluster, 0..5);
-        flip_bit(&segment(cluster.node(1).terminate(), 1), 500);
+        flip_bit(&segment(cluster.node(1).terminate(), 1), 80);
         if !rows_are_intact {
             remove_rows(&cluster.nodes[&1]);
         }
@@ -131,7 +131,7 @@ fn a_replica_that_was_away_during_a_salvage_takes_the_leaders_log_and_rows() {
     cluster.wait_green();
     cluster.node(2).terminate();
     put_all(&cluster, 3..4);
-    flip_bit(&segment(cluster.node(1).terminate(), 1), 500);
+    flip_bit(&segment(cluster.node(1).terminate(), 1), 80);
     remove_rows(&cluster.nodes[&1]);
     cluster.node(1).start();
     meet_damage(&cluster);
@@ -253,7 +253,7 @@ fn a_snapshot_that_was_uploaded_rotten_gives_way_to_the_older_one_and_the_log() 
         let stored = Path::new(&cluster.remote).join(file["path"].as_str().unwrap());
         let holds_a_row = fs::read(&stored).unwrap().windows(100).any(|bytes| bytes == [b'x'; 100]);
         if stored.parent() == path.parent() && holds_a_row {
-            flip_bit(&stored, 500);
+            flip_bit(&stored, 80);
             file["fingerprint"]["crc32c"] = crc_fast::crc32_iscsi(&fs::read(&stored).unwrap()).into();
         }
     }

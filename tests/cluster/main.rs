@@ -31,5 +31,6 @@ mod security;
 mod snapshots;
 mod storage;
 mod tls;
+mod uncached;
 
 use tabletd_harness as support;

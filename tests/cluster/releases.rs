@@ -210,6 +210,23 @@ fn options_that_format_1_lacks_wait_for_the_level_to_be_raised() {
 }
 
 #[test]
+fn logs_are_compressed_only_once_the_level_is_raised() {
+    let mut cluster = releases().next().unwrap().unpack();
+    start(&mut cluster);
+    cluster.create("texts", "id INT, text STRING", "--key id --buckets 1 --replicas 1");
+    let mut ids = 0..;
+    let mut growth = || {
+        let logged = || SERVERS.map(|id| cluster.nodes[&id].log_bytes()).iter().sum::<usize>();
+        let before = logged();
+        cluster.cli(&format!(r#"put texts {{"id":{},"text":"{}"}}"#, ids.next().unwrap(), "a".repeat(50_000))).ok();
+        logged().saturating_sub(before)
+    };
+    assert!(growth() > 25_000);
+    wait_until("the level to be raised", || cluster.cli("format-level --raise-to 2").status == 0);
+    wait_until("a batch to be compressed", || growth() < 5000);
+}
+
+#[test]
 fn a_wiped_server_is_rebuilt_from_old_snapshots() {
     for release in releases() {
         let mut cluster = release.unpack();

@@ -381,3 +381,25 @@ async fn the_first_of_five_batches_is_still_a_repeat_after_a_failover() {
     }
     assert_eq!(cluster.check().await, [[99.into(), 6.into()]]);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn rows_that_compress_are_logged_and_shipped_so_and_read_as_they_were() {
+    let mut cluster = Cluster::start(2, &[]);
+    cluster.create("sums", "id INT, note STRING", "--key id --buckets 1 --replicas 2");
+    cluster.wait_green();
+    let table = cluster.table("sums").await;
+    let mut writer = table.writer();
+    for id in (0..1000).chain(0..1000) {
+        writer.upsert(&[id.into(), format!("{id:1000}").as_str().into()]).await.unwrap();
+    }
+    writer.flush().await.unwrap();
+    cluster.wait_for_equal_logs();
+    assert!(cluster.nodes[&2].log_bytes() < 300_000, "3 MB of changes take {}", cluster.nodes[&2].log_bytes());
+    let rows = check_table(&table).await;
+    assert_eq!((rows.len(), &rows[7][1]), (1000, &format!("{:1000}", 7).as_str().into()));
+
+    // Nothing has been flushed, so the rows come from the logs alone.
+    [1, 2].into_iter().for_each(|id| _ = cluster.node(id).kill());
+    [1, 2].into_iter().for_each(|id| cluster.node(id).start());
+    assert_eq!(check_table(&table).await, rows);
+}

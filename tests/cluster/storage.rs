@@ -78,7 +78,7 @@ async fn a_restart_does_not_read_sealed_segments() {
     }
     // Reading any of them would now be found out.
     let segments = files(&cluster.node(1).kill().data(), ".segment");
-    segments[..200].iter().for_each(|segment| flip_bit(segment, 100));
+    segments[..200].iter().for_each(|segment| flip_bit(segment, 80));
     cluster.node(1).start();
     assert_eq!((segments.len(), cluster.cli("scan t --count").json()), (203, 203.into()));
 }

@@ -6,10 +6,11 @@ use bytes::Bytes;
 
 use super::{EpochHistory, LogSummary, damage};
 use crate::model::{Offset, Remains, Result};
-use crate::record::{ChangeBatch, ChangeBatchBuilder};
+use crate::record::{BatchHeader, ChangeBatchBuilder};
 
 enum Piece {
-    Valid(ChangeBatch),
+    /// As it is stored: unpacked, a segment could take many times its size.
+    Valid(BatchHeader, Bytes),
     Lost(Range<Offset>),
 }
 
@@ -75,7 +76,7 @@ impl Mender {
             }
             offset = batch.header.end_offset();
             valid_bytes += batch.stored().len();
-            pieces.push(Piece::Valid(batch));
+            pieces.push(Piece::Valid(batch.header, batch.stored().clone()));
         }
         let end = next_base.unwrap_or(self.high_watermark);
         if offset < end {
@@ -86,12 +87,12 @@ impl Mender {
     }
 
     /// Gives `each` the batches of the mended segment.
-    pub fn replay(&mut self, segment: &Sifted, mut each: impl FnMut(&ChangeBatch) -> Result<()>) -> Result<()> {
+    pub fn replay(&mut self, segment: &Sifted, mut each: impl FnMut(&Bytes) -> Result<()>) -> Result<()> {
         for piece in &segment.pieces {
             match piece {
-                Piece::Valid(batch) => {
-                    self.summary.record(&batch.header);
-                    each(batch)?;
+                Piece::Valid(header, stored) => {
+                    self.summary.record(header);
+                    each(stored)?;
                 }
                 Piece::Lost(offsets) => {
                     for offset in offsets.clone() {
@@ -102,7 +103,7 @@ impl Mender {
                             self.summary.last_time_ms,
                         );
                         self.summary.record(&batch.header);
-                        each(&batch)?;
+                        each(batch.stored())?;
                     }
                 }
             }

@@ -95,7 +95,8 @@ pub async fn read(world: Rc<World>, mood: Mood) {
     let mut server = choose_server(&world);
     while now() < mood.until {
         sleep(within(0..mood.longest_pause)).await;
-        if requests::look_up(&world, server, below(KEYS)).await.is_err() {
+        let others = (0..below(4)).map(|_| below(KEYS)).collect();
+        if requests::look_up(&world, server, below(KEYS), others).await.is_err() {
             server = choose_server(&world);
         }
     }

@@ -189,16 +189,15 @@ impl Era {
         Ok(())
     }
 
-    /// The row must have been the key's at some time since `seen_before` was known.
-    pub fn on_read(&mut self, key: usize, row: Option<Bytes>, seen_before: Version) -> Check {
-        let later = self.rows[key].iter().map(|(since, _)| *since).filter(|since| *since > seen_before);
-        let Some(version) = [seen_before].into_iter().chain(later).find(|version| self.row_at(key, *version) == row)
-        else {
-            let truth = self.row_at(key, seen_before).as_deref().map(note);
-            return Err((
-                Violation::StaleRead,
-                format!("key {key} gave {:?} after {truth:?} was known", row.as_deref().map(note)),
-            ));
+    /// The rows must have been their keys' at one time since `seen_before` was known.
+    pub fn on_read(&mut self, read: &[(usize, Option<Bytes>)], seen_before: Version) -> Check {
+        let held = |version: &Version| read.iter().all(|(key, row)| self.row_at(*key, *version) == *row);
+        let Some(version) = (seen_before..=self.version).find(held) else {
+            let show = |(key, row): &(usize, Option<Bytes>)| {
+                let truth = self.row_at(*key, seen_before).as_deref().map(note);
+                format!("key {key} gave {:?} after {truth:?} was known", row.as_deref().map(note))
+            };
+            return Err((Violation::StaleRead, Vec::from_iter(read.iter().map(show)).join(", and ")));
         };
         self.seen = self.seen.max(version);
         Ok(())

@@ -159,8 +159,8 @@ impl LogFiles {
         let mut segments = Vec::new();
         self.mend(committed_end, |mender, sifted| {
             let (summary, mut batches) = (mender.summary().clone(), Vec::new());
-            let keep = |batch: &ChangeBatch| {
-                batches.push(batch.clone());
+            let keep = |stored: &Bytes| {
+                batches.push(ChangeBatch::take(&mut stored.clone())?);
                 Ok(())
             };
             mender.replay(sifted, keep).unwrap();

@@ -95,7 +95,8 @@ pub async fn write(world: &Rc<World>, server: NodeId, batch: Batch) -> Result<Ra
     outcome
 }
 
-pub async fn look_up(world: &Rc<World>, server: NodeId, key: usize) -> Result<Option<Bytes>> {
+/// Gives the row of `key`. Outside the historical partition, the others are read with it.
+pub async fn look_up(world: &Rc<World>, server: NodeId, key: usize, others: Vec<usize>) -> Result<Option<Bytes>> {
     let shared = world.clone();
     // Until an era has taken writes, its leader may yet lose more.
     let known_before = {
@@ -108,7 +109,9 @@ pub async fn look_up(world: &Rc<World>, server: NodeId, key: usize) -> Result<Op
         if original.is_some() {
             historical::key(YESTERDAY, stored_key(key), &mut stored);
         }
-        let lookup = Read::Lookup { keys: vec![stored.into()], permit: Unmetered };
+        let others = if original.is_some() { Vec::new() } else { others };
+        let keys = [stored].into_iter().chain(others.iter().map(|key| stored_key(*key).to_vec())).map(Bytes::from);
+        let lookup = Read::Lookup { keys: keys.collect(), permit: Unmetered };
         let (Answer::Values((values, _)), epoch) = ask(&shared, server, id, Request::Read(lookup)).await? else {
             unreachable!("it is a lookup's answer")
         };
@@ -120,7 +123,9 @@ pub async fn look_up(world: &Rc<World>, server: NodeId, key: usize) -> Result<Op
         };
         let mut observer = shared.observer.borrow_mut();
         if let Some((_, seen)) = known_before.filter(|(era, _)| *era == observer.era_number(epoch)) {
-            let check = observer.era(epoch).on_read(key, row.clone(), seen);
+            let other_rows = values[1..].iter().map(|value| (!value.is_empty()).then(|| value.slice(2..)));
+            let read = Vec::from_iter([(key, row.clone())].into_iter().chain(others.into_iter().zip(other_rows)));
+            let check = observer.era(epoch).on_read(&read, seen);
             observer.judge(server, check);
         }
         observer.reach(Milestone::ReadAnswered);

@@ -189,7 +189,7 @@ fn is_restore_in_doubt(world: &World, id: BucketId) -> bool {
 async fn serve_once_more(world: &Rc<World>) {
     let (shape, leader) = (world.setup.shape, || world.serving().1.leader.unwrap_or(SERVERS.start));
     for key in (0..KEYS).filter(|_| shape != Shape::Log) {
-        while requests::look_up(world, leader(), key).await.is_err() {
+        while requests::look_up(world, leader(), key, Vec::new()).await.is_err() {
             sleep(200).await;
         }
     }

@@ -71,7 +71,7 @@ impl Player {
             }
             ["resend", "at", server] => return self.send_last(number(server)).await,
             ["get", key, "at", server] => {
-                let row = requests::look_up(world, number(server), number(key)).await;
+                let row = requests::look_up(world, number(server), number(key), Vec::new()).await;
                 return row.map_or_else(refusal, |row| row.as_deref().map_or("no row".into(), note));
             }
             ["show"] => return self.show(),

@@ -127,14 +127,20 @@ pub struct ChangeBatch {
 }
 
 impl ChangeBatch {
-    /// Verifies the batch at the front of `bytes` and takes it off.
-    pub fn take(bytes: &mut Bytes) -> Result<Self> {
+    /// Verifies the batch at the front of `bytes` and takes it off, without unpacking it.
+    pub fn take_stored(bytes: &mut Bytes) -> Result<(BatchHeader, Bytes)> {
         let header = BatchHeader::peek(bytes).map_err(|e| e.with_code(ErrorCode::Damaged))?;
         let intact = |batch: &[u8]| batch[4..CHECKED_FROM] == crc32c(&batch[CHECKED_FROM..]).to_le_bytes();
         if !bytes.get(..header.size_bytes).is_some_and(intact) {
             bail!(Damaged, "a batch is cut short or fails its checksum");
         }
-        let mut batch = Self { header, bytes: bytes.split_to(header.size_bytes), packed: None };
+        Ok((header, bytes.split_to(header.size_bytes)))
+    }
+
+    /// Verifies the batch at the front of `bytes` and takes it off.
+    pub fn take(bytes: &mut Bytes) -> Result<Self> {
+        let (header, stored) = Self::take_stored(bytes)?;
+        let mut batch = Self { header, bytes: stored, packed: None };
         if batch.bytes[KIND_AT] == PACKED_CHANGES {
             let plain = packing::unpack(&batch.bytes)?;
             batch = Self { header: BatchHeader::peek(&plain)?, bytes: plain, packed: Some(batch.bytes) };

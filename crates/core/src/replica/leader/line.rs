@@ -34,8 +34,8 @@ pub struct Line<S: Store> {
     asked: (Vec<Bytes>, Option<RowsFor>),
     /// Old values for the writes that are covered. A key leaves when it is written.
     from_disk: HashMap<Bytes, Bytes>,
-    /// What keeps those charged.
-    permits: Vec<S::Permit>,
+    /// For those that were read ahead. A write that asks by itself is charged itself.
+    permit: Option<S::Permit>,
     packer: Packer,
 }
 
@@ -64,8 +64,8 @@ enum Readiness {
 
 impl<S: Store> Line<S> {
     pub fn new() -> Self {
-        let (waiting, ids, asked, from_disk, permits, packer) = Default::default();
-        Self { waiting, ids, asked, from_disk, permits, packer }
+        let (waiting, ids, asked, from_disk, permit, packer) = Default::default();
+        Self { waiting, ids, asked, from_disk, permit, packer }
     }
 
     pub fn join(&mut self, caller: S::Caller, write: Write<S>) {
@@ -113,7 +113,7 @@ impl<S: Store> Line<S> {
     fn take_first(&mut self) -> Option<Waiting<S>> {
         let first = self.waiting.pop_front()?;
         if !self.waiting.front().is_some_and(|next| next.is_covered) {
-            (self.from_disk, self.permits) = Default::default();
+            (self.from_disk, self.permit) = Default::default();
         } else if let Content::Merge(checked) = &first.write.content {
             checked.batch.records().for_each(|record| _ = self.from_disk.remove(record.key));
         }
@@ -223,20 +223,29 @@ impl<S: Store> Line<S> {
     ) -> Option<Verdict<S>> {
         let Waiting { write, from_lake, .. } = self.waiting.front_mut().expect("the first write stays in line");
         let (asked, purpose) = std::mem::take(&mut self.asked);
+        let mut charge = |values: &[Bytes]| {
+            write.permit.try_resize(write.permit.size_bytes() + values.iter().map(Bytes::len).sum::<usize>())
+        };
         let taken = match outcome {
             Outcome::Ids(block) => block.map(|block| self.ids.add(block)).map_err(Fault::from),
             // The others' rows may be to blame, so each write will ask for its own.
             Outcome::Values(Err(fault)) if purpose == Some(RowsFor::ReadAhead) && !fault.is_grave() => Ok(()),
-            Outcome::Values(read) => read.map(|(values, permit)| {
+            Outcome::Values(read) => read.and_then(|(values, permit)| {
+                if purpose == Some(RowsFor::ReadAhead) {
+                    self.permit = Some(permit);
+                } else {
+                    drop(permit);
+                    charge(&values)?;
+                }
                 // Nothing has been logged since they were asked for, and only historical entries change otherwise.
                 if let Some(rows) = pipeline.rows.as_mut().filter(|_| !base.order().lifecycle.historical) {
                     rows.store.remember(&asked, &values);
                 }
                 self.from_disk.extend(asked.into_iter().zip(values));
-                self.permits.push(permit);
+                Ok(())
             }),
             Outcome::LakeValues(read) => read.map_err(Fault::from).and_then(|values| {
-                write.permit.try_resize(write.permit.size_bytes() + values.iter().map(Bytes::len).sum::<usize>())?;
+                charge(&values)?;
                 from_lake.extend(asked.into_iter().zip(values));
                 Ok(())
             }),
