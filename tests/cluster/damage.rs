@@ -253,7 +253,7 @@ fn a_snapshot_that_was_uploaded_rotten_gives_way_to_the_older_one_and_the_log() 
         let stored = Path::new(&cluster.remote).join(file["path"].as_str().unwrap());
         let holds_a_row = fs::read(&stored).unwrap().windows(100).any(|bytes| bytes == [b'x'; 100]);
         if stored.parent() == path.parent() && holds_a_row {
-            flip_bit(&stored, 80);
+            flip_bit(&stored, 500);
             file["fingerprint"]["crc32c"] = crc_fast::crc32_iscsi(&fs::read(&stored).unwrap()).into();
         }
     }
