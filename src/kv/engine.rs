@@ -46,7 +46,7 @@ impl Engine {
             rows: RowCaches::new(budget.row_cache_bytes, 2 * cores as usize),
             large_readers: Arc::new(Semaphore::new(budget.large_readers)),
             read_helpers: Arc::new(Semaphore::new(budget.readers as usize)),
-            room: Room::new(buffer_bytes),
+            room: Room::new(buffer_bytes, budget.writes.clone()),
             flushers: Workers::new(4),
             spillers: Workers::new((cores as u32 / 2).max(2)),
             memtables: WriteBufferManager::new_write_buffer_manager_with_cache(
@@ -72,8 +72,9 @@ impl Engine {
         self.memtable_bytes() > self.memtable_limit / 4 * 3
     }
 
+    /// Sealed buffers are left out: their rows are in a memtable too by the end, and they hold their own tablet back.
     pub fn is_over_budget(&self) -> bool {
-        self.memtable_bytes() > self.memtable_limit / 2 * 3
+        self.memtables.get_usage() + self.room.open_bytes() > self.memtable_limit / 2 * 3
     }
 
     /// For an instance that is not a tablet but shares the tablets' memory and threads.

@@ -11,6 +11,7 @@ use hashbrown::HashTable;
 use tabletd_core::rows::Applied;
 
 use crate::model::Offset;
+use crate::runtime::{Permit, Pool};
 
 /// The lengths of the key and of the value.
 const HEAD_BYTES: usize = 8;
@@ -23,6 +24,8 @@ const GENERATION_BYTES_MAX: usize = 48 << 20;
 /// The memory of all tablets' buffers.
 pub struct Room {
     limit_bytes: usize,
+    /// For the writes that are too large for it.
+    writes: Pool,
     open_bytes: AtomicUsize,
     open_count: AtomicUsize,
     sealed_bytes: AtomicUsize,
@@ -30,13 +33,17 @@ pub struct Room {
 
 impl Room {
     /// Open generations are kept to `limit_bytes` together.
-    pub fn new(limit_bytes: usize) -> Arc<Self> {
+    pub fn new(limit_bytes: usize, writes: Pool) -> Arc<Self> {
         let (open_bytes, open_count, sealed_bytes) = Default::default();
-        Arc::new(Self { limit_bytes, open_bytes, open_count, sealed_bytes })
+        Arc::new(Self { limit_bytes, writes, open_bytes, open_count, sealed_bytes })
     }
 
     pub fn used_bytes(&self) -> usize {
         self.open_bytes.load(Relaxed) + self.sealed_bytes.load(Relaxed)
+    }
+
+    pub fn open_bytes(&self) -> usize {
+        self.open_bytes.load(Relaxed)
     }
 
     fn generation_bytes(&self) -> usize {
@@ -139,6 +146,7 @@ struct Generation {
     size_bytes: usize,
     /// Where it brings the rows. `None` while nothing has been written.
     applied: Option<Applied>,
+    permits: Vec<Permit>,
 }
 
 fn widen(hash: u32) -> u64 {
@@ -208,7 +216,11 @@ impl WriteBuffer {
     }
 
     pub fn add(&mut self, piece: Piece, applied: Applied) {
-        let Generation { pieces, index, size_bytes, .. } = &mut self.open;
+        let Generation { pieces, index, size_bytes, permits, .. } = &mut self.open;
+        // Spilling makes two more copies, so other large requests must wait until that is over.
+        if piece.0.len() > 2 * self.room.generation_bytes() {
+            permits.push(self.room.writes.charge(3 * piece.0.len()));
+        }
         if !piece.0.is_empty() {
             let (number, mut added_bytes) = (pieces.len() as u32, piece.0.len() + PIECE_OVERHEAD_BYTES);
             pieces.push(piece);

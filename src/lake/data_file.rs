@@ -119,7 +119,8 @@ pub fn write(
         }
         writer.flush().map_err(failure)?;
         writer.sync().at(&path)?;
-        groups.push(RowGroup::written(&path, first_key, start as u64..writer.bytes_written() as u64)?);
+        let bounds = [first_key, sort_key(&columns.table, &tally.last_row, &mut Cells::default())?];
+        groups.push(RowGroup::written(&path, bounds, start as u64..writer.bytes_written() as u64)?);
     }
     writer.append_key_value_metadata(KeyValue::new(BATCH_ROWS_KEY.into(), tally.batch_rows().to_string()));
     let is_divided = groups.len() > 2;

@@ -1,4 +1,4 @@
-//! What lets one row group of a data file be read by itself. The footer lists each group's first key and checksum, and
+//! What lets one row group of a data file be read by itself. The footer lists each group's keys and checksum, and
 //! the file's name has the footer's size and checksum.
 
 use std::fs::File;
@@ -23,11 +23,11 @@ const NOTE_KEY: &str = "tabletd.row-groups";
 const TRAILER_BYTES: u64 = 8;
 
 #[derive(serde::Serialize, serde::Deserialize)]
-struct Listed(String, u64, u64, u32);
+struct Listed([String; 2], u64, u64, u32);
 
 pub struct RowGroup {
-    /// A sort key.
-    pub first_key: Vec<u8>,
+    /// The first sort key and the last.
+    pub bounds: [Vec<u8>; 2],
     pub place: Range<u64>,
     pub checksum: u32,
 }
@@ -39,15 +39,15 @@ fn checksum_of(path: &Path, place: &Range<u64>) -> Result<u32> {
 }
 
 impl RowGroup {
-    pub fn written(path: &Path, first_key: Vec<u8>, place: Range<u64>) -> Result<Self> {
-        Ok(Self { first_key, checksum: checksum_of(path, &place)?, place })
+    pub fn written(path: &Path, bounds: [Vec<u8>; 2], place: Range<u64>) -> Result<Self> {
+        Ok(Self { bounds, checksum: checksum_of(path, &place)?, place })
     }
 }
 
 /// For the footer.
 pub fn note(groups: &[RowGroup]) -> Result<KeyValue> {
-    let listed = |RowGroup { first_key, place, checksum }: &RowGroup| {
-        Listed(BASE64_STANDARD.encode(first_key), place.start, place.end, *checksum)
+    let listed = |RowGroup { bounds, place, checksum }: &RowGroup| {
+        Listed(bounds.each_ref().map(|key| BASE64_STANDARD.encode(key)), place.start, place.end, *checksum)
     };
     Ok(KeyValue::new(
         NOTE_KEY.into(),
@@ -80,8 +80,9 @@ impl Footer {
         let mut notes = metadata.metadata().file_metadata().key_value_metadata().into_iter().flatten();
         let note = notes.find(|note| note.key == NOTE_KEY).and_then(|note| note.value.as_deref());
         let note = note.ok_or_else(|| error!(Storage, "a data file does not list its row groups"))?;
-        let group = |Listed(first_key, start, end, checksum)| {
-            Ok(RowGroup { first_key: BASE64_STANDARD.decode(first_key).map_err(failure)?, place: start..end, checksum })
+        let group = |Listed(bounds, start, end, checksum)| {
+            let [first, last] = bounds.map(|key| BASE64_STANDARD.decode(key).map_err(failure));
+            Ok(RowGroup { bounds: [first?, last?], place: start..end, checksum })
         };
         let groups = serde_json::from_str::<Vec<Listed>>(note).map_err(failure)?.into_iter().map(group);
         Ok(Self { groups: groups.collect::<Result<_>>()?, metadata })
@@ -89,7 +90,8 @@ impl Footer {
 
     /// The only group that can have this sort key.
     pub fn group_of(&self, key: &[u8]) -> Option<usize> {
-        self.groups.partition_point(|group| group.first_key[..] <= *key).checked_sub(1)
+        let group = self.groups.partition_point(|group| group.bounds[1][..] < *key);
+        self.groups.get(group).filter(|found| found.bounds[0][..] <= *key).map(|_| group)
     }
 }
 

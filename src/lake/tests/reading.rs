@@ -144,6 +144,9 @@ async fn a_large_file_is_read_by_row_group_until_that_has_cost_as_much_as_copyin
     assert_eq!(found, [first.clone(), None, None, new, None, last, None, first, None]);
     assert_eq!(requests.take_count("read part"), 3, "the footer, and the first and the last group");
 
+    assert_eq!(lake.get(slice, &[keys[4].clone(), keys[6].clone()]).await.unwrap(), [None, None]);
+    assert_eq!(requests.take_count(""), 0, "no group can have a key that is outside the file");
+
     let (held, small_bytes) = (requests.hold_next("download"), lake.cache_bytes());
     for row in rows[3..].iter().step_by(131) {
         assert_eq!(row.look_up(&lake, &table, 2).await.unwrap(), Some(row.value.clone()));
