@@ -129,11 +129,15 @@ impl Database {
         if !is_full {
             buffer.add(piece, applied);
         }
+        self.spill_if_due(&mut buffer);
+        if is_full { Err(stall()) } else { Ok(()) }
+    }
+
+    fn spill_if_due(self: &Arc<Self>, buffer: &mut WriteBuffer) {
         if buffer.is_due() {
             buffer.seal();
             self.spill_in_background(true);
         }
-        if is_full { Err(stall()) } else { Ok(()) }
     }
 
     /// A grave one stays. After any other, the spill is tried again.
@@ -194,6 +198,8 @@ impl Database {
             if self.buffer().has_sealed() {
                 self.spill_in_background(true);
             }
+            // A generation that fell due meanwhile could not be sealed, and no further write may come.
+            self.spill_if_due(&mut self.buffer());
             if flushes {
                 self.flush_in_background();
             }

@@ -190,3 +190,19 @@ async fn a_reader_never_sees_half_of_a_write() {
     }
     writes.await.unwrap();
 }
+
+#[tokio::test]
+async fn a_large_write_that_comes_during_a_spill_is_spilled_without_another_write() {
+    let budget = MemoryBudget { memtable_bytes: 256 << 10, ..MemoryBudget::new(64 << 20) };
+    let (shared, root) = (tablets(&budget), tempfile::tempdir().unwrap());
+    let mut tablet = Tablet::open(&shared, root.path()).unwrap();
+    // On this runtime, the first one's spill begins only after both.
+    [1, 2].into_iter().for_each(|key| put(&mut tablet, [([key], vec![key; 200_000])]).unwrap());
+    let spilled = async {
+        while shared.tablets.engine.room.used_bytes() > 0 {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    tokio::time::timeout(AMPLE, spilled).await.unwrap();
+    assert_eq!([1, 2].map(|key| read(&mut tablet, &[key])[2]), [1, 2]);
+}
