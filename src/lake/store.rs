@@ -84,13 +84,16 @@ impl Store {
     /// Reads a file that [`file_name`] named. `Damaged` may only mean that it has expired.
     pub async fn read_checked(&self, path: &str) -> Result<Bytes> {
         let expected = checksum(path)?;
-        let contents = self.read(path).await?.filter(|contents| crate::record::crc32c(contents) == expected);
-        contents.ok_or_else(|| error!(Damaged, "{}{path} is missing or fails its checksum", self.root))
+        self.verified(path, self.read(path).await?, expected)
     }
 
     /// `Damaged` may only mean that the file has expired.
     pub async fn read_part(&self, path: &str, place: Range<u64>, checksum: u32) -> Result<Bytes> {
         let contents = self.site.remote.read_part(&self.request("read part of", path).await, place).await?;
+        self.verified(path, contents, checksum)
+    }
+
+    fn verified(&self, path: &str, contents: Option<Bytes>, checksum: u32) -> Result<Bytes> {
         let contents = contents.filter(|contents| crate::record::crc32c(contents) == checksum);
         contents.ok_or_else(|| error!(Damaged, "{}{path} is missing or fails its checksum", self.root))
     }
