@@ -5,6 +5,7 @@
 mod actors;
 mod cli;
 mod coordination;
+mod follow_pieces;
 mod kv;
 mod lake;
 mod log;

@@ -85,24 +85,39 @@ pub async fn all_at_once() {
             .boxed_local()
         };
     }
+    let turns = tokio::sync::RwLock::new(());
+    macro_rules! large {
+        ($name:literal, $body:expr) => {
+            act!($name, {
+                let _turn = turns.read().await;
+                $body
+            })
+        };
+    }
+    // The append takes more than any other request, and seldom finds room. So the other large ones let it pass once.
+    let let_an_append_pass = async {
+        sleep(Duration::from_secs(seconds / 2)).await;
+        let _turn = turns.write().await;
+        caller.append_to_list(1).await.expect("the append finds room");
+    };
     let sockets = || {
         let addresses = [cluster.address(1), cluster.fluss_address(1), cluster.nodes[&1].http.clone()];
         join_all((0..2000).map(|n| tokio::net::TcpStream::connect(addresses[n % 3].clone())))
     };
     let acts: Vec<LocalBoxFuture<()>> = vec![
-        act!(
+        large!(
             "a large row 200 times, by bucket",
             format!("{:?}", caller.fetch_large_row_200_times(blobs).await.map_err(|s| s.code()))
         ),
-        act!("a large row 200 times, by name", told(Err::<(), _>(caller.look_up_large_row_200_times().await))),
-        act!("21 MiB of small rows", told(caller.upsert_small_rows("small").await)),
-        act!("a prefix of 2M rows", told(caller.look_up_group().await)),
-        act!("three wide scans", told(join_all((0..3).map(|_| caller.scan("wide"))).await.remove(0))),
-        act!("fourteen appends", told(caller.append_to_list(14).await)),
-        act!("one append", told(caller.append_to_list(1).await)),
+        large!("a large row 200 times, by name", told(Err::<(), _>(caller.look_up_large_row_200_times().await))),
+        large!("21 MiB of small rows", told(caller.upsert_small_rows("small").await)),
+        large!("a prefix of 2M rows", told(caller.look_up_group().await)),
+        large!("three wide scans", told(join_all((0..3).map(|_| caller.scan("wide"))).await.remove(0))),
+        large!("fourteen appends", told(caller.append_to_list(14).await)),
+        large!("one append", told(caller.append_to_list(1).await)),
         act!("idle followers", hold(Box::new(join_all((0..20).map(|_| caller.follow("idle"))).await)).await),
-        act!("stalled scans", hold(Box::new(join_all((0..8).map(|_| caller.begin_scan("blobs"))).await)).await),
-        act!("a slow upload", told(caller.upload_slowly(0).await)),
+        large!("stalled scans", hold(Box::new(join_all((0..8).map(|_| caller.begin_scan("blobs"))).await)).await),
+        large!("a slow upload", told(caller.upload_slowly(0).await)),
         act!("announced frames", hold(Box::new(crowd::announce_frames(&cluster.fluss_address(1)))).await),
         act!("idle sockets", hold(Box::new(sockets().await)).await),
         act!("10 MB over 1,000 buckets", told(write_rows(spread.clone(), 4000, 2500).await)),
@@ -124,7 +139,7 @@ pub async fn all_at_once() {
     pids.iter().for_each(|pid| std::fs::write(format!("/proc/{pid}/clear_refs"), "5").unwrap());
     let quiet = tokio::spawn(be_quiet(caller.clone(), Instant::now() + Duration::from_secs(seconds)));
     let rounds = tokio::select! {
-        rounds = quiet => rounds,
+        (rounds, ()) = futures::future::join(quiet, let_an_append_pass) => rounds,
         _ = join_all(acts) => unreachable!("they go on for ever"),
     };
     tally.borrow().iter().for_each(|((name, outcome), count)| println!("{name}: {count} times {outcome}"));

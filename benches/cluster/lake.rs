@@ -66,7 +66,7 @@ pub async fn historical() {
     let (mut cluster, _minio) = Cluster::empty(false, &["memory.budget=2GiB", "default.replication.factor=1"]).on_s3(1);
     cluster.create("sums", COLUMNS, HISTORICAL);
     let (table, today) = (cluster.table("sums").await, days_ago(0));
-    let [large, small] = [100..103, 200..223].map(|days| Vec::from_iter(days.map(days_ago)));
+    let [large, small] = [100..101, 200..223].map(|days| Vec::from_iter(days.map(days_ago)));
     for day in large.iter().chain([&today]) {
         fill(&table, day, 0..KEYS).await;
     }
@@ -79,14 +79,20 @@ pub async fn historical() {
     usage::wait_long("local historical rows to go", || {
         cluster.cli("lake status sums").json()["local_historical_rows"] == 0
     });
-    cluster.node(1).terminate().start();
-    cluster.wait_green();
-    time_lookup(&table, 0, &today).await;
-    for (rows, days) in [(SMALL_KEYS, &small[..5]), (KEYS, &large), (HUGE_KEYS, &huge)] {
-        let mut cold = Vec::new();
-        for day in days {
-            cold.push(time_lookup(&table, rows / 2, day).await);
+    let (sizes, mut cold) =
+        ([(SMALL_KEYS, &small[0]), (KEYS, &large[0]), (HUGE_KEYS, &huge[0])], [(); 3].map(|()| Vec::new()));
+    let mut earliest = Vec::new();
+    for _ in 0..5 {
+        cluster.node(1).terminate().start();
+        cluster.wait_green();
+        usage::wait_until_quiet(&[cluster.nodes[&1].pid()]);
+        earliest.push(time_lookup(&table, 0, &small[1]).await);
+        for ((rows, day), cold) in sizes.iter().zip(&mut cold) {
+            cold.push(time_lookup(&table, rand::random_range(0..*rows), day).await);
         }
+    }
+    println!("first lookup after a start, which reads the manifests: {}", median(earliest));
+    for ((rows, _), cold) in sizes.iter().zip(cold) {
         println!("first lookup in a day of {rows} rows: {}", median(cold));
     }
     let mut later = Vec::new();
@@ -94,6 +100,7 @@ pub async fn historical() {
         later.push(time_lookup(&table, rand::random_range(0..HUGE_KEYS), &huge[0]).await);
     }
     println!("later lookups in the largest: {}", median(later));
+    time_lookup(&table, 0, &today).await;
     let (mut live, mut warm) = (Vec::new(), Vec::new());
     for _ in 0..5 {
         live.push(rate(&table, &today).await);

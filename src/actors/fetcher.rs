@@ -12,6 +12,7 @@ use futures::{StreamExt, future, stream};
 
 use super::messages::Registry;
 use crate::client::transport::{self, REPLY_BYTES_MAX};
+use crate::follow_pieces::Joiner;
 use crate::model::{BucketId, NodeId, Result, SessionId, error};
 use crate::peers::Membership;
 use crate::proto::follow_request::{self, Hello};
@@ -153,17 +154,18 @@ async fn follow(
         leader_id: leader,
         follower_id: membership.id(),
         follower_session_id: basis.session.0,
+        takes_pieces: true,
     };
     let requests = positions.ready_chunks(4096).map(|positions| FollowRequest { hello: None, positions });
     let requests = stream::iter([FollowRequest { hello: Some(hello), positions: Vec::new() }]).chain(requests);
     let mut client = ReplicationClient::new(transport::channel(address)?).max_decoding_message_size(REPLY_BYTES_MAX);
-    let mut frames = client.follow(requests).await?.into_inner();
+    let (mut frames, mut joiner) = (client.follow(requests).await?.into_inner(), Joiner::default());
     while let Some(frame) = frames.message().await? {
         let deliver = |update| {
             let (id, update) = wire::update(update);
             Some(registry.get(id)?.ask::<()>(Request::Update(update)))
         };
-        future::join_all(frame.updates.into_iter().filter_map(deliver)).await;
+        future::join_all(joiner.take(frame).into_iter().filter_map(deliver)).await;
     }
     Err(error!(Unavailable, "the leader closed it"))
 }

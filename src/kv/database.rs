@@ -1,5 +1,7 @@
 //! An open RocksDB instance with a tablet's two column families, and the write buffer in front of it.
 
+mod background;
+
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -18,7 +20,7 @@ use super::faults::{classify, classify_open, classify_write};
 use super::write_buffer::{self, Piece, Spill, WriteBuffer};
 use crate::model::{LeaderEpoch, error};
 use crate::record::Cursor;
-use crate::runtime::Workers;
+use crate::runtime::{Pool, Workers};
 
 pub(super) const ROWS: &str = "default";
 const META: &str = "meta";
@@ -42,6 +44,7 @@ pub(super) struct Database {
     buffer: Mutex<WriteBuffer>,
     /// Held by whoever spills.
     spilling: Mutex<()>,
+    writes: Pool,
     spillers: Workers,
     flushers: Workers,
     is_spill_queued: AtomicBool,
@@ -73,6 +76,7 @@ impl Database {
         Ok(Self {
             buffer: Mutex::new(WriteBuffer::new(engine.room.clone(), applied_in(&db, ReadTier::All)?)),
             spilling: Mutex::default(),
+            writes: engine.writes.clone(),
             spillers: engine.spillers.clone(),
             flushers: engine.flushers.clone(),
             is_spill_queued: AtomicBool::new(false),
@@ -127,28 +131,13 @@ impl Database {
         let mut buffer = self.buffer();
         let is_full = buffer.is_full();
         if !is_full {
+            if buffer.is_too_small_for(&piece) {
+                self.charge_until_digested(piece.size_bytes(), applied.offset);
+            }
             buffer.add(piece, applied);
         }
         self.spill_if_due(&mut buffer);
         if is_full { Err(stall()) } else { Ok(()) }
-    }
-
-    fn spill_if_due(self: &Arc<Self>, buffer: &mut WriteBuffer) {
-        if buffer.is_due() {
-            buffer.seal();
-            self.spill_in_background(true);
-        }
-    }
-
-    /// A grave one stays. After any other, the spill is tried again.
-    fn check_failure(self: &Arc<Self>) -> Result<(), Fault> {
-        let mut failure = self.failure.lock();
-        let Some(fault) = failure.clone() else { return Ok(()) };
-        if !fault.is_grave() {
-            *failure = None;
-            self.spill_in_background(true);
-        }
-        Err(fault)
     }
 
     /// A snapshot of RocksDB, and what `look` takes from a buffer that has all that the snapshot lacks.
@@ -167,62 +156,6 @@ impl Database {
         if buffer.open_bytes() > SCANNED_BYTES_MAX {
             buffer.seal();
             self.spill_in_background(false);
-        }
-    }
-
-    /// It never waits on a spiller's thread, since those serve every tablet. Nor does it keep this one from closing.
-    fn spill_in_background(self: &Arc<Self>, flushes: bool) {
-        if self.is_spill_queued.swap(true, SeqCst) {
-            return;
-        }
-        let (this, spillers) = (Arc::downgrade(self), self.spillers.clone());
-        let attempt = move || this.upgrade().is_none_or(|this| this.try_queued_spill(flushes));
-        tokio::spawn(async move {
-            while !spillers.run(attempt.clone()).await {
-                tokio::time::sleep(STALL_POLL).await;
-            }
-        });
-    }
-
-    /// Says whether it is over.
-    fn try_queued_spill(self: &Arc<Self>, flushes: bool) -> bool {
-        let Some(_turn) = self.spilling.try_lock() else { return false };
-        let spill = self.buffer().to_spill();
-        let outcome = spill.map_or(Ok(()), |spill| self.write_out(spill, IfStalled::Fail));
-        if outcome.as_ref().is_err_and(is_stall) {
-            return false;
-        }
-        self.is_spill_queued.store(false, SeqCst);
-        if self.note(outcome).is_ok() {
-            // Whoever has sealed the next generation meanwhile found this spill still queued.
-            if self.buffer().has_sealed() {
-                self.spill_in_background(true);
-            }
-            // A generation that fell due meanwhile could not be sealed, and no further write may come.
-            self.spill_if_due(&mut self.buffer());
-            if flushes {
-                self.flush_in_background();
-            }
-        }
-        true
-    }
-
-    fn flush_in_background(self: &Arc<Self>) {
-        if !self.is_flush_queued.swap(true, SeqCst) {
-            let this = Arc::downgrade(self);
-            tokio::spawn(self.flushers.run(move || {
-                let Some(this) = this.upgrade() else { return };
-                let _ = this.note(this.flush_memtables());
-                this.is_flush_queued.store(false, SeqCst);
-            }));
-        }
-    }
-
-    /// A stall is no failure: it ends by itself, and RocksDB flushes a full memtable at the next spill.
-    fn note(&self, outcome: Result<(), Fault>) -> Result<(), Fault> {
-        match outcome {
-            Err(fault) if !is_stall(&fault) => Err(self.failure.lock().insert(fault).clone()),
-            _ => Ok(()),
         }
     }
 

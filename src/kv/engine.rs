@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 
 use super::row_cache::RowCaches;
 use super::write_buffer::Room;
-use crate::runtime::{MemoryBudget, Workers};
+use crate::runtime::{MemoryBudget, Pool, Workers};
 
 /// Small spills gather in the memtable up to this. It adds to the log that a restart replays.
 const MEMTABLE_BYTES: usize = 32 << 20;
@@ -23,6 +23,8 @@ pub struct Engine {
     /// The threads that reads may call in while they wait for the disk.
     pub(super) read_helpers: Arc<Semaphore>,
     pub(super) room: Arc<Room>,
+    /// For the writes that are too large for that room.
+    pub(super) writes: Pool,
     pub(super) spillers: Workers,
     /// Starting a flush blocks while RocksDB has a backlog.
     pub flushers: Workers,
@@ -46,7 +48,8 @@ impl Engine {
             rows: RowCaches::new(budget.row_cache_bytes, 2 * cores as usize),
             large_readers: Arc::new(Semaphore::new(budget.large_readers)),
             read_helpers: Arc::new(Semaphore::new(budget.readers as usize)),
-            room: Room::new(buffer_bytes, budget.writes.clone()),
+            room: Room::new(buffer_bytes),
+            writes: budget.writes.clone(),
             flushers: Workers::new(4),
             spillers: Workers::new((cores as u32 / 2).max(2)),
             memtables: WriteBufferManager::new_write_buffer_manager_with_cache(

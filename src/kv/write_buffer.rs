@@ -2,6 +2,7 @@
 //! table, and be spilled many at a time: sorted, which spares the memtable its searches, and each key only once.
 
 use std::hash::BuildHasher;
+use std::hint::black_box;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -11,21 +12,21 @@ use hashbrown::HashTable;
 use tabletd_core::rows::Applied;
 
 use crate::model::Offset;
-use crate::runtime::{Permit, Pool};
 
 /// The lengths of the key and of the value.
 const HEAD_BYTES: usize = 8;
 /// A row's share of the hash table.
 const INDEX_BYTES: usize = 24;
 const PIECE_OVERHEAD_BYTES: usize = 96;
+/// Finding a row is mostly waiting for memory, so this many are asked for together.
+const ROWS_AT_ONCE: usize = 64;
+const CPU_LINE_BYTES: usize = 64;
 /// Also bounds the log that a restart replays.
 const GENERATION_BYTES_MAX: usize = 48 << 20;
 
 /// The memory of all tablets' buffers.
 pub struct Room {
     limit_bytes: usize,
-    /// For the writes that are too large for it.
-    writes: Pool,
     open_bytes: AtomicUsize,
     open_count: AtomicUsize,
     sealed_bytes: AtomicUsize,
@@ -33,9 +34,9 @@ pub struct Room {
 
 impl Room {
     /// Open generations are kept to `limit_bytes` together.
-    pub fn new(limit_bytes: usize, writes: Pool) -> Arc<Self> {
+    pub fn new(limit_bytes: usize) -> Arc<Self> {
         let (open_bytes, open_count, sealed_bytes) = Default::default();
-        Arc::new(Self { limit_bytes, writes, open_bytes, open_count, sealed_bytes })
+        Arc::new(Self { limit_bytes, open_bytes, open_count, sealed_bytes })
     }
 
     pub fn used_bytes(&self) -> usize {
@@ -81,6 +82,11 @@ impl PieceBuilder {
 }
 
 impl Piece {
+    pub fn size_bytes(&self) -> usize {
+        self.0.len()
+    }
+
+    #[inline]
     fn row_at(&self, start: u32) -> (&[u8], &[u8]) {
         let (head, rest) = self.0[start as usize..].split_first_chunk::<HEAD_BYTES>().expect("a row has a head");
         let lengths = u64::from_le_bytes(*head);
@@ -109,32 +115,71 @@ struct Place {
 }
 
 impl Place {
+    #[inline]
     fn row(self, pieces: &[Piece]) -> (&[u8], &[u8]) {
         pieces[self.piece as usize].row_at(self.start)
     }
 }
 
+/// Brings the start of these rows into the CPU's cache.
+fn approach(pieces: &[Piece], places: impl Iterator<Item = Place>, lines: usize) {
+    let touch = |seen, Place { piece, start }| {
+        let bytes = pieces[piece as usize].0[start as usize..].iter().step_by(CPU_LINE_BYTES).take(lines);
+        bytes.fold(seen, |seen, byte| seen ^ byte)
+    };
+    black_box(places.fold(0, touch));
+}
+
+/// The first fifteen bytes, padded, and then the length up to sixteen. It orders and tells apart any that are shorter.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Abbreviation(u64, u64);
+
+impl Abbreviation {
+    const BYTES: usize = 16;
+
+    fn of(bytes: &[u8]) -> Self {
+        let (mut first, length) = ([0; Self::BYTES], bytes.len().min(Self::BYTES));
+        first[..length].copy_from_slice(&bytes[..length]);
+        first[Self::BYTES - 1] = length as u8;
+        let first = u128::from_be_bytes(first);
+        Self((first >> 64) as u64, first as u64)
+    }
+
+    fn is_whole(self) -> bool {
+        usize::from(self.1 as u8) < Self::BYTES
+    }
+}
+
 /// The newest row of each wanted key, in key order. `pieces` are oldest first.
 pub fn sorted(pieces: &[Piece], wanted: impl Fn(&[u8]) -> bool) -> impl Iterator<Item = (&[u8], &[u8])> {
-    // Most keys are told apart by their first bytes, which spares the sort a visit to the row.
-    let mut order = Vec::new();
+    let (mut order, mut shared) = (Vec::new(), None);
     for (piece, rows) in (0..).zip(pieces) {
         for start in rows.starts() {
-            let (key, mut first) = (rows.row_at(start).0, [0; 16]);
+            let key = rows.row_at(start).0;
             if wanted(key) {
-                let length = key.len().min(first.len());
-                first[..length].copy_from_slice(&key[..length]);
-                let first = u128::from_be_bytes(first);
-                order.push((((first >> 64) as u64, first as u64), Place { piece, start }));
+                let shared = shared.get_or_insert(key);
+                if !key.starts_with(shared) {
+                    *shared = &shared[..shared.iter().zip(key).take_while(|(a, b)| a == b).count()];
+                }
+                order.push((Abbreviation::default(), Place { piece, start }));
             }
         }
     }
-    order.sort_unstable_by_key(|(first, _)| *first);
+    // Most keys differ soon after what they all start with, which spares the sort its visits to the rows.
+    let shared_bytes = shared.map_or(0, <[u8]>::len);
+    order.iter_mut().for_each(|(short, place)| *short = Abbreviation::of(&place.row(pieces).0[shared_bytes..]));
+    order.sort_unstable_by_key(|(short, _)| *short);
+    let distinction = |(short, place): &(Abbreviation, Place)| (!short.is_whole()).then(|| place.row(pieces).0);
     for alike in order.chunk_by_mut(|a, b| a.0 == b.0) {
-        alike.sort_unstable_by_key(|(_, place)| (place.row(pieces).0, std::cmp::Reverse(*place)));
+        alike.sort_unstable_by_key(|entry| (distinction(entry), std::cmp::Reverse(entry.1)));
     }
-    order.dedup_by(|a, b| a.0 == b.0 && a.1.row(pieces).0 == b.1.row(pieces).0);
-    order.into_iter().map(|(_, place)| place.row(pieces))
+    order.dedup_by(|a, b| a.0 == b.0 && distinction(a) == distinction(b));
+    (0..order.len()).map(move |index| {
+        if index % ROWS_AT_ONCE == 0 {
+            approach(pieces, order[index..].iter().take(ROWS_AT_ONCE).map(|(_, place)| *place), 3);
+        }
+        order[index].1.row(pieces)
+    })
 }
 
 /// What was written between two seals.
@@ -146,7 +191,6 @@ struct Generation {
     size_bytes: usize,
     /// Where it brings the rows. `None` while nothing has been written.
     applied: Option<Applied>,
-    permits: Vec<Permit>,
 }
 
 fn widen(hash: u32) -> u64 {
@@ -210,27 +254,37 @@ impl WriteBuffer {
         self.open.size_bytes > 0 && self.room.is_due(self.open.size_bytes)
     }
 
+    pub fn is_too_small_for(&self, piece: &Piece) -> bool {
+        piece.size_bytes() > 2 * self.room.generation_bytes()
+    }
+
     /// Whether writes must wait for the spill.
     pub fn is_full(&self) -> bool {
         self.has_sealed() && self.open.size_bytes >= self.room.generation_bytes()
     }
 
     pub fn add(&mut self, piece: Piece, applied: Applied) {
-        let Generation { pieces, index, size_bytes, permits, .. } = &mut self.open;
-        // Spilling makes two more copies, so other large requests must wait until that is over.
-        if piece.0.len() > 2 * self.room.generation_bytes() {
-            permits.push(self.room.writes.charge(3 * piece.0.len()));
-        }
+        let Generation { pieces, index, size_bytes, .. } = &mut self.open;
         if !piece.0.is_empty() {
             let (number, mut added_bytes) = (pieces.len() as u32, piece.0.len() + PIECE_OVERHEAD_BYTES);
             pieces.push(piece);
-            for place in pieces[number as usize].starts().map(|start| Place { piece: number, start }) {
-                let key = place.row(pieces).0;
-                let hash = self.hasher.hash_one(key) as u32;
-                let is_same = |(own, old): &(u32, Place)| *own == hash && old.row(pieces).0 == key;
-                index.entry(widen(hash), is_same, |(hash, _)| widen(*hash)).insert((hash, place));
-                added_bytes += INDEX_BYTES;
+            let hashed = |start| {
+                let place = Place { piece: number, start };
+                (self.hasher.hash_one(place.row(pieces).0) as u32, place)
+            };
+            let rows = Vec::from_iter(pieces[number as usize].starts().map(hashed));
+            for some in rows.chunks(ROWS_AT_ONCE) {
+                let mut earlier = [None; ROWS_AT_ONCE];
+                for (earlier, (hash, _)) in earlier.iter_mut().zip(some) {
+                    *earlier = index.iter_hash(widen(*hash)).next().map(|(_, place)| *place);
+                }
+                approach(pieces, earlier.into_iter().flatten(), 1);
+                for &(hash, place) in some {
+                    let is_same = |(own, old): &(u32, Place)| *own == hash && old.row(pieces).0 == place.row(pieces).0;
+                    index.entry(widen(hash), is_same, |(hash, _)| widen(*hash)).insert((hash, place));
+                }
             }
+            added_bytes += rows.len() * INDEX_BYTES;
             self.room.open_count.fetch_add(usize::from(*size_bytes == 0), Relaxed);
             self.room.open_bytes.fetch_add(added_bytes, Relaxed);
             *size_bytes += added_bytes;
@@ -287,5 +341,34 @@ impl Drop for WriteBuffer {
         self.release();
         self.seal();
         self.release();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn sorting_gives_each_key_its_newest_row_whatever_the_keys_share() {
+        let mut random = StdRng::seed_from_u64(1);
+        for shared_bytes in [0, 1, 15, 40] {
+            let (mut model, mut pieces) = (BTreeMap::new(), Vec::new());
+            for number in 0..50u8 {
+                let mut piece = PieceBuilder::with_room_for(0, 0);
+                for row in 0..20 {
+                    let middle = vec![0; *[0, 1, 13, 14, 15, 16, 30].choose(&mut random).unwrap()];
+                    let end = Vec::from_iter((0..random.random_range(0..3)).map(|_| random.random_range(0..2) * 17));
+                    let key = [vec![9; shared_bytes], middle, end].concat();
+                    piece.push(&key, &[number, row]);
+                    model.insert(key, [number, row]);
+                }
+                pieces.push(piece.finish());
+            }
+            assert!(sorted(&pieces, |_| true).eq(model.iter().map(|(key, value)| (&key[..], &value[..]))));
+        }
     }
 }

@@ -106,7 +106,7 @@ pub fn start(
     tokio::spawn(disks.disk.clone().watch());
     tokio::spawn(disks.open_files.clone().watch());
     tokio::spawn(disks.tablets.clone().watch());
-    tokio::spawn(crate::runtime::allocator::give_back_freed_memory());
+    tokio::spawn(crate::runtime::allocator::give_back_freed_memory(settings.memory_budget_bytes));
     tokio::spawn(tick(disks.disk.clone(), registry.clone()));
     tokio::spawn(session::propose_isr_changes(membership.clone(), disks.clone(), registry.clone(), proposed));
     let hosted = Arc::new(Hosted {

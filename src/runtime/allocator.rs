@@ -13,7 +13,9 @@ const MAPPED_BYTES: usize = 1 << 20;
 /// `mi_option_purge_delay`, which the bindings do not name. Its default is a second.
 const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
 const PURGE_DELAY_MS: libc::c_long = 10;
-const TRIM_INTERVAL: Duration = Duration::from_secs(1);
+/// What is given back must be faulted in again, so a larger budget waits a second longer for each of these.
+const BUDGET_BYTES_PER_SECOND: usize = 256 << 20;
+const TRIM_SECONDS_MAX: usize = 8;
 
 /// mimalloc, but for large allocations. Those go to the C library, as RocksDB's do.
 pub struct Allocator;
@@ -52,12 +54,13 @@ unsafe impl GlobalAlloc for Allocator {
 }
 
 /// Has both allocators give back what is freed, for as long as it runs.
-pub async fn give_back_freed_memory() {
+pub async fn give_back_freed_memory(budget_bytes: usize) {
+    let seconds = (budget_bytes / BUDGET_BYTES_PER_SECOND).clamp(1, TRIM_SECONDS_MAX);
     // SAFETY: these may be called at any time. Setting the threshold also stops glibc from raising it.
     unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, MAPPED_BYTES as i32) };
-    unsafe { libc::mallopt(libc::M_TRIM_THRESHOLD, 2 * MAPPED_BYTES as i32) };
+    unsafe { libc::mallopt(libc::M_TRIM_THRESHOLD, (2 * seconds * MAPPED_BYTES) as i32) };
     unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, PURGE_DELAY_MS) };
     while tokio::task::spawn_blocking(|| unsafe { libc::malloc_trim(0) }).await.is_ok() {
-        tokio::time::sleep(TRIM_INTERVAL).await;
+        tokio::time::sleep(Duration::from_secs(seconds as u64)).await;
     }
 }

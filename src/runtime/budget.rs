@@ -6,7 +6,7 @@ use super::pool::{Overdraft, Pool, Reach};
 const MEMTABLE_BYTES_MIN: usize = 10 << 20;
 /// Enough to replace a row of the largest size, whatever the budget.
 const OVERDRAFT_BYTES_MIN: usize = 128 << 20;
-/// In a smaller budget, caches and open tablets give up part of their shares to costs that do not shrink with it.
+/// In a smaller budget, caches, open tablets and large requests give up part of their shares to costs that do not shrink with it.
 const ROOMY_BYTES: usize = 512 << 20;
 
 /// What is not shared out is for what cannot be metered: open RocksDB instances, compactions, network buffers and
@@ -41,10 +41,9 @@ pub struct MemoryBudget {
 impl MemoryBudget {
     pub fn new(total_bytes: usize) -> Self {
         let percent = |share| total_bytes / 100 * share;
-        let overdraft =
-            Overdraft::new(percent(30).max(OVERDRAFT_BYTES_MIN), percent(40).max(OVERDRAFT_BYTES_MIN / 8 * 5));
         let kept_bytes = (2 * total_bytes).saturating_sub(ROOMY_BYTES).clamp(total_bytes / 8 * 3, total_bytes);
         let kept = |share| kept_bytes / 100 * share;
+        let overdraft = Overdraft::new(percent(30).max(OVERDRAFT_BYTES_MIN), kept(40).max(OVERDRAFT_BYTES_MIN / 8 * 5));
         let pool = |name, share, reach| Pool::new(name, percent(share), &overdraft, reach);
         Self {
             total_bytes,

@@ -12,7 +12,7 @@ use crate::proto::{FollowRequest, FollowResponse, follow_response};
 use crate::replica::{Input, Link, News, Request, Shipment, Update};
 use crate::runtime::DataDir;
 use crate::store::{FollowerStream, OnDisk};
-use crate::wire;
+use crate::{follow_pieces, wire};
 
 const BUCKETS_PER_FRAME: usize = 16;
 
@@ -58,14 +58,16 @@ impl Replication {
             stream: FollowerStream(outgoing),
         };
         let listening = tokio::spawn(self.clone().deliver_positions(link.clone(), requests));
-        let frames = stream::unfold((self, link, announced), |(this, link, mut announced)| async move {
+        let piece_bytes = if hello.takes_pieces { follow_pieces::PIECE_BYTES } else { usize::MAX };
+        let frames = stream::unfold((self, link, announced), move |(this, link, mut announced)| async move {
             let mut shipments = Vec::new();
             announced.recv_many(&mut shipments, BUCKETS_PER_FRAME).await;
             let updates =
                 future::join_all(shipments.into_iter().map(|(id, shipment)| this.pull(&link, id, shipment))).await;
-            Some((FollowResponse { updates: updates.into_iter().flatten().collect() }, (this, link, announced)))
+            let messages = follow_pieces::split(updates.into_iter().flatten().collect(), piece_bytes);
+            Some((stream::iter(messages), (this, link, announced)))
         });
-        Ok(frames.take_until(listening))
+        Ok(frames.flatten().take_until(listening))
     }
 
     async fn deliver_positions(

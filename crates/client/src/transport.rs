@@ -26,6 +26,8 @@ pub const REQUEST_ID_KEY: &str = "tabletd-request-id";
 pub const REPLY_BYTES_MAX: usize = 512 << 20;
 pub const STREAM_WINDOW_BYTES: u32 = 2 << 20;
 pub const CONNECTION_WINDOW_BYTES: u32 = 8 << 20;
+/// Each frame costs its sender a system call.
+const FRAME_BYTES: u32 = 256 << 10;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub fn endpoint(address: &str) -> Result<Endpoint> {
@@ -37,6 +39,7 @@ pub fn endpoint(address: &str) -> Result<Endpoint> {
         .connect_timeout(CONNECT_PATIENCE)
         .http2_keep_alive_interval(Duration::from_secs(2))
         .keep_alive_timeout(Duration::from_secs(5))
+        .max_frame_size(FRAME_BYTES)
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES))
 }

@@ -206,3 +206,18 @@ async fn a_large_write_that_comes_during_a_spill_is_spilled_without_another_writ
     tokio::time::timeout(AMPLE, spilled).await.unwrap();
     assert_eq!([1, 2].map(|key| read(&mut tablet, &[key])[2]), [1, 2]);
 }
+
+#[tokio::test]
+async fn a_large_row_is_charged_until_it_has_been_flushed() {
+    let (budget, root) = (MemoryBudget::new(256 << 20), tempfile::tempdir().unwrap());
+    let mut tablet = Tablet::open(&tablets(&budget), root.path()).unwrap();
+    put(&mut tablet, [([1], vec![1; 8 << 20])]).unwrap();
+    assert!(budget.writes.used_bytes() >= 40 << 20);
+    let given_back = async {
+        while budget.writes.used_bytes() > 0 {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    tokio::time::timeout(AMPLE, given_back).await.unwrap();
+    assert_eq!(tablet.reader().flushed_offset(), Ok(1));
+}

@@ -22,6 +22,11 @@ const ARRIVAL_LIMIT: Duration = Duration::from_secs(60);
 const PIECE_BYTES: usize = 256 << 10;
 const PREFIX_BYTES: usize = 5;
 
+/// The decoder of a stream keeps a buffer as large as its largest message. One above this stays charged.
+const KEPT_BUFFER_BYTES: usize = 2 << 20;
+/// For so long at least, and then until its memory is wanted.
+const KEPT_BUFFER_PATIENCE: Duration = Duration::from_secs(10);
+
 /// Smaller messages cannot take much once decoded.
 const COUNTED_FROM_BYTES: usize = 64 << 10;
 
@@ -35,7 +40,7 @@ pub enum Decoding {
 /// A request that does not fit is refused rather than held back: unread streams would use up their
 /// connection's window, and starve the ones that were let in.
 pub fn request(body: Body, pool: Pool, decoding: Decoding) -> Body {
-    Body::new(Arriving { body, pool, decoding, messages: Messages::default(), admitted: None })
+    Body::new(Arriving::new(body, pool, decoding))
 }
 
 /// What `note_unsent` gives is kept until a frame has been sent and the next one asked for: the stream behind it may
@@ -90,6 +95,8 @@ struct Messages {
     /// Of the last message to have begun.
     size_bytes: usize,
     missing_bytes: usize,
+    /// Of those that have ended since it was last taken.
+    largest_ended_bytes: usize,
     fields: Fields,
 }
 
@@ -103,6 +110,9 @@ impl Messages {
             chunk = rest;
             if self.missing_bytes > 0 {
                 self.missing_bytes -= taken.len();
+                if self.missing_bytes == 0 {
+                    self.largest_ended_bytes = self.largest_ended_bytes.max(self.size_bytes);
+                }
                 if decoding == Decoding::AtOnce && self.size_bytes >= COUNTED_FROM_BYTES {
                     self.fields.advance(taken);
                 }
@@ -127,16 +137,46 @@ struct Arriving {
     decoding: Decoding,
     messages: Messages,
     admitted: Option<(Permit, Pin<Box<Sleep>>)>,
+    buffer: Option<(Permit, Pin<Box<Sleep>>)>,
 }
 
 impl Arriving {
+    fn new(body: Body, pool: Pool, decoding: Decoding) -> Self {
+        Self { body, pool, decoding, messages: Messages::default(), admitted: None, buffer: None }
+    }
+
     fn admit(&mut self, chunk: &[u8]) -> Result<()> {
         if self.messages.advance(chunk, self.decoding) {
             self.admitted = Some((self.pool.charge(0), Box::pin(tokio::time::sleep(ARRIVAL_LIMIT))));
         }
         // The decoder reserves the announced size, but only what it has written to is resident.
         let arrived_bytes = self.messages.size_bytes - self.messages.missing_bytes + self.messages.fields.decoded_bytes;
-        self.admitted.as_mut().map_or(Ok(()), |(permit, _)| permit.try_resize(arrived_bytes))
+        let kept_bytes = self.kept_bytes();
+        self.admitted.as_mut().map_or(Ok(()), |(permit, _)| permit.try_resize(arrived_bytes.saturating_sub(kept_bytes)))
+    }
+
+    fn kept_bytes(&self) -> usize {
+        self.buffer.as_ref().map_or(0, |(permit, _)| permit.size_bytes())
+    }
+
+    fn keep_buffer(&mut self) {
+        let size_bytes = std::mem::take(&mut self.messages.largest_ended_bytes);
+        if size_bytes > KEPT_BUFFER_BYTES {
+            let permit = self.pool.charge(size_bytes.max(self.kept_bytes()));
+            self.buffer = Some((permit, Box::pin(tokio::time::sleep(KEPT_BUFFER_PATIENCE))));
+        }
+    }
+
+    fn must_give_buffer_up(&mut self, cx: &mut Context<'_>) -> bool {
+        while let Some((_, patience)) = &mut self.buffer
+            && patience.as_mut().poll(cx).is_ready()
+        {
+            if self.pool.is_short() {
+                return true;
+            }
+            patience.set(tokio::time::sleep(KEPT_BUFFER_PATIENCE / 10));
+        }
+        false
     }
 }
 
@@ -148,6 +188,12 @@ impl http_body::Body for Arriving {
         let this = &mut *self;
         // The decoder asks for more only once it has handed on every whole message.
         this.admitted.take_if(|_| this.messages.missing_bytes == 0);
+        this.keep_buffer();
+        if this.must_give_buffer_up(cx) {
+            let wanted =
+                error!(Overloaded, "the memory that this stream keeps from a large request is wanted; open another");
+            return Poll::Ready(Some(Err(wanted.into())));
+        }
         if this.admitted.as_mut().is_some_and(|(_, deadline)| deadline.as_mut().poll(cx).is_ready()) {
             let late = error!(RequestTimedOut, "the request did not arrive whole within {ARRIVAL_LIMIT:?}");
             return Poll::Ready(Some(Err(late.into())));
@@ -178,7 +224,7 @@ mod tests {
         )
     }
 
-    fn drain(body: &mut Body) -> Result<()> {
+    fn drain(body: &mut (impl http_body::Body<Error = Status> + Unpin)) -> Result<()> {
         while let Some(Some(frame)) = body.frame().now_or_never() {
             frame.map_err(Error::from)?;
         }
@@ -199,6 +245,21 @@ mod tests {
         let mut whole = stalled_after(&[&[0, 0, 0, 0, 2, 1], &[1]], &pool);
         drain(&mut whole).unwrap();
         assert_eq!(pool.used_bytes(), 0);
+    }
+
+    #[tokio::test]
+    async fn a_stream_pays_for_its_largest_message_and_ends_once_that_memory_is_wanted() {
+        let pool = MemoryBudget::new(256 << 20).arriving;
+        let frames = [vec![0, 0, 0x50, 0, 0], vec![7; 5 << 20], vec![0, 0, 0, 0, 1, 7]];
+        let frames = stream::iter(frames).map(|chunk| Ok::<_, Status>(Frame::data(Bytes::from(chunk))));
+        let body = Body::new(StreamBody::new(frames.chain(stream::pending())));
+        let mut idle = Arriving::new(body, pool.clone(), Decoding::RowByRow);
+        drain(&mut idle).unwrap();
+        idle.buffer.as_mut().unwrap().1.set(tokio::time::sleep(Duration::ZERO));
+        assert_eq!(pool.used_bytes(), 5 << 20);
+        let _other = pool.try_acquire(5 << 20).unwrap();
+        assert!(pool.try_acquire(5 << 20).is_err());
+        assert_eq!(Error::from(idle.frame().await.unwrap().unwrap_err()).code, ErrorCode::Overloaded);
     }
 
     #[tokio::test]

@@ -230,7 +230,7 @@ pub(super) fn seal(batch: &mut [u8]) {
     batch[4..CHECKED_FROM].copy_from_slice(&checksum.to_le_bytes());
 }
 
-#[inline]
+#[inline(always)]
 fn read_record<'a>(cursor: &mut Cursor<'a>) -> Result<ChangeRecord<'a>> {
     let op = match cursor.array()? {
         [1] => Op::Insert,

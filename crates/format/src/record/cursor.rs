@@ -1,4 +1,4 @@
-use crate::model::{Result, bail};
+use crate::model::{Error, Result, bail, error};
 
 /// Reads untrusted bytes: running off the end is an error, never a panic.
 pub struct Cursor<'a> {
@@ -12,11 +12,14 @@ impl<'a> Cursor<'a> {
 
     #[inline]
     pub fn take(&mut self, length: usize) -> Result<&'a [u8]> {
-        let Some((taken, rest)) = self.rest.split_at_checked(length) else {
-            bail!(InvalidRecord, "the data ends early: {length} bytes are announced but {} remain", self.rest.len());
-        };
+        let Some((taken, rest)) = self.rest.split_at_checked(length) else { return Err(self.ends_before(length)) };
         self.rest = rest;
         Ok(taken)
+    }
+
+    #[cold]
+    fn ends_before(&self, length: usize) -> Error {
+        error!(InvalidRecord, "the data ends early: {length} bytes are announced but {} remain", self.rest.len())
     }
 
     #[inline]
@@ -58,8 +61,16 @@ impl<'a> Cursor<'a> {
     }
 
     /// Bytes that follow their varint length.
-    #[inline]
+    #[inline(always)]
     pub fn prefixed(&mut self) -> Result<&'a [u8]> {
+        if let [length @ ..0x80, rest @ ..] = self.rest {
+            self.rest = rest;
+            return self.take(usize::from(*length));
+        }
+        self.long_prefixed()
+    }
+
+    fn long_prefixed(&mut self) -> Result<&'a [u8]> {
         let length = self.varint32()?;
         self.take(length as usize)
     }
