@@ -32,7 +32,7 @@ const LARGE_BYTES: usize = 4 << 20;
 /// What keeping a batch costs, its index included.
 pub fn cost_bytes(batch: &ChangeBatch) -> usize {
     let copies = if batch.bytes.len() > LARGE_BYTES { 3 } else { 1 };
-    copies * batch.bytes.len() + 64 * batch.header.count as usize + 256
+    copies * batch.bytes.len() + batch.packed.as_ref().map_or(0, Bytes::len) + 64 * batch.header.count as usize + 256
 }
 
 impl<P> Default for Pending<P> {
@@ -68,6 +68,15 @@ impl<P> Pending<P> {
         }
         self.indexed = self.batches.len();
         Ok(&self.rows)
+    }
+
+    /// The batches from the one that starts at `offset`, until `max_bytes` is reached. `None` if none starts there.
+    pub fn starting_at(&self, offset: Offset, max_bytes: usize) -> Option<Vec<ChangeBatch>> {
+        let first = self.batches.binary_search_by_key(&offset, |(batch, _)| batch.header.base_offset).ok()?;
+        let take = |size_bytes: &mut usize, (batch, _): &(ChangeBatch, _)| {
+            (std::mem::replace(size_bytes, *size_bytes + batch.bytes.len()) < max_bytes).then(|| batch.clone())
+        };
+        Some(self.batches.range(first..).scan(0, take).collect())
     }
 
     /// The batches that end at or below `committed`.

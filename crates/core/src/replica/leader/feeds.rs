@@ -13,6 +13,7 @@ use crate::replica::jobs::{Job, Outcome};
 use crate::replica::leadership::{Leadership, Progress};
 use crate::replica::messages::{Answer, Attempt, Effect, Link, News, Position, Shipment, Update};
 use crate::replica::store::{Listener, Store};
+use crate::rows::Pending;
 
 const CHUNK_BYTES: usize = 512 << 10;
 
@@ -115,6 +116,7 @@ impl<S: Store> Feeds<S> {
         &mut self,
         caller: S::Caller,
         (link, attempt): (Link<S>, Attempt),
+        pending: &Pending<S::Permit>,
         base: &Base<S>,
         cx: &mut Context<S>,
     ) -> Result<(), Fault> {
@@ -122,6 +124,9 @@ impl<S: Store> Feeds<S> {
             cx.reply(caller, Ok(Answer::Update(None)));
             return Ok(());
         };
+        if let Some(batches) = pending.starting_at(feed.sent_end, CHUNK_BYTES) {
+            return feed.ship(link.follower, caller, Ok(batches), base, cx);
+        }
         let log = base.log.held();
         let batches = match log.read(feed.sent_end, Offset::MAX) {
             Ok(Some(read)) => match log.read_cached(&read, CHUNK_BYTES) {

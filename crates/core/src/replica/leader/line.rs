@@ -199,12 +199,11 @@ impl<S: Store> Line<S> {
         let summary = base.log.held().summary();
         let time_ms = cx.env.wall_ms.max(summary.last_time_ms);
         let mut batch = changes.finish(schema_id, summary.end, base.order().leader_epoch, time_ms, writer);
-        permit.try_resize(rows::cost_bytes(&batch))?;
         if cx.env.format_level >= FormatLevel::SECOND {
             self.packer.pack(&mut batch);
         }
+        permit.try_resize(rows::cost_bytes(&batch))?;
         base.log.append(&batch, batch.header.count, cx)?;
-        batch.packed = None;
         let offsets = batch.header.base_offset..batch.header.end_offset();
         pipeline.rules.on_append(offsets.end, cx.env.now);
         pipeline.pending.push(batch, Some(permit));

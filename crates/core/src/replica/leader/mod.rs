@@ -209,7 +209,7 @@ impl<S: Store> Leader<S> {
         base: &Base<S>,
         cx: &mut Context<S>,
     ) -> Result<(), Fault> {
-        self.feeds.on_pull(caller, pull, base, cx)
+        self.feeds.on_pull(caller, pull, &self.pipeline.pending, base, cx)
     }
 
     pub fn on_isr_refused(&mut self, bucket_epoch: BucketEpoch, cx: &Context<S>) {
