@@ -6,7 +6,7 @@ use super::pool::{Overdraft, Pool, Reach};
 const MEMTABLE_BYTES_MIN: usize = 10 << 20;
 /// Enough to replace a row of the largest size, whatever the budget.
 const OVERDRAFT_BYTES_MIN: usize = 128 << 20;
-/// In a smaller budget, caches, open tablets and large requests give up part of their shares to costs that do not shrink with it.
+/// In a smaller budget, caches, open tablets and large reads give up part of their shares to costs that do not shrink with it.
 const ROOMY_BYTES: usize = 512 << 20;
 
 /// What is not shared out is for what cannot be metered: open RocksDB instances, compactions, network buffers and
@@ -43,7 +43,12 @@ impl MemoryBudget {
         let percent = |share| total_bytes / 100 * share;
         let kept_bytes = (2 * total_bytes).saturating_sub(ROOMY_BYTES).clamp(total_bytes / 8 * 3, total_bytes);
         let kept = |share| kept_bytes / 100 * share;
-        let overdraft = Overdraft::new(percent(30).max(OVERDRAFT_BYTES_MIN), kept(40).max(OVERDRAFT_BYTES_MIN / 8 * 5));
+        let large_bytes = |share: usize| share.max(OVERDRAFT_BYTES_MIN / 8 * 5);
+        let overdraft = Overdraft::new(percent(30).max(OVERDRAFT_BYTES_MIN), large_bytes(kept(40)));
+        // A large routed write must leave room for its own batches.
+        let headroom = large_bytes(percent(40)) - large_bytes(kept(40));
+        let pool_for_writes =
+            |name, share, reach| Pool::with_headroom(name, percent(share), &overdraft, reach, headroom);
         let pool = |name, share, reach| Pool::new(name, percent(share), &overdraft, reach);
         Self {
             total_bytes,
@@ -54,8 +59,8 @@ impl MemoryBudget {
             readers: (total_bytes >> 25).clamp(8, 64) as u32,
             large_readers: (total_bytes >> 28).max(1),
             lake_bytes: percent(4),
-            arriving: pool("arriving requests", 5, Reach::Half),
-            writes: pool("writes", 12, Reach::Whole),
+            arriving: pool_for_writes("arriving requests", 5, Reach::Half),
+            writes: pool_for_writes("writes", 12, Reach::Whole),
             reads: pool("reads", 8, Reach::Whole),
             routed: pool("routed requests", 8, Reach::Half),
             followers: pool("followers of changes", 8, Reach::Nothing),

@@ -58,6 +58,8 @@ struct PoolState {
     name: &'static str,
     limit: usize,
     reach: Reach,
+    /// How far it may go past the total of all pools.
+    headroom: usize,
     overdraft: Arc<Overdraft>,
     used: Mutex<Used>,
     /// A line for each size. Its lock is fair, and only the first in line looks for room.
@@ -104,11 +106,22 @@ impl Drop for Counted<'_> {
 
 impl Pool {
     pub(super) fn new(name: &'static str, limit: usize, overdraft: &Arc<Overdraft>, reach: Reach) -> Self {
+        Self::with_headroom(name, limit, overdraft, reach, 0)
+    }
+
+    pub(super) fn with_headroom(
+        name: &'static str,
+        limit: usize,
+        overdraft: &Arc<Overdraft>,
+        reach: Reach,
+        headroom: usize,
+    ) -> Self {
         let (used, lines, waiting_bytes, growers) = Default::default();
         Self(Arc::new(PoolState {
             name,
             limit,
             reach,
+            headroom,
             overdraft: overdraft.clone(),
             used,
             lines,
@@ -304,7 +317,7 @@ impl Permit {
         if bytes == self.bytes {
             return true;
         }
-        let PoolState { limit, reach, overdraft, used, .. } = &*self.pool.0;
+        let PoolState { limit, reach, headroom, overdraft, used, .. } = &*self.pool.0;
         let (old, new) = (self.pool.size_of(self.bytes).max(self.least), self.pool.size_of(bytes).max(least));
         let resized = |mut by_size: [usize; 3], is_counted: fn(Size) -> bool| {
             by_size[old as usize] -= if is_counted(old) { self.bytes } else { 0 };
@@ -321,7 +334,8 @@ impl Permit {
             Size::Small | Size::Medium => small + medium <= *limit,
             Size::Large => large <= self.pool.large_bytes_max(),
         };
-        let total_limit = overdraft.total_limit.max(if bytes > overdraft.limit / 2 { overdraft.limit } else { 0 });
+        let total_limit =
+            (overdraft.total_limit + headroom).max(if bytes > overdraft.limit / 2 { overdraft.limit } else { 0 });
         let fits_shared = new == Size::Small
             || (all_medium + all_large <= total_limit && (new == Size::Medium || all_large <= overdraft.limit));
         if !(is_forced || (fits_own && fits_shared)) {

@@ -22,9 +22,11 @@ const ARRIVAL_LIMIT: Duration = Duration::from_secs(60);
 const PIECE_BYTES: usize = 256 << 10;
 const PREFIX_BYTES: usize = 5;
 
-/// The decoder of a stream keeps a buffer as large as its largest message. One above this stays charged.
+/// The decoder of a stream keeps a buffer as large as its largest message. One above this is charged.
 const KEPT_BUFFER_BYTES: usize = 2 << 20;
-/// For so long at least, and then until its memory is wanted.
+/// The message shares that buffer, and has this long to be charged for it by itself.
+const KEPT_BUFFER_GRACE: Duration = Duration::from_secs(1);
+/// A stream may keep it for so long, and then until its memory is wanted.
 const KEPT_BUFFER_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Smaller messages cannot take much once decoded.
@@ -137,7 +139,14 @@ struct Arriving {
     decoding: Decoding,
     messages: Messages,
     admitted: Option<(Permit, Pin<Box<Sleep>>)>,
-    buffer: Option<(Permit, Pin<Box<Sleep>>)>,
+    buffer: Option<KeptBuffer>,
+}
+
+struct KeptBuffer {
+    size_bytes: usize,
+    /// `None` during its grace.
+    permit: Option<Permit>,
+    next_look: Pin<Box<Sleep>>,
 }
 
 impl Arriving {
@@ -151,30 +160,28 @@ impl Arriving {
         }
         // The decoder reserves the announced size, but only what it has written to is resident.
         let arrived_bytes = self.messages.size_bytes - self.messages.missing_bytes + self.messages.fields.decoded_bytes;
-        let kept_bytes = self.kept_bytes();
+        let kept_bytes = self.buffer.as_ref().and_then(|kept| kept.permit.as_ref()).map_or(0, Permit::size_bytes);
         self.admitted.as_mut().map_or(Ok(()), |(permit, _)| permit.try_resize(arrived_bytes.saturating_sub(kept_bytes)))
-    }
-
-    fn kept_bytes(&self) -> usize {
-        self.buffer.as_ref().map_or(0, |(permit, _)| permit.size_bytes())
     }
 
     fn keep_buffer(&mut self) {
         let size_bytes = std::mem::take(&mut self.messages.largest_ended_bytes);
         if size_bytes > KEPT_BUFFER_BYTES {
-            let permit = self.pool.charge(size_bytes.max(self.kept_bytes()));
-            self.buffer = Some((permit, Box::pin(tokio::time::sleep(KEPT_BUFFER_PATIENCE))));
+            let size_bytes = size_bytes.max(self.buffer.as_ref().map_or(0, |kept| kept.size_bytes));
+            let next_look = Box::pin(tokio::time::sleep(KEPT_BUFFER_GRACE));
+            self.buffer = Some(KeptBuffer { size_bytes, permit: None, next_look });
         }
     }
 
     fn must_give_buffer_up(&mut self, cx: &mut Context<'_>) -> bool {
-        while let Some((_, patience)) = &mut self.buffer
-            && patience.as_mut().poll(cx).is_ready()
+        while let Some(KeptBuffer { size_bytes, permit, next_look }) = &mut self.buffer
+            && next_look.as_mut().poll(cx).is_ready()
         {
-            if self.pool.is_short() {
+            if permit.is_some() && self.pool.is_short() {
                 return true;
             }
-            patience.set(tokio::time::sleep(KEPT_BUFFER_PATIENCE / 10));
+            next_look.set(tokio::time::sleep(if permit.is_some() { KEPT_BUFFER_GRACE } else { KEPT_BUFFER_PATIENCE }));
+            permit.get_or_insert_with(|| self.pool.charge(*size_bytes));
         }
         false
     }
@@ -255,7 +262,12 @@ mod tests {
         let body = Body::new(StreamBody::new(frames.chain(stream::pending())));
         let mut idle = Arriving::new(body, pool.clone(), Decoding::RowByRow);
         drain(&mut idle).unwrap();
-        idle.buffer.as_mut().unwrap().1.set(tokio::time::sleep(Duration::ZERO));
+        assert_eq!(pool.used_bytes(), 0, "the write would pay twice");
+        while pool.used_bytes() == 0 {
+            tokio::time::sleep(KEPT_BUFFER_GRACE / 10).await;
+            drain(&mut idle).unwrap();
+        }
+        idle.buffer.as_mut().unwrap().next_look.set(tokio::time::sleep(Duration::ZERO));
         assert_eq!(pool.used_bytes(), 5 << 20);
         let _other = pool.try_acquire(5 << 20).unwrap();
         assert!(pool.try_acquire(5 << 20).is_err());
