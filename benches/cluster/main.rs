@@ -22,7 +22,9 @@ async fn main() {
     let chosen: Vec<_> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
     let wanted = |name: &str| chosen.is_empty() || chosen.iter().any(|arg| arg == name);
     if wanted("failover") {
-        println!("| Data | Standby | SIGTERM: pause | kill -9: pause | Restart: in sync |\n|---|---|---|---|---|");
+        println!(
+            "| Data | Standby | SIGTERM: pause | kill -9: pause | kill -9 of a follower: pause | Restart: in sync |\n|---|---|---|---|---|---|"
+        );
         for megabytes in [10, 2000] {
             failover(megabytes).await;
         }
@@ -132,11 +134,11 @@ async fn failover(megabytes: usize) {
     let load = Load::start(&table, keys);
     for standby in [true, false] {
         cluster.cli(&format!("table alter sums --option table.kv.standby-replica.enabled={standby}")).ok();
-        let (mut pauses, mut restarts) = ([Vec::new(), Vec::new()], Vec::new());
-        for kill in [false, true].repeat(5) {
+        let (mut pauses, mut restarts) = ([(); 3].map(|()| Vec::new()), Vec::new());
+        for case in [0, 1, 2].repeat(5) {
             cluster.wait_green();
-            let id = leader(&cluster);
-            pauses[usize::from(kill)].push(
+            let (kill, id) = (case > 0, if case == 2 { leader(&cluster) % 3 + 1 } else { leader(&cluster) });
+            pauses[case].push(
                 load.longest_pause(|| _ = if kill { cluster.node(id).kill() } else { cluster.node(id).terminate() }),
             );
             let started = Instant::now();
@@ -144,9 +146,9 @@ async fn failover(megabytes: usize) {
             cluster.wait_isr(&[1, 2, 3]);
             restarts.push(started.elapsed().as_secs_f64());
         }
-        let [graceful, killed] = pauses.map(median);
+        let [graceful, killed, follower] = pauses.map(median);
         println!(
-            "| {megabytes} MB | {} | {graceful} | {killed} | {} |",
+            "| {megabytes} MB | {} | {graceful} | {killed} | {follower} | {} |",
             if standby { "on" } else { "off" },
             median(restarts)
         );

@@ -12,8 +12,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::health::{HealthAggregator, HealthEvent};
 use super::messages::{Reply, answer};
+use crate::client::transport;
 use crate::cluster::{ClusterState, Command, Heartbeat, Office, Policy, Reports};
-use crate::coordination::{Link, chores};
+use crate::coordination::{Control, Link, chores};
 use crate::model::{BucketEpoch, BucketId, CoordinatorEpoch, NodeId, Result, SessionId, bail};
 use crate::quorum::{Quorum, founding};
 use crate::remote::Remote;
@@ -32,7 +33,8 @@ pub struct CoordinatorSettings {
 #[rtype(result = "()")]
 pub enum Event {
     InOffice(Reply<CoordinatorEpoch>),
-    Heartbeat(Heartbeat, Reply<CoordinatorEpoch>),
+    /// Answers with the lease too.
+    Heartbeat(Heartbeat, Reply<(CoordinatorEpoch, Duration)>),
     SteppedDown(Vec<(BucketId, BucketEpoch)>),
     /// Answers with how far each live server's routes have got.
     RouteVersions(Reply<Vec<watch::Receiver<u64>>>),
@@ -57,6 +59,7 @@ struct Tenure {
 
 struct RunningLink {
     server: NodeId,
+    address: String,
     routed: watch::Receiver<u64>,
     _task: AbortOnDropHandle<()>,
 }
@@ -139,7 +142,21 @@ impl Coordinator {
                 propose.retry(ConstantBuilder::new().with_delay(TICK).without_max_times()).await
             });
         }
+        self.dial_overdue(ctx);
         self.plan(ctx);
+    }
+
+    fn dial_overdue(&mut self, ctx: &mut Context<Self>) {
+        let Some(Tenure { office, links, .. }) = &mut self.tenure else { return };
+        let addressed = |(_, session)| Some((session, links.get(&session)?.address.clone()));
+        for (session, address) in Vec::from_iter(office.take_dials(Instant::now()).into_iter().filter_map(addressed)) {
+            let dial = async move { transport::is_refusing(&address).await };
+            ctx.spawn(dial.into_actor(self).map(move |is_refusing, this, _| {
+                if let Some(tenure) = this.tenure.as_mut().filter(|_| is_refusing) {
+                    tenure.office.on_refusal(session);
+                }
+            }));
+        }
     }
 
     fn take_office(&mut self, ctx: &mut Context<Self>) {
@@ -168,22 +185,23 @@ impl Coordinator {
         links.retain(|session, link| cluster.session(link.server) == Some(*session));
         for server in wire::live_servers(&cluster) {
             links.entry(SessionId(server.session_id)).or_insert_with(|| {
-                let (id, address, (routed_to, routed)) = (server.id, ctx.address(), watch::channel(0));
+                let (id, this, (routed_to, routed)) = (server.id, ctx.address(), watch::channel(0));
+                let address = Control::address_of(&server).to_owned();
                 let link = Link { quorum: quorum.clone(), remote: remote.clone(), server, epoch: office.epoch };
-                let task = link.run(routed_to, move |confirmed| address.do_send(Event::SteppedDown(confirmed)));
-                RunningLink { server: id, routed, _task: AbortOnDropHandle::new(tokio::spawn(task)) }
+                let task = link.run(routed_to, move |confirmed| this.do_send(Event::SteppedDown(confirmed)));
+                RunningLink { server: id, address, routed, _task: AbortOnDropHandle::new(tokio::spawn(task)) }
             });
         }
     }
 
-    fn on_heartbeat(&mut self, heartbeat: Heartbeat) -> Result<CoordinatorEpoch> {
+    fn on_heartbeat(&mut self, heartbeat: Heartbeat) -> Result<(CoordinatorEpoch, Duration)> {
         let (cluster, health, has_news) = (self.quorum.state(), self.health.clone(), !heartbeat.reports.is_empty());
         let office = &mut self.tenure()?.office;
-        office.on_heartbeat(&cluster, heartbeat, Instant::now())?;
+        let lease = office.on_heartbeat(&cluster, heartbeat, Instant::now())?;
         if has_news {
             health.do_send(HealthEvent::Reports(office.reports().clone()));
         }
-        Ok(office.epoch)
+        Ok((office.epoch, lease))
     }
 
     fn plan(&mut self, ctx: &mut Context<Self>) {

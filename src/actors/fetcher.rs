@@ -135,7 +135,7 @@ impl Basis {
     async fn is_reachable(&self) -> bool {
         tokio::time::sleep(RECONNECT_PAUSE).await;
         match &self.address {
-            Some(address) => transport::is_listening(address.trim().trim_start_matches("http://")).await,
+            Some(address) => transport::is_listening(address).await,
             None => false,
         }
     }

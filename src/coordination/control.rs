@@ -33,8 +33,12 @@ fn succeeded(results: Result<Vec<BucketResult>>) -> BTreeSet<BucketId> {
 }
 
 impl Control {
+    pub fn address_of(server: &proto::Server) -> &str {
+        if server.peer_address.is_empty() { &server.address } else { &server.peer_address }
+    }
+
     pub fn new(cluster: &ClusterState, server: &proto::Server, epoch: CoordinatorEpoch) -> Result<Self> {
-        let address = if server.peer_address.is_empty() { &server.address } else { &server.peer_address };
+        let address = Self::address_of(server);
         let client = ControlClient::new(transport::channel(address)?).max_decoding_message_size(REPLY_BYTES_MAX);
         let addressee =
             Addressee { cluster_id: cluster.cluster_id.clone(), server_id: server.id, session_id: server.session_id };

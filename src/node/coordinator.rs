@@ -59,6 +59,7 @@ impl CoordinatorNode {
             refusal = stay_joined => refusal,
             failure = self.quorum.failed() => failure,
             failure = self.quorum.follow_format_level() => failure,
+            never = self.quorum.watch_leader() => match never {},
             never = self.quorum.declare_format(&self.peers) => match never {},
         }
     }

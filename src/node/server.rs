@@ -47,6 +47,7 @@ impl ServerNode {
             replicas_max: server.hosted.budget.replicas_max(),
             peer_address: if peers_are_local { grpc } else { for_peers },
             rack: settings.text("rack").into(),
+            read_lease: settings.duration("session.read-lease")?,
         };
         let session = Session::new(
             server.hosted.membership.clone(),

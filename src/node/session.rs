@@ -17,7 +17,7 @@ use crate::model::{BucketId, Error, ErrorCode, FormatLevel, Result, SessionId};
 use crate::peers::Membership;
 use crate::proto::adjust_isr_request::{self, Member};
 use crate::proto::{self, coordinator_client::CoordinatorClient};
-use crate::replica::{Input, Lease, Proposal, SyncPolicy};
+use crate::replica::{Input, Lease, Proposal, Renewal, SyncPolicy};
 use crate::runtime::now_ms;
 use crate::store::Disks;
 use crate::wire;
@@ -47,6 +47,8 @@ pub struct Profile {
     pub fluss_address: String,
     pub rack: String,
     pub replicas_max: u32,
+    /// The shortest lease that it asks for.
+    pub read_lease: Duration,
 }
 
 pub struct Session {
@@ -133,7 +135,7 @@ impl Session {
     }
 
     async fn register(&mut self) -> Result<(SessionId, Duration)> {
-        let (membership, Profile { address, peer_address, fluss_address, rack, replicas_max }) =
+        let (membership, Profile { address, peer_address, fluss_address, rack, replicas_max, .. }) =
             (&self.membership, self.profile.clone());
         while self.disks.disk.is_hung() {
             sleep(RETRY_PAUSE).await;
@@ -166,7 +168,7 @@ impl Session {
 
     /// Returns when the coordinator says that the session is over.
     async fn send_heartbeats(&self, session_id: SessionId, interval: Duration) {
-        let (membership, mut told_epoch) = (&self.membership, None);
+        let (membership, mut told_epoch, mut renewal) = (&self.membership, None, Renewal::new(self.profile.read_lease));
         loop {
             // A server that cannot write must not keep its leaders.
             if self.disks.disk.is_hung() {
@@ -182,17 +184,19 @@ impl Session {
                 reports,
                 cluster_id: membership.dir.cluster_id(),
                 number: self.heartbeats_sent.fetch_add(1, Ordering::Relaxed) + 1,
+                wanted_lease_ms: renewal.wanted().as_millis().try_into().ok(),
             };
             let sent_at = Instant::now();
             match call!(membership, HEARTBEAT_PATIENCE, heartbeat, request).await {
                 Ok(reply) => {
-                    membership
-                        .lease
-                        .send_modify(|lease| lease.renew(sent_at, Duration::from_millis(reply.read_lease_ms.into())));
+                    let granted = Duration::from_millis(reply.read_lease_ms.into());
+                    membership.lease.send_modify(|lease| lease.renew(sent_at, granted));
+                    renewal.note_round_trip(sent_at.elapsed());
                     reply.coordinators.iter().for_each(|address| membership.coordinators.learn(address));
                     told_epoch = Some(reply.coordinator_epoch).filter(|epoch| all || told_epoch == Some(*epoch));
                     if told_epoch.is_some() {
-                        let _ = timeout(interval.saturating_sub(sent_at.elapsed()), self.bell.notified()).await;
+                        let pause = Renewal::pause(granted, interval).saturating_sub(sent_at.elapsed());
+                        let _ = timeout(pause, self.bell.notified()).await;
                         sleep(REPORT_PAUSE.saturating_sub(sent_at.elapsed())).await;
                     }
                 }

@@ -62,6 +62,8 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("lake.cache-size", "2GiB"),
     ("lake.snapshot-grace", "10m"),
     ("session.timeout", "3s"),
+    ("session.read-lease", "320ms"),
+    ("server.replace-after", "5m"),
     ("default.replication.factor", "3"),
     ("leader.auto-return", "true"),
     ("metadata.backup-interval", "1m"),
@@ -246,6 +248,12 @@ impl Settings {
         })
     }
 
+    fn duration_or_never(&self, key: &str) -> Result<Option<Duration>> {
+        let duration =
+            self.read(key, "a duration like 5m, or 0 for never", |text| humantime::parse_duration(text).ok())?;
+        Ok(Some(duration).filter(|duration| !duration.is_zero()))
+    }
+
     fn size(&self, key: &str, least: u64) -> Result<u64> {
         let expected = format!("a size like 512MiB, at least {}", bytesize::ByteSize(least));
         self.read(key, &expected, |text| Some(text.parse::<bytesize::ByteSize>().ok()?.0).filter(|size| *size >= least))
@@ -305,6 +313,7 @@ impl Settings {
                 leaders_return: self.flag("leader.auto-return")?,
                 moves_at_once: self.count("move.limit")?,
                 offline_retry: self.duration("replica.offline-retry")?,
+                replace_after: self.duration_or_never("server.replace-after")?,
             },
             default_replicas: self.count("default.replication.factor")?,
             backup_interval: self.duration("metadata.backup-interval")?,
@@ -341,6 +350,14 @@ mod tests {
         assert!(unquoted.contains("line 1") && !unquoted.contains("hunter2"), "{unquoted}");
         let settings = load("", &[], &[("tablet-server.replica-transition-thread-num", "0")]).unwrap();
         assert!(settings.server().err().unwrap().message.contains("expected a number from 1"));
+    }
+
+    #[test]
+    fn zero_means_that_no_server_is_replaced() {
+        let after =
+            |text| load("", &[], &[("server.replace-after", text)])?.coordinator().map(|c| c.policy.replace_after);
+        assert_eq!([after("0"), after("0s"), after("1s")], [Ok(None), Ok(None), Ok(Some(Duration::from_secs(1)))]);
+        assert!(after("5").unwrap_err().message.contains("0 for never"));
     }
 
     #[test]

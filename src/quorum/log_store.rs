@@ -8,17 +8,17 @@ use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, RangeBounds};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak, mpsc};
 
 use openraft::storage::{IOFlushed, LogState, RaftLogReader, RaftLogStorage};
 use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
-use rocksdb::{DB, DBRecoveryMode, Direction, IteratorMode, Options, WriteBatch, WriteOptions};
+use rocksdb::{DB, DBRecoveryMode, Direction, IteratorMode, Options, WriteBatch};
 use serde::de::DeserializeOwned;
 
 use super::sync_mark::SyncMark;
 use super::{Types, decode, encode};
 use crate::kv::classify;
-use crate::model::{Result, bail};
+use crate::model::{IoContext, Result, bail};
 
 const ENTRY: u8 = b'e';
 const VOTE: &[u8] = b"vote";
@@ -28,8 +28,11 @@ const COMMITTED: &[u8] = b"committed";
 #[derive(Clone)]
 pub struct LogStore {
     db: Arc<DB>,
-    mark: Arc<SyncMark>,
+    /// To the thread that syncs.
+    awaiting: mpsc::Sender<OnSynced>,
 }
+
+type OnSynced = Box<dyn FnOnce(io::Result<()>) + Send>;
 
 fn entry_key(index: u64) -> Vec<u8> {
     [&[ENTRY][..], &index.to_be_bytes()].concat()
@@ -62,24 +65,43 @@ impl LogStore {
         let db = DB::open(&options, dir).map_err(classify)?;
         // Opening has moved all that it read into synced files.
         let mark = SyncMark::create(dir, db.latest_sequence_number())?;
-        Ok(Self { db: Arc::new(db), mark: Arc::new(mark) })
+        let (db, (awaiting, awaited)) = (Arc::new(db), mpsc::channel());
+        let synced = Arc::downgrade(&db);
+        std::thread::Builder::new().name("raft-sync".into()).spawn(move || sync(&synced, &mark, &awaited)).at(dir)?;
+        Ok(Self { db, awaiting })
     }
 
     fn read<T: DeserializeOwned>(&self, key: &[u8]) -> io::Result<Option<T>> {
         self.db.get(key).map_err(io::Error::other)?.map(|json| decode(&json)).transpose()
     }
 
+    /// It can be read at once. Raft goes on meanwhile, or a slow disk would hold up its heartbeats.
+    fn write(&self, batch: WriteBatch, on_synced: impl FnOnce(io::Result<()>) + Send + 'static) -> io::Result<()> {
+        self.db.write(batch).map_err(io::Error::other)?;
+        self.awaiting.send(Box::new(on_synced)).map_err(|_| io::Error::other("the log is closed"))
+    }
+
     async fn write_synced(&self, batch: WriteBatch) -> io::Result<()> {
-        let Self { db, mark } = self.clone();
-        let write = move || {
-            let mut options = WriteOptions::default();
-            options.set_sync(true);
-            // Counted beforehand, so that it cannot include an unsynced write that follows.
-            let last_sequence = db.latest_sequence_number() + batch.len() as u64;
-            db.write_opt(batch, &options).map_err(io::Error::other)?;
-            mark.advance(last_sequence)
+        let (reply, synced) = tokio::sync::oneshot::channel();
+        self.write(batch, |outcome| drop(reply.send(outcome)))?;
+        synced.await.map_err(io::Error::other)?
+    }
+}
+
+/// Tells the writers in their order. After a failure, no later sync can be trusted.
+fn sync(db: &Weak<DB>, mark: &SyncMark, awaited: &mpsc::Receiver<OnSynced>) {
+    let mut outcome = Ok(());
+    while let Ok(first) = awaited.recv() {
+        let (writers, Some(db)) = (Vec::from_iter([first].into_iter().chain(awaited.try_iter())), db.upgrade()) else {
+            return;
         };
-        tokio::task::spawn_blocking(write).await?
+        // Read beforehand, so that it cannot include a write that follows.
+        let last_sequence = db.latest_sequence_number();
+        outcome = outcome
+            .and_then(|()| db.flush_wal(true).map_err(|cause| cause.to_string()))
+            .and_then(|()| mark.advance(last_sequence).map_err(|cause| cause.to_string()));
+        drop(db);
+        writers.into_iter().for_each(|on_synced| on_synced(outcome.clone().map_err(io::Error::other)));
     }
 }
 
@@ -149,9 +171,7 @@ impl RaftLogStorage<Types> for LogStore {
     {
         let mut batch = WriteBatch::default();
         entries.into_iter().for_each(|entry| batch.put(entry_key(entry.log_id.index), encode(&entry)));
-        self.write_synced(batch).await?;
-        callback.io_completed(Ok(()));
-        Ok(())
+        self.write(batch, |outcome| callback.io_completed(outcome))
     }
 
     async fn truncate_after(&mut self, last_log_id: Option<LogIdOf<Types>>) -> io::Result<()> {

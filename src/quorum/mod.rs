@@ -7,6 +7,7 @@ mod log_store;
 mod machine;
 mod membership;
 mod network;
+mod succession;
 mod sync_mark;
 #[cfg(test)]
 mod tests;
@@ -14,7 +15,7 @@ mod tests;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{ClientWriteError, RaftError};
@@ -27,8 +28,11 @@ use crate::cluster::{ClusterState, Command, Outcome};
 use crate::model::{Error, NodeId, Result, bail, error};
 use crate::runtime::DataDir;
 
-const HEARTBEAT_MS: u64 = 150;
-const ELECTION_MS: u64 = 600;
+/// openraft also gives up on a heartbeat after this, so it bounds the round trip between coordinators. More are sent
+/// than it says: see `succession`.
+const HEARTBEAT_MS: u64 = 400;
+/// A follower that hears nothing waits for the longest of these, and then for one of them.
+const ELECTION_MS: std::ops::Range<u64> = 650..850;
 /// Without a majority, nothing that needs one is waited for longer than this.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -83,6 +87,8 @@ pub struct Quorum {
     /// Held for the whole of a membership change.
     changing: tokio::sync::Mutex<()>,
     adding: tokio::sync::Mutex<()>,
+    /// When a leader last sent entries or a heartbeat.
+    heard_at: parking_lot::Mutex<Instant>,
 }
 
 impl Quorum {
@@ -90,10 +96,12 @@ impl Quorum {
     pub async fn start(dir: Arc<DataDir>, address: String, snapshot_entries: u64) -> Result<Arc<Self>> {
         let config = openraft::Config {
             heartbeat_interval: HEARTBEAT_MS,
-            election_timeout_min: ELECTION_MS,
-            election_timeout_max: 2 * ELECTION_MS,
+            election_timeout_min: ELECTION_MS.start,
+            election_timeout_max: ELECTION_MS.end,
             install_snapshot_timeout: 30_000,
             enable_pre_vote: Some(true),
+            // Entries are sent before they are synced. A leader that lost some would write others under their ids.
+            enable_leader_restore: Some(false),
             snapshot_policy: SnapshotPolicy::LogsSinceLast(snapshot_entries),
             max_in_snapshot_log_to_keep: snapshot_entries / 4,
             max_payload_entries: 64,
@@ -106,7 +114,8 @@ impl Quorum {
         let machine = machine::Machine::open(&dir.path.join("snapshot.json"))?;
         let state = machine.subscribe();
         let raft = Raft::new(me, config, network::Network { dir: dir.clone() }, log, machine).await.map_err(stopped)?;
-        Ok(Arc::new(Self { me, address, dir, raft, state, changing: Default::default(), adding: Default::default() }))
+        let (changing, adding) = Default::default();
+        Ok(Arc::new(Self { me, address, dir, raft, state, changing, adding, heard_at: Instant::now().into() }))
     }
 
     /// This node's copy, which may be stale.

@@ -2,6 +2,7 @@
 //! node which took over an address is never mistaken for the one before it.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use crate::client::transport::Channel;
 use openraft::BasicNode;
@@ -120,7 +121,10 @@ impl Quorum {
             decode(&request.json).map_err(|cause| error!(InvalidRequest, "a Raft message cannot be read: {cause}"))
         }
         Ok(match request.kind() {
-            Kind::Append => encode(&self.raft.append_entries(parse(&request)?).await.map_err(stopped)?),
+            Kind::Append => {
+                *self.heard_at.lock() = Instant::now();
+                encode(&self.raft.append_entries(parse(&request)?).await.map_err(stopped)?)
+            }
             Kind::Vote => encode(&self.raft.vote(parse(&request)?).await.map_err(stopped)?),
             Kind::PreVote => encode(&self.raft.pre_vote(parse(&request)?).await.map_err(stopped)?),
             Kind::TransferLeader => encode(&self.raft.handle_transfer_leader(parse(&request)?).await.map_err(stopped)?),

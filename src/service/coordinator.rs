@@ -137,11 +137,12 @@ impl CoordinatorHandle {
         let Heartbeat { server, session, .. } = heartbeat;
         let renewed = ask(&self.actor, |reply| Event::Heartbeat(heartbeat, reply)).await;
         let cluster = self.current().await?;
-        if renewed? != cluster.coordinator_epoch {
+        let (epoch, lease) = renewed?;
+        if epoch != cluster.coordinator_epoch {
             return Err(self.quorum.not_leader());
         }
         cluster.check_session(server, session)?;
-        Ok((cluster.coordinator_epoch, self.settings.policy.read_lease()))
+        Ok((epoch, lease))
     }
 
     /// The buckets that the server still leads although they have other replicas.

@@ -10,6 +10,7 @@ mod defaults;
 mod faults;
 mod founding;
 mod grpc;
+mod healing;
 mod historical;
 mod inspection;
 mod lake;

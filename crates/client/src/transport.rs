@@ -30,8 +30,12 @@ pub const CONNECTION_WINDOW_BYTES: u32 = 8 << 20;
 const FRAME_BYTES: u32 = 256 << 10;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(1);
 
+fn host_and_port(address: &str) -> &str {
+    address.trim().trim_start_matches("http://")
+}
+
 pub fn endpoint(address: &str) -> Result<Endpoint> {
-    let endpoint = Endpoint::from_shared(format!("http://{}", address.trim().trim_start_matches("http://")));
+    let endpoint = Endpoint::from_shared(format!("http://{}", host_and_port(address)));
     let endpoint = endpoint.ok().filter(|endpoint| endpoint.uri().port().is_some() && endpoint.uri().path() == "/");
     Ok(endpoint
         .ok_or_else(|| error!(InvalidConfig, "{address:?} is not an address like 127.0.0.1:9120"))?
@@ -94,8 +98,17 @@ pub fn channel(address: &str) -> Result<Channel> {
     Credentials::of_this_node().channel(address)
 }
 
+async fn dial(address: &str) -> io::Result<TcpStream> {
+    tokio::time::timeout(CONNECT_PATIENCE, TcpStream::connect(host_and_port(address))).await?
+}
+
 pub async fn is_listening(address: &str) -> bool {
-    matches!(tokio::time::timeout(CONNECT_PATIENCE, TcpStream::connect(address)).await, Ok(Ok(_)))
+    dial(address).await.is_ok()
+}
+
+/// As a host does where no process has the port.
+pub async fn is_refusing(address: &str) -> bool {
+    dial(address).await.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
 }
 
 #[derive(Clone)]

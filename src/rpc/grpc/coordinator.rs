@@ -1,5 +1,7 @@
 //! `Coordinator` and `Quorum`: what other nodes ask of a coordinator.
 
+use std::time::Duration;
+
 use tonic::{Request, Status};
 
 use super::{Answer, respond};
@@ -75,6 +77,7 @@ impl Coordinator for CoordinatorDoor {
             server: request.server_id,
             session: SessionId(request.session_id),
             number: request.number,
+            wanted_lease: request.wanted_lease_ms.map(|ms| Duration::from_millis(ms.into())),
             reports,
         };
         let (coordinator_epoch, lease) = or_redirect(&self.0, self.0.heartbeat(heartbeat).await)?;

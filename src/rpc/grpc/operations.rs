@@ -97,7 +97,7 @@ pub async fn describe_moves(coordinator: Coordinator, _: DescribeMovesRequest) -
             .collect(),
         rebalancing: cluster.rebalancing,
         moving: cluster.buckets.values().filter(|bucket| bucket.target.is_some()).count() as u32,
-        waiting: planner::wanted_moves(&cluster, usize::MAX).len() as u32,
+        waiting: planner::wanted_moves(&cluster, usize::MAX, |_| true).len() as u32,
     })
 }
 

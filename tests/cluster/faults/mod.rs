@@ -43,7 +43,7 @@ struct Run {
 
 impl Run {
     async fn start(kinds: &[Kind], random: &mut StdRng) -> Self {
-        let (cluster, _minio) = Cluster::empty(true, SETTINGS).with_s3();
+        let (cluster, _minio) = Cluster::empty(true, SETTINGS).refusing_for_the_dead().with_s3();
         let (cluster, began) = (cluster.with_nodes(3, 3), Instant::now());
         let (mut subjects, mut clients) = (Vec::new(), JoinSet::new());
         for kind in kinds {

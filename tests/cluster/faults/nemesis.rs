@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use crate::support::*;
 
 const NODES: [u32; 6] = [1, 2, 3, C1, C2, C3];
-pub const KINDS: usize = 13;
+pub const KINDS: usize = 15;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
@@ -17,6 +17,10 @@ pub enum Fault {
     Pause(u32),
     /// From the other nodes, both ways. Clients still reach it.
     Isolate(u32),
+    /// The same, and its port refuses them as if it had crashed.
+    Firewall(u32),
+    /// Its connections with the other nodes are closed whenever they are used.
+    Reset(u32),
     Cut(u32, u32),
     /// Its own calls do not get through, but it answers those of others.
     Mute(u32),
@@ -42,6 +46,8 @@ impl Fault {
             Self::Terminate(node),
             Self::Pause(node),
             Self::Isolate(node),
+            Self::Firewall(node),
+            Self::Reset(node),
             Self::Cut(node, other),
             Self::Mute(node),
             Self::Deafen(node),
@@ -64,6 +70,11 @@ impl Fault {
             Self::Terminate(id) => signal(cluster.node(id), Signal::TERM),
             Self::Pause(id) => signal(cluster.node(id), Signal::STOP),
             Self::Isolate(id) => cluster.isolate(id),
+            Self::Firewall(id) => cluster.firewall(id),
+            Self::Reset(id) => {
+                to_others(id, Link::Reset);
+                NODES.iter().filter(|from| **from != id).for_each(|from| cluster.network.set(*from, id, Link::Reset));
+            }
             Self::Cut(a, b) => cluster.cut(a, b),
             Self::Mute(id) => to_others(id, Link::Held),
             Self::Deafen(id) => to_others(id, Link::RepliesHeld),
@@ -99,7 +110,7 @@ pub fn heal(faults: &[Fault], cluster: &mut Cluster) -> Vec<u32> {
     let mut died = Vec::new();
     for id in NODES {
         let node = cluster.node(id);
-        ["full", "hang"].iter().for_each(|plan| drop(fs::remove_file(node.home.join(plan))));
+        ["full", "hang", "refuse"].iter().for_each(|plan| drop(fs::remove_file(node.home.join(plan))));
         signal(node, Signal::CONT);
     }
     for id in NODES {

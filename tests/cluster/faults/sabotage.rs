@@ -22,8 +22,12 @@ struct Stage {
 
 impl Stage {
     async fn without(safeguard: Option<&str>) -> Self {
+        Self::with_settings(safeguard, &[]).await
+    }
+
+    async fn with_settings(safeguard: Option<&str>, settings: &[&str]) -> Self {
         // No follower leaves the ISR for lagging, however slow the machine is.
-        let mut cluster = Cluster::empty(true, &["replica.lag-limit=1h"]);
+        let mut cluster = Cluster::empty(true, &[&["replica.lag-limit=1h"], settings].concat());
         cluster.node_env.extend(safeguard.map(|name| ("SABOTAGE", name.into())));
         let cluster = cluster.with_nodes(1, 3);
         cluster.create_sums("").await;
@@ -100,6 +104,20 @@ async fn without_read_confirmation_a_deposed_leader_is_caught_answering() {
         let stage = Stage::without(safeguard).await;
         stage.add(1, 1, 0).await;
         stage.cluster.isolate(1);
+        stage.cluster.wait_leader(2);
+        stage.add(2, 2, 1).await;
+        stage.read(1, 2).await;
+        assert!(stage.read(2, 2).await);
+        assert_eq!(stage.is_linearizable(), safeguard.is_none(), "without {safeguard:?}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn without_the_wait_for_its_lease_a_leader_behind_a_firewall_is_caught_answering() {
+    for safeguard in [Some("LeaseAwaited"), None] {
+        let stage = Stage::with_settings(safeguard, &["session.timeout=1h", "session.read-lease=12s"]).await;
+        stage.add(1, 1, 0).await;
+        stage.cluster.firewall(1);
         stage.cluster.wait_leader(2);
         stage.add(2, 2, 1).await;
         stage.read(1, 2).await;

@@ -149,6 +149,20 @@ impl Cluster {
         self.nodes.keys().filter(|other| **other != id).for_each(|other| self.cut(id, *other));
     }
 
+    /// A proxy takes connections even for a node that is dead. After this, nodes that are yet to be defined are refused.
+    pub fn refusing_for_the_dead(mut self) -> Self {
+        self.node_env.insert("FAULTS_BEHIND", "9122".into());
+        self
+    }
+
+    /// Isolates it, and has its port refuse the other nodes, until their file `refuse` is removed.
+    pub fn firewall(&self, id: u32) {
+        self.isolate(id);
+        for (_, other) in self.nodes.iter().filter(|(other, _)| **other != id) {
+            std::fs::write(other.home.join("refuse"), format!(" {} ", self.address(id))).unwrap();
+        }
+    }
+
     fn endpoints(&self) -> Vec<String> {
         self.nodes.values().map(|node| node.address.clone()).collect()
     }

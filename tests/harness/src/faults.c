@@ -9,6 +9,8 @@
  *                  DIR/failed-syncs lists the path of each sync that was made to fail
  *                  while DIR/slow-reads exists, each pread of a table file takes a millisecond longer;
  *                  DIR/reads-at-once then gets a line whenever more of them overlap than ever before
+ *                  connections to the addresses in DIR/refuse, each between spaces, are refused
+ *   FAULTS_BEHIND  the port that nodes have behind their proxies. Where nobody has it, the proxy seems to refuse too
  *   FAULTS_CRASH   "N:text" kills the process at its Nth rename, unlink or sync of a path with that text
  *   FAULTS_SKEW    seconds to add to the wall clock
  */
@@ -184,8 +186,29 @@ ssize_t pread(int fd, void *bytes, size_t count, off_t offset) {
 
 ssize_t write(int fd, const void *bytes, size_t count) { REAL(write); return is_full(fd) ? -1 : real(fd, bytes, count); }
 
+static int is_refused(struct sockaddr_in address) {
+    char host[INET_ADDRSTRLEN], name[32];
+    int port = ntohs(address.sin_port), on = 1;
+    snprintf(name, sizeof name, " %s:%d ", inet_ntop(AF_INET, &address.sin_addr, host, sizeof host), port);
+    char refused[4096];
+    if (read_plan("refuse", refused) && strstr(refused, name)) return 1;
+    int is_s3 = (ntohl(address.sin_addr.s_addr) & 0xff) == 50;
+    if (port != 9120 || is_s3 || !getenv("FAULTS_BEHIND")) return 0;
+    /* Binding fails while someone listens, and keeps nobody from starting to. */
+    int probe = socket(AF_INET, SOCK_STREAM, 0);
+    address.sin_port = htons(atoi(getenv("FAULTS_BEHIND")));
+    setsockopt(probe, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    int is_free = bind(probe, (struct sockaddr *)&address, sizeof address) == 0;
+    close(probe);
+    return is_free;
+}
+
 int connect(int fd, const struct sockaddr *address, socklen_t length) {
     REAL(connect);
+    if (address->sa_family == AF_INET && is_refused(*(struct sockaddr_in *)address)) {
+        errno = ECONNREFUSED;
+        return -1;
+    }
     struct sockaddr_in source = {.sin_family = AF_INET};
     if (address->sa_family == AF_INET && inet_aton(getenv("FAULTS_SOURCE"), &source.sin_addr))
         bind(fd, (struct sockaddr *)&source, sizeof source);

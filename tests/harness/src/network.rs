@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::io::{Read, Write};
 use std::net::{IpAddr, Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::{Duration, Instant};
 
 /// The caller of any connection that does not come from a node.
 pub const CLIENT: u32 = 0;
@@ -20,6 +20,10 @@ pub enum Link {
     /// For good, so the connections are of no use afterwards.
     RepliesLost,
     BytesPerSecond(u32),
+    /// Each way.
+    Delayed(Duration),
+    /// A connection is closed as soon as it is used.
+    Reset,
 }
 
 #[derive(Default)]
@@ -67,7 +71,7 @@ impl Network {
     fn pump(&self, pair: (u32, u32), mut source: TcpStream, mut sink: TcpStream, is_reply: bool) {
         let link = || self.links.lock().unwrap().get(&pair).copied().unwrap_or_default();
         let mut buffer = vec![0; 16 << 10];
-        let _ = sink.set_nodelay(true);
+        let (mut delayed, _) = (None, sink.set_nodelay(true));
         while let Ok(length @ 1..) = source.read(&mut buffer) {
             while link() == Link::Held || (is_reply && link() == Link::RepliesHeld) {
                 std::thread::sleep(Duration::from_millis(10));
@@ -78,10 +82,32 @@ impl Network {
             if is_reply && link() == Link::RepliesLost {
                 continue;
             }
-            if sink.write_all(&buffer[..length]).is_err() {
+            let (link, bytes) = (link(), &buffer[..length]);
+            let delay = if let Link::Delayed(delay) = link { delay } else { Duration::ZERO };
+            let has_passed = match link {
+                Link::Reset => false,
+                _ if delay.is_zero() && delayed.is_none() => sink.write_all(bytes).is_ok(),
+                _ => {
+                    let line = delayed.get_or_insert_with(|| delay_line(sink.try_clone().unwrap()));
+                    line.send((Instant::now() + delay, bytes.to_vec())).is_ok()
+                }
+            };
+            if !has_passed {
                 break;
             }
         }
         let _ = sink.shutdown(Shutdown::Both);
     }
+}
+
+/// Writes each piece at its time, so that delays do not add up.
+fn delay_line(mut sink: TcpStream) -> mpsc::Sender<(Instant, Vec<u8>)> {
+    let (line, pieces) = mpsc::channel::<(Instant, Vec<u8>)>();
+    std::thread::spawn(move || {
+        pieces.into_iter().try_for_each(|(due, bytes)| {
+            std::thread::sleep(due.saturating_duration_since(Instant::now()));
+            sink.write_all(&bytes)
+        })
+    });
+    line
 }

@@ -146,6 +146,8 @@ pub enum Command {
     /// Each applies only if its bucket is still at the bucket epoch that it was decided on.
     Buckets(Vec<(BucketId, BucketEpoch, BucketCommand)>),
 
+    /// Has a server's replicas rebuilt elsewhere, if it is still down. From format level 2.
+    GiveUp(NodeId),
     Drain {
         server: NodeId,
         cancel: bool,

@@ -124,7 +124,7 @@ impl Bucket {
         if self.state.joining.iter().any(|id| roster.session(*id).is_none()) {
             self.cancel_move();
         }
-        self.finish_move();
+        self.finish_move(roster);
         if !self.state.below_min_in_sync() {
             self.state.eligible.clear();
             self.last_known.clear();
@@ -335,9 +335,21 @@ impl Bucket {
         })
     }
 
-    fn finish_move(&mut self) {
+    /// A target that only drops replicas which nothing depends on. A move that was turned around has one, and the
+    /// servers that it goes back to may never be in sync.
+    fn harmless_target(&self) -> Option<&Vec<NodeId>> {
+        let is_needed = |id: &NodeId| self.state.counts_on(*id) || self.last_known.contains(id);
+        self.target.as_ref().filter(|target| {
+            self.state.joining.is_empty()
+                && half_rounded_up(target) == self.state.min_in_sync
+                && self.state.replicas.iter().all(|id| target.contains(id) || !is_needed(id))
+        })
+    }
+
+    fn finish_move(&mut self, roster: &Roster) {
+        let harmless = || self.harmless_target().filter(|_| roster.format_level >= FormatLevel::SECOND);
         let leads = |target: &&Vec<NodeId>| self.state.leader.is_some_and(|leader| target.contains(&leader));
-        let Some(target) = self.ready_target().filter(leads).cloned() else { return };
+        let Some(target) = self.ready_target().or_else(harmless).filter(leads).cloned() else { return };
         self.state.isr = target.iter().copied().filter(|id| self.state.isr.contains(id)).collect();
         self.failures.retain(|id, _| target.contains(id));
         self.state.joining.clear();

@@ -208,7 +208,7 @@ fn about_replica(
     otherwise: &str,
 ) -> String {
     let condition = match (bucket.failures.get(&server), report) {
-        _ if cluster.session(server).is_none() => format!("is down; start it, or `tabletd drain {server}`"),
+        _ if cluster.session(server).is_none() => format!("is down; {}", cluster.outlook(server, bucket)),
         _ if cluster.servers[&server].shutting_down => "is shutting down".into(),
         (Some(failure), _) if failure.damaged => {
             format!("has a damaged log ({}); it is rebuilt once another replica leads", failure.reason)

@@ -14,6 +14,8 @@ pub mod orders;
 mod partitions;
 mod placement;
 pub mod planner;
+mod pulse;
+mod replacement;
 mod requests;
 pub mod retirement;
 mod room;

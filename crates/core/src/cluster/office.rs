@@ -5,8 +5,11 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::planner::{self, Situation};
+use super::pulse::Pulse;
 use super::{ClusterState, Command, Reports};
-use crate::model::{BucketEpoch, BucketId, CoordinatorEpoch, NodeId, ReplicaReport, Result, SessionId, bail};
+use crate::model::{
+    BucketEpoch, BucketId, CoordinatorEpoch, FormatLevel, NodeId, ReplicaReport, Result, SessionId, bail,
+};
 
 /// A longer gap between ticks means that this process was stopped, not that the servers were.
 const STALL: Duration = Duration::from_millis(500);
@@ -20,6 +23,8 @@ pub struct Policy {
     pub leaders_return: bool,
     pub moves_at_once: usize,
     pub offline_retry: Duration,
+    /// How long a server may be down before its replicas are rebuilt elsewhere.
+    pub replace_after: Option<Duration>,
 }
 
 impl Policy {
@@ -28,7 +33,7 @@ impl Policy {
     }
 
     /// It ends well before the session can, whatever the two clocks' speeds.
-    pub fn read_lease(&self) -> Duration {
+    pub fn longest_lease(&self) -> Duration {
         self.session_timeout.mul_f64(0.8)
     }
 }
@@ -40,6 +45,7 @@ pub struct Office {
     reports: Reports,
     stepped_down: BTreeMap<BucketId, BucketEpoch>,
     failed_since: BTreeMap<(BucketId, NodeId), Instant>,
+    down_since: BTreeMap<NodeId, Instant>,
     /// One plan is in flight at a time. The state that it leads to prompts the next.
     is_planning: bool,
     /// `None` if the next plan must not wait.
@@ -51,7 +57,7 @@ pub struct Office {
 struct Session {
     server: NodeId,
     /// `None` once its end has been proposed. It is never renewed then.
-    heard_at: Option<Instant>,
+    pulse: Option<Pulse>,
     newest_heartbeat: u64,
 }
 
@@ -60,6 +66,8 @@ pub struct Heartbeat {
     pub session: SessionId,
     /// It rises with each one that the server sends.
     pub number: u64,
+    /// `None` for the longest.
+    pub wanted_lease: Option<Duration>,
     pub reports: Vec<(BucketId, ReplicaReport)>,
 }
 
@@ -72,12 +80,13 @@ impl Office {
             reports: Reports::default(),
             stepped_down: BTreeMap::new(),
             failed_since: BTreeMap::new(),
+            down_since: BTreeMap::new(),
             is_planning: false,
             planned_at: None,
             has_news: false,
             ticked_at: now,
         };
-        office.on_state(cluster, now);
+        office.follow(cluster, now, policy.longest_lease());
         office
     }
 
@@ -85,17 +94,21 @@ impl Office {
         &self.reports
     }
 
-    /// A session that is new to us gets a whole timeout, so nobody is expired on a new coordinator's arrival.
     pub fn on_state(&mut self, cluster: &ClusterState, now: Instant) {
+        self.follow(cluster, now, Duration::ZERO);
+    }
+
+    /// A session that is new to us gets a whole timeout, so nobody is expired on a new coordinator's arrival.
+    fn follow(&mut self, cluster: &ClusterState, now: Instant, inherited_lease: Duration) {
         self.sessions.retain(|id, session| cluster.session(session.server) == Some(*id));
         self.reports.0.retain(|id, _| self.sessions.contains_key(id));
+        self.down_since.retain(|id, _| cluster.servers.get(id).is_some_and(|entry| entry.session.is_none()));
         for (server, entry) in &cluster.servers {
-            if let Some(id) = entry.session {
-                self.sessions.entry(id).or_insert(Session {
-                    server: *server,
-                    heard_at: Some(now),
-                    newest_heartbeat: 0,
-                });
+            let session =
+                || Session { server: *server, pulse: Some(Pulse::new(now, inherited_lease)), newest_heartbeat: 0 };
+            match entry.session {
+                Some(id) => _ = self.sessions.entry(id).or_insert_with(session),
+                None => _ = self.down_since.entry(*server).or_insert(now),
             }
         }
         self.has_news = true;
@@ -106,13 +119,10 @@ impl Office {
         let has_stalled = now - std::mem::replace(&mut self.ticked_at, now) > STALL;
         let mut lapsed = Vec::new();
         for (id, session) in &mut self.sessions {
-            match session.heard_at {
-                Some(_) if has_stalled => session.heard_at = Some(now),
-                Some(heard_at) if now - heard_at > self.policy.session_timeout => {
-                    session.heard_at = None;
-                    lapsed.push((session.server, *id));
-                }
-                _ => {}
+            if has_stalled {
+                session.pulse.iter_mut().for_each(|pulse| pulse.on_stall(now));
+            } else if session.pulse.take_if(|pulse| pulse.has_ended(now, self.policy.session_timeout)).is_some() {
+                lapsed.push((session.server, *id));
             }
         }
         if lapsed.is_empty() {
@@ -122,19 +132,34 @@ impl Office {
         Some(Command::EndSessions(lapsed))
     }
 
-    pub fn on_heartbeat(&mut self, cluster: &ClusterState, heartbeat: Heartbeat, now: Instant) -> Result<()> {
-        let Heartbeat { server, session: id, number, reports } = heartbeat;
+    /// The sessions whose heartbeat is overdue, and whose servers' ports are to be tried now.
+    pub fn take_dials(&mut self, now: Instant) -> Vec<(NodeId, SessionId)> {
+        let due = |(id, session): (&SessionId, &mut Session)| {
+            session.pulse.as_mut()?.take_dial(now).then_some((session.server, *id))
+        };
+        self.sessions.iter_mut().filter_map(due).collect()
+    }
+
+    /// Only for a connection that was refused. One that is reset or gets no answer says nothing.
+    pub fn on_refusal(&mut self, id: SessionId) {
+        self.sessions.get_mut(&id).and_then(|session| session.pulse.as_mut()).into_iter().for_each(Pulse::on_refusal);
+    }
+
+    /// Gives the lease that may be granted.
+    pub fn on_heartbeat(&mut self, cluster: &ClusterState, heartbeat: Heartbeat, now: Instant) -> Result<Duration> {
+        let Heartbeat { server, session: id, number, wanted_lease, reports } = heartbeat;
         if !self.sessions.contains_key(&id) {
             self.on_state(cluster, now);
         }
         let session = self.sessions.get_mut(&id).filter(|session| session.server == server);
-        let Some(session) = session.filter(|session| session.heard_at.is_some()) else {
+        let Some(Session { pulse: Some(pulse), newest_heartbeat, .. }) = session else {
             bail!(UnknownSession, "session {id} of server {server} has ended");
         };
-        session.heard_at = Some(now);
-        session.newest_heartbeat = session.newest_heartbeat.max(number);
+        let lease = wanted_lease.unwrap_or(Duration::MAX).min(self.policy.longest_lease());
+        pulse.on_heartbeat(now, lease);
+        *newest_heartbeat = number.max(*newest_heartbeat);
         // Servers send only changes, so nothing would correct the reports of one that was overtaken.
-        if number == session.newest_heartbeat && !reports.is_empty() {
+        if number == *newest_heartbeat && !reports.is_empty() {
             let known = self.reports.0.entry(id).or_default();
             known.extend(reports);
             if known.len() > 2 * cluster.buckets.len() {
@@ -142,7 +167,7 @@ impl Office {
             }
             self.has_news = true;
         }
-        Ok(())
+        Ok(lease)
     }
 
     pub fn on_stepped_down(&mut self, confirmed: Vec<(BucketId, BucketEpoch)>) {
@@ -164,6 +189,10 @@ impl Office {
             cluster.buckets.iter().flat_map(|(id, bucket)| bucket.failures.keys().map(|server| (*id, *server)));
         self.failed_since =
             failures.map(|replica| (replica, self.failed_since.get(&replica).copied().unwrap_or(now))).collect();
+        // Servers that come back together, some sooner than others, all get their whole time.
+        if !self.down_since.is_empty() && cluster.are_most_servers_down() {
+            self.down_since.values_mut().for_each(|since| *since = now);
+        }
         let situation = Situation {
             cluster,
             reports: &self.reports,
@@ -176,15 +205,23 @@ impl Office {
         };
         let is_balanced = || {
             cluster.buckets.values().all(|bucket| bucket.target.is_none())
-                && planner::wanted_moves(cluster, 1).is_empty()
+                && planner::wanted_moves(cluster, 1, |_| true).is_empty()
         };
-        let command = match situation.plan() {
-            plan if !plan.is_empty() => Command::Buckets(plan),
+        let command = match (situation.plan(), self.overdue_server(cluster, now)) {
+            (plan, _) if !plan.is_empty() => Command::Buckets(plan),
+            (_, Some(server)) => Command::GiveUp(server),
             _ if cluster.rebalancing && is_balanced() => Command::Rebalance { on: false },
             _ => return None,
         };
         self.is_planning = true;
         Some(command)
+    }
+
+    /// One that has been down for too long.
+    fn overdue_server(&self, cluster: &ClusterState, now: Instant) -> Option<NodeId> {
+        let patience = self.policy.replace_after.filter(|_| cluster.format_level >= FormatLevel::SECOND)?;
+        let is_overdue = |(id, since): &(&NodeId, &Instant)| now - **since >= patience && cluster.may_give_up(**id);
+        self.down_since.iter().find(is_overdue).map(|(id, _)| *id)
     }
 
     pub fn on_plan_settled(&mut self) {

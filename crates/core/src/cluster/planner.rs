@@ -38,7 +38,8 @@ impl Situation<'_> {
         }
         if plan.is_empty() {
             let moving = buckets.values().filter(|bucket| bucket.target.is_some()).count();
-            for (id, target) in wanted_moves(self.cluster, self.moves_at_once.saturating_sub(moving)) {
+            let is_led = |id| is_active(self.cluster, self.reports, id, &buckets[&id]);
+            for (id, target) in wanted_moves(self.cluster, self.moves_at_once.saturating_sub(moving), is_led) {
                 plan.push((id, buckets[&id].state.bucket_epoch, BucketCommand::Move { target }));
             }
         }
@@ -119,13 +120,19 @@ pub fn wanted_leader(cluster: &ClusterState, bucket: &Bucket, leaders_return: bo
     wanted.copied().filter(|wanted| *wanted != leader)
 }
 
-/// Up to `limit` new assignments that a drain, a changed replica count or a rebalance calls for.
-pub fn wanted_moves(cluster: &ClusterState, limit: usize) -> Vec<(BucketId, Vec<NodeId>)> {
-    let stays = |id: &NodeId| !cluster.servers.get(id).is_some_and(|server| server.draining);
+/// Up to `limit` new assignments that a drain, a lost server, a changed replica count or a rebalance calls for. A lost
+/// server is replaced only in buckets that have an active leader.
+pub fn wanted_moves(
+    cluster: &ClusterState,
+    limit: usize,
+    has_active_leader: impl Fn(BucketId) -> bool,
+) -> Vec<(BucketId, Vec<NodeId>)> {
+    let (lost, drains) = (cluster.lost_servers(), |id: &NodeId| cluster.servers.get(id).is_some_and(|s| s.draining));
+    let stays = |bucket, id: &NodeId| !(drains(id) || (lost.contains(id) && has_active_leader(bucket)));
     let movable =
         || cluster.buckets.iter().filter(|(_, bucket)| bucket.target.is_none() && bucket.state.leader.is_some());
     let is_misplaced = |id: BucketId, replicas: &[NodeId]| {
-        replicas.len() != cluster.replication_factor(id) || !replicas.iter().all(stays)
+        replicas.len() != cluster.replication_factor(id) || !replicas.iter().all(|server| stays(id, server))
     };
     let mut moves = Vec::new();
     if limit == 0 || !(cluster.rebalancing || movable().any(|(id, bucket)| is_misplaced(*id, &bucket.state.replicas))) {
@@ -135,11 +142,17 @@ pub fn wanted_moves(cluster: &ClusterState, limit: usize) -> Vec<(BucketId, Vec<
     for (id, bucket) in movable() {
         let (replicas, size) = (&bucket.state.replicas, cluster.replication_factor(*id));
         let target = if is_misplaced(*id, replicas) {
-            let mut kept = replicas.iter().copied().filter(stays).collect();
+            let mut kept = replicas.iter().copied().filter(|server| stays(*id, server)).collect();
             loads.shed(&mut kept, size);
-            let target = loads.place(kept, size);
+            let mut target = loads.place(kept, size);
             loads.count(&target, -1);
-            Some(target).filter(|target| target.len() == size)
+            // Those for which there is no spare keep their place.
+            let unreplaced = replicas.iter().filter(|server| !stays(*id, server) && !drains(server));
+            target.extend(unreplaced.take(size - target.len()));
+            let differs = size != replicas.len() || target.iter().any(|server| !replicas.contains(server));
+            // A move ends only once half of its target is in sync.
+            let may_end = target.iter().filter(|server| stays(*id, server)).count() >= size.div_ceil(2);
+            Some(target).filter(|target| target.len() == size && differs && may_end)
         } else if cluster.rebalancing {
             loads.even_out_replicas(replicas).or_else(|| loads.even_out_leaders(replicas))
         } else {

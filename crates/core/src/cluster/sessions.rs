@@ -39,6 +39,7 @@ impl ClusterState {
         let server = self.servers.entry(id).or_default();
         (server.registration, server.session) = (registration, Some(session));
         self.change_each(hosted_by(id), |bucket| bucket.on_return(id, new_disk, may_have_lost_writes));
+        self.take_back(id, new_disk);
         Ok(session)
     }
 

@@ -107,6 +107,9 @@ pub struct ServerEntry {
     pub session: Option<SessionId>,
     pub shutting_down: bool,
     pub draining: bool,
+    /// It has been down for `server.replace-after`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub given_up: bool,
 }
 
 /// What servers have said in their heartbeats, by session. It is not replicated: a new coordinator
@@ -230,6 +233,7 @@ impl ClusterState {
                 return Ok(Outcome::Each(commands.into_iter().map(run).collect()));
             }
             Command::Drain { server, cancel } => self.drain(server, cancel)?,
+            Command::GiveUp(server) => self.give_up(server),
             Command::Rebalance { on } => self.rebalance(on),
             Command::BarVoter { voter, barred: true } => drop(self.barred_voters.insert(voter)),
             Command::BarVoter { voter, barred: false } => drop(self.barred_voters.remove(&voter)),

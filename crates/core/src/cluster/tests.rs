@@ -521,14 +521,21 @@ fn health_counters_follow_the_table() {
 fn a_heartbeat_that_was_overtaken_changes_no_report() {
     use ReplicaStatus::{Damaged, Following};
     let (scene, now, second) = (Scene::new("1/2/123"), std::time::Instant::now(), std::time::Duration::from_secs(1));
-    let policy = Policy { session_timeout: second, leaders_return: false, moves_at_once: 1, offline_retry: second };
+    let policy = Policy {
+        session_timeout: second,
+        leaders_return: false,
+        moves_at_once: 1,
+        offline_retry: second,
+        replace_after: None,
+    };
     // Release 0.1 numbers none.
     for (numbers, expected) in [([2, 1], Following), ([1, 2], Damaged), ([0, 0], Damaged)] {
         let (mut office, session) = (Office::take(&scene.cluster, policy, now), scene.cluster.session(3).unwrap());
         for (number, status) in numbers.into_iter().zip([Following, Damaged]) {
             let report =
                 ReplicaReport { leader_epoch: LeaderEpoch::ZERO, status, reason: String::new(), broken_snapshot: None };
-            let heartbeat = Heartbeat { server: 3, session, number, reports: vec![(scene.id, report)] };
+            let heartbeat =
+                Heartbeat { server: 3, session, number, wanted_lease: None, reports: vec![(scene.id, report)] };
             office.on_heartbeat(&scene.cluster, heartbeat, now).unwrap();
         }
         assert_eq!(office.reports().of(&scene.cluster, 3, scene.id).unwrap().status, expected, "{numbers:?}");
@@ -593,4 +600,96 @@ fn a_link_looks_only_at_what_has_changed_and_sends_large_tables_apart() {
     }
     (2000..2005).for_each(|number| create(&mut scene, number, 1_000_000));
     assert_eq!(sizes(orders.due(&scene.cluster)), [2, 2, 1]);
+}
+
+/// One bucket on [1, 2, 3] among so many servers, of which these have been given up.
+fn deserted(server_count: NodeId, lost: &str) -> Scene {
+    let mut scene = Scene::new("1/2/123");
+    (4..=server_count).for_each(|id| scene.register(id, |_| {}));
+    scene.kill(lost);
+    servers(lost).into_iter().for_each(|id| _ = scene.run(Command::GiveUp(id)));
+    scene
+}
+
+#[test]
+fn lost_servers_are_replaced_as_far_as_is_possible_and_safe() {
+    for (server_count, lost, is_active, target, outlook) in [
+        (4, "3", true, Some("124"), "will be rebuilt"),
+        (4, "3", false, None, "will be rebuilt"),
+        (3, "3", true, None, "none is spare"),
+        (4, "23", true, Some("142"), "will be rebuilt"),
+        (5, "23", true, Some("145"), "will be rebuilt"),
+        (3, "23", true, None, "Most servers are down"),
+        (7, "123", true, None, "start it"),
+    ] {
+        let scene = deserted(server_count, lost);
+        let moved = planner::wanted_moves(&scene.cluster, 9, |_| is_active).pop().map(|(_, target)| digits(target));
+        assert_eq!(moved.as_deref(), target, "{server_count} servers without {lost}");
+        assert!(scene.cluster.outlook(3, scene.bucket()).contains(outlook), "{server_count} servers without {lost}");
+    }
+}
+
+#[test]
+fn a_server_that_returns_with_its_disk_before_it_is_replaced_keeps_its_place() {
+    for (directory, replicas) in [("", "123"), ("new", "1234")] {
+        let mut scene = deserted(4, "3");
+        scene.order(BucketCommand::Move { target: servers("124") });
+        scene.register(3, |registration| registration.directory_id = directory.into());
+        assert_eq!(digits(scene.bucket().state.replicas.clone()), replicas);
+        scene.run(Command::GiveUp(3));
+        assert!(scene.cluster.lost_servers().is_empty());
+    }
+}
+
+#[test]
+fn a_server_is_given_up_after_its_time_and_only_if_the_settings_and_the_format_allow() {
+    let (start, minute) = (std::time::Instant::now(), std::time::Duration::from_secs(60));
+    for (replace_after, level, minutes, expected) in
+        [(Some(5), 2, 5, true), (Some(5), 2, 4, false), (None, 2, 99, false), (Some(5), 1, 99, false)]
+    {
+        let mut scene = Scene::new("1/2/123");
+        scene.kill("3");
+        scene.cluster.format_level = FormatLevel(level);
+        let replace_after = replace_after.map(|minutes| minute * minutes);
+        let policy = Policy {
+            session_timeout: minute,
+            leaders_return: false,
+            moves_at_once: 1,
+            offline_retry: minute,
+            replace_after,
+        };
+        let planned = Office::take(&scene.cluster, policy, start).plan(&scene.cluster, start + minute * minutes);
+        assert_eq!(matches!(planned, Some(Command::GiveUp(3))), expected, "{replace_after:?}, {level}, {minutes}");
+    }
+}
+
+#[test]
+fn the_time_while_most_servers_are_down_counts_against_none() {
+    let (mut scene, start, minute) =
+        (Scene::new("1/2/123"), std::time::Instant::now(), std::time::Duration::from_secs(60));
+    let replace_after = Some(minute * 5);
+    let policy = Policy {
+        session_timeout: minute,
+        leaders_return: false,
+        moves_at_once: 1,
+        offline_retry: minute,
+        replace_after,
+    };
+    scene.kill("23");
+    let mut office = Office::take(&scene.cluster, policy, start);
+    assert!(office.plan(&scene.cluster, start + minute * 60).is_none());
+    scene.register(2, |_| {});
+    office.on_state(&scene.cluster, start + minute * 60);
+    assert!(office.plan(&scene.cluster, start + minute * 64).is_none());
+    assert!(matches!(office.plan(&scene.cluster, start + minute * 65), Some(Command::GiveUp(3))));
+}
+
+#[test]
+fn a_replacement_whose_new_server_dies_is_begun_again() {
+    let mut scene = deserted(4, "23");
+    scene.order(BucketCommand::Move { target: servers("142") });
+    scene.kill("4");
+    assert_eq!((digits(scene.bucket().state.replicas.clone()), &scene.bucket().target), ("123".into(), &None));
+    scene.register(4, |_| {});
+    assert_eq!(planner::wanted_moves(&scene.cluster, 9, |_| true), [(scene.id, servers("142"))]);
 }

@@ -38,7 +38,7 @@ mod upkeep;
 use context::{Context, JobTable};
 pub use jobs::{Job, JobId, Outcome, RowsFor, SnapshotPoint, Source, Unflushed, Uploaded};
 pub use leadership::Proposal;
-pub use lease::Lease;
+pub use lease::{Lease, Renewal};
 pub use machine::Birth;
 use machine::Machine;
 pub use messages::*;

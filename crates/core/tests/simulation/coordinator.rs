@@ -21,7 +21,7 @@ use crate::runtime::{
 };
 use crate::server::{self, Addressee, control};
 use crate::store::{Memory, Unmetered};
-use crate::weather::work_time;
+use crate::weather::{transit_time, work_time};
 use crate::world::World;
 use crate::{bucket, raft};
 
@@ -89,12 +89,26 @@ async fn hold_office(world: Rc<World>) {
                 if let Some(end_sessions) = with_office(&world, |office, _| office.on_tick(instant())) {
                     drop(raft::propose(&world, end_sessions));
                 }
+                for (server, session) in with_office(&world, |office, _| office.take_dials(instant())) {
+                    spawn(COORDINATOR, dial(world.clone(), server, session));
+                }
             }
             plan(&world);
             if timeout(ticks_at - now(), changed.next()).await.is_some() {
                 break;
             }
         }
+    }
+}
+
+/// A server that is down may refuse, or its host may be gone too.
+async fn dial(world: Rc<World>, server: NodeId, session: SessionId) {
+    let is_refusing =
+        now() < world.refusing_until.borrow()[server as usize] || (!world.is_running(server) && percent(70));
+    sleep(transit_time()).await;
+    if is_refusing {
+        world.reach(Milestone::PortRefused);
+        with_office(&world, |office, _| office.on_refusal(session));
     }
 }
 

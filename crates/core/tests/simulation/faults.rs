@@ -8,7 +8,7 @@ use tabletd_core::cluster::Command;
 use tabletd_core::replica::{Input, SyncPolicy};
 use tabletd_format::model::{NodeId, TableChange, TableOptions};
 
-use crate::network::call;
+use crate::network::{break_streams, call};
 use crate::observer::Milestone;
 use crate::runtime::{
     self, COORDINATOR, Millis, OUTSIDE, SERVERS, any_server, now, percent, pick, sleep, spawn, spawn_at, timeout,
@@ -43,6 +43,9 @@ faults! {
     ShortOfFiles,
     CancelledPromotion,
     Isolation,
+    /// An isolation in which the server's port refuses, as if it had crashed.
+    Firewall,
+    ConnectionsReset,
     CutFromCoordinator,
     CutFromPeers,
     CutOneWay,
@@ -194,6 +197,11 @@ impl Nemesis {
                 world.tell(victim, id, Input::CancelPromotion(epoch));
             }
             Fault::Isolation => cut(world, victim, COORDINATOR..SERVERS.end, until),
+            Fault::Firewall => {
+                world.refusing_until.borrow_mut()[victim as usize] = until;
+                cut(world, victim, COORDINATOR..SERVERS.end, until);
+            }
+            Fault::ConnectionsReset => break_streams(world, victim),
             Fault::CutFromCoordinator => cut(world, victim, [COORDINATOR], until),
             Fault::CutFromPeers => cut(world, victim, SERVERS, until),
             Fault::CoordinatorUnreachable => cut(world, COORDINATOR, SERVERS, until),

@@ -129,6 +129,11 @@ fn without_read_confirmation_a_read_is_stale() {
 }
 
 #[test]
+fn if_a_refusal_did_not_wait_for_the_lease_a_read_would_be_stale() {
+    assert_caught(Safeguard::LeaseAwaited, &[Violation::StaleRead]);
+}
+
+#[test]
 fn without_duplicate_detection_a_write_is_applied_twice() {
     assert_caught(Safeguard::DuplicateDetection, &[Violation::AppliedTwice]);
 }

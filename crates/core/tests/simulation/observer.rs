@@ -29,6 +29,7 @@ milestones! {
     Leading Appended Acknowledged ReadAnswered ReadConfirmed ColdRead LakeRead
     Cut CutBelowWatermark Reset Salvaged Trimmed SnapshotCommitted SnapshotDownloaded SnapshotPassedOver Recounted
     SyncFailed LogRotMet RowsRotMet TailLost PagesReordered DiskWiped CleanShutdown CoordinatorChanged
+    PortRefused GivenUp
     Tiered RowsRetiered Retired WriterAdopted TieredEntriesSought
 }
 

@@ -7,6 +7,7 @@ use tabletd_core::cluster::{BucketCommand, Command, Outcome};
 use tabletd_format::model::{NodeId, Result, error};
 
 use crate::network::call;
+use crate::observer::Milestone;
 use crate::runtime::{COORDINATOR, OUTSIDE, now, spawn_at};
 use crate::weather::work_time;
 use crate::world::World;
@@ -33,6 +34,9 @@ pub async fn execute(world: &Rc<World>, from: NodeId, command: Command) -> Resul
 fn apply(world: &World, command: Command) -> Result<Outcome> {
     let (coordinator, mut observer) = (&mut *world.coordinator.borrow_mut(), world.observer.borrow_mut());
     observer.note(|| format!("       committed {command:?}"));
+    if let Command::GiveUp(_) = command {
+        observer.reach(Milestone::GivenUp);
+    }
     let accepts_loss = |(.., command): &(_, _, _)| matches!(command, BucketCommand::Appoint { accept_loss: true, .. });
     let is_forced = matches!(&command, Command::Buckets(commands) if commands.iter().any(accepts_loss));
     let before = Vec::from_iter(coordinator.cluster.buckets.iter().map(|(id, bucket)| (*id, bucket.clone())));

@@ -138,7 +138,8 @@ async fn send_heartbeats(world: &Rc<World>, server: NodeId, session: SessionId) 
         let heartbeat = async move {
             let coordinator = &mut *shared.coordinator.borrow_mut();
             let office = coordinator.office.as_mut().ok_or_else(|| error!(NotCoordinator, "the office is vacant"))?;
-            office.on_heartbeat(&coordinator.cluster, Heartbeat { server, session, number, reports }, instant())?;
+            let heartbeat = Heartbeat { server, session, number, wanted_lease: shared.setup.wanted_lease, reports };
+            let lease = office.on_heartbeat(&coordinator.cluster, heartbeat, instant())?;
             coordinator.cluster.check_session(server, session)?;
             let expiry = coordinator.cluster.tables.values().next().map(|entry| &entry.expiry);
             let retired_at =
@@ -152,21 +153,21 @@ async fn send_heartbeats(world: &Rc<World>, server: NodeId, session: SessionId) 
                     .filter(|entry| !entry.shutting_down)
                     .and_then(|entry| entry.session);
             }
-            Ok((office.epoch, routes))
+            Ok((office.epoch, lease, routes))
         };
         match call(world, (server, COORDINATOR), 400, heartbeat).await {
-            Ok((epoch, routes)) => {
+            Ok((epoch, lease, routes)) => {
                 told_epoch = Some(epoch).filter(|epoch| has_news || told_epoch == Some(*epoch));
                 let (bell, rung) = oneshot::channel();
                 let is_quiet = {
                     let mut process = world.process(server);
-                    process.lease.renew(sent_at, world.setup.policy.read_lease());
+                    process.lease.renew(sent_at, lease);
                     process.routes = routes;
                     process.bell = Some(bell);
                     !process.has_news && told_epoch.is_some()
                 };
                 if is_quiet {
-                    timeout(HEARTBEAT, rung).await;
+                    timeout(HEARTBEAT.min(lease.as_millis() as Millis / 2), rung).await;
                 }
             }
             Err(error) if error.code == ErrorCode::UnknownSession => return,

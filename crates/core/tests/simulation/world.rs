@@ -28,6 +28,7 @@ pub struct Setup {
     pub has_standby: bool,
     pub sync: SyncPolicy,
     pub policy: Policy,
+    pub wanted_lease: Option<Duration>,
     pub lag_limit: Millis,
     pub snapshot_interval: Millis,
     pub log_ttl: Millis,
@@ -43,7 +44,14 @@ impl Setup {
             replicas: 3,
             has_standby: true,
             sync: SyncPolicy::Always,
-            policy: Policy { session_timeout, leaders_return: false, moves_at_once: 1, offline_retry },
+            policy: Policy {
+                session_timeout,
+                leaders_return: false,
+                moves_at_once: 1,
+                offline_retry,
+                replace_after: None,
+            },
+            wanted_lease: None,
             lag_limit: 4000,
             snapshot_interval: 600_000,
             log_ttl: 600_000,
@@ -66,7 +74,12 @@ impl Setup {
             replicas: pick(&[1, 2, 3, 3, 3]),
             has_standby: percent(75),
             sync: if percent(65) { SyncPolicy::Always } else { SyncPolicy::Interval },
-            policy: Policy { leaders_return: percent(50), ..plain.policy },
+            policy: Policy {
+                leaders_return: percent(50),
+                replace_after: pick(&[None, Some(300), Some(1500)]).map(Duration::from_millis),
+                ..plain.policy
+            },
+            wanted_lease: pick(&[None, Some(Duration::from_millis(700))]),
             lag_limit: pick(&[600, 1500, 4000]),
             snapshot_interval: pick(&[700, 2500, plain.snapshot_interval]),
             log_ttl: pick(&[500, 2000, plain.log_ttl]),
@@ -174,6 +187,8 @@ pub struct World {
     pub observer: RefCell<Observer>,
     /// By sender, then by receiver.
     pub cut_until: RefCell<[[Millis; PARTIES]; PARTIES]>,
+    /// Until when each server's port refuses the coordinator, though the server may be running.
+    pub refusing_until: RefCell<[Millis; PARTIES]>,
     pub coordinator: RefCell<Coordinator>,
     servers: Vec<Server>,
     /// Every one that has been uploaded, oldest first.
@@ -192,6 +207,7 @@ impl World {
             setup,
             observer: RefCell::new(observer),
             cut_until: RefCell::default(),
+            refusing_until: RefCell::default(),
             coordinator: RefCell::new(coordinator),
             servers: SERVERS.map(|_| Server::default()).collect(),
             snapshots: RefCell::default(),

@@ -7,6 +7,8 @@ pub enum Safeguard {
     EpochTruncation,
     /// Without it, a leader answers reads with neither a lease nor its followers' word.
     ReadConfirmation,
+    /// Without it, a session ends as soon as its server's port refuses a connection.
+    LeaseAwaited,
     /// Without it, every batch counts as new.
     DuplicateDetection,
     /// Without it, an operator's acceptance of loss stands until the ISR changes or a snapshot is taken.

@@ -1,0 +1,60 @@
+//! Servers that have been down for so long that their replicas are rebuilt elsewhere.
+
+use super::{Bucket, ClusterState};
+use crate::model::NodeId;
+
+impl ClusterState {
+    /// Then the network is likelier at fault than the servers, and the rest could not hold their replicas.
+    /// A server that holds nothing is not missed.
+    pub(super) fn are_most_servers_down(&self) -> bool {
+        let tally = self.tally.updated(&self.buckets);
+        let live = self.servers.values().filter(|entry| entry.session.is_some()).count();
+        self.servers.iter().filter(|(id, entry)| entry.session.is_none() && tally.replicas(**id) > 0).count() > live
+    }
+
+    pub(super) fn may_give_up(&self, id: NodeId) -> bool {
+        self.servers.get(&id).is_some_and(|entry| entry.session.is_none() && !entry.given_up)
+    }
+
+    pub(super) fn give_up(&mut self, id: NodeId) {
+        if self.may_give_up(id) {
+            self.servers.entry(id).or_default().given_up = true;
+        }
+    }
+
+    /// The servers whose replicas are to be rebuilt now.
+    pub(super) fn lost_servers(&self) -> Vec<NodeId> {
+        let lost = Vec::from_iter(self.servers.iter().filter(|(_, entry)| entry.given_up).map(|(id, _)| *id));
+        if lost.is_empty() || self.are_most_servers_down() { Vec::new() } else { lost }
+    }
+
+    /// A server that returns with its disk keeps each replica whose replacement has not taken over yet.
+    pub(super) fn take_back(&mut self, id: NodeId, has_new_disk: bool) {
+        let entry = self.servers.entry(id).or_default();
+        if std::mem::take(&mut entry.given_up) && !entry.draining && !has_new_disk {
+            let is_leaving = |_, bucket: &Bucket| {
+                bucket.state.replicas.contains(&id)
+                    && bucket.target.as_ref().is_some_and(|target| !target.contains(&id))
+            };
+            self.change_each(is_leaving, Bucket::cancel_move);
+        }
+    }
+
+    /// What happens to a replica whose server is down, or else what can be done about it.
+    pub(super) fn outlook(&self, id: NodeId, bucket: &Bucket) -> String {
+        let entry = self.servers.get(&id).cloned().unwrap_or_default();
+        if bucket.state.leader.is_none() {
+            "start it".into()
+        } else if bucket.target.as_ref().is_some_and(|target| !target.contains(&id)) {
+            "its replica is being rebuilt elsewhere; wait".into()
+        } else if !entry.draining && self.are_most_servers_down() {
+            "start it. Most servers are down, so none is replaced".into()
+        } else if self.placeable_servers().all(|other| bucket.state.replicas.contains(&other)) {
+            "start it, or add a server, since none is spare".into()
+        } else if entry.draining || entry.given_up {
+            "its replica will be rebuilt elsewhere; wait".into()
+        } else {
+            format!("start it, or `tabletd drain {id}`")
+        }
+    }
+}
