@@ -85,20 +85,27 @@ pub async fn all_at_once() {
             .boxed_local()
         };
     }
-    let turns = tokio::sync::RwLock::new(());
+    let (turns, interruption) = (tokio::sync::RwLock::new(()), tokio::sync::Notify::new());
     macro_rules! large {
         ($name:literal, $body:expr) => {
             act!($name, {
                 let _turn = turns.read().await;
-                $body
+                tokio::select! {
+                    outcome = async { $body } => outcome,
+                    () = interruption.notified() => "interrupted".into(),
+                }
             })
         };
     }
     // The append takes more than any other request, and seldom finds room. So the other large ones let it pass once.
     let let_an_append_pass = async {
         sleep(Duration::from_secs(seconds / 2)).await;
-        let _turn = turns.write().await;
-        caller.append_to_list(1).await.expect("the append finds room");
+        let (_turn, ()) = tokio::join!(biased; turns.write(), async { interruption.notify_waiters() });
+        let began = Instant::now();
+        while let Err(error) = caller.append_to_list(1).await {
+            assert!(began.elapsed() < 3 * HOLD, "the append finds no room: {error}");
+        }
+        println!("the append took {:.1?}", began.elapsed());
     };
     let sockets = || {
         let addresses = [cluster.address(1), cluster.fluss_address(1), cluster.nodes[&1].http.clone()];
@@ -121,7 +128,7 @@ pub async fn all_at_once() {
         act!("announced frames", hold(Box::new(crowd::announce_frames(&cluster.fluss_address(1)))).await),
         act!("idle sockets", hold(Box::new(sockets().await)).await),
         act!("10 MB over 1,000 buckets", told(write_rows(spread.clone(), 4000, 2500).await)),
-        act!("a load into 400 buckets", told(write_rows(many.clone(), 3_000_000, 10).await)),
+        large!("a load into 400 buckets", told(write_rows(many.clone(), 3_000_000, 10).await)),
         act!("1,000 new writers", {
             let outcomes = stream::iter(0..1000).map(|_| write_rows(writers.clone(), 1, 600)).buffer_unordered(16);
             told(outcomes.collect::<Vec<_>>().await.into_iter().collect::<tabletd::Result<()>>())
