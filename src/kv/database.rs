@@ -159,12 +159,15 @@ impl Database {
         }
     }
 
+    fn is_any_set(&self, names: [&properties::PropName; 2]) -> bool {
+        names.into_iter().any(|name| self.db.property_int_value(name).is_ok_and(|value| value > Some(0)))
+    }
+
     /// One write for the rows and their position, so that no flush and no checkpoint gets one without the other.
     fn write_out(&self, Spill { pieces, size_bytes, applied }: Spill, if_stalled: IfStalled) -> Result<(), Fault> {
-        let is_set = |property| self.db.property_int_value(property).is_ok_and(|value| value > Some(0));
         // RocksDB would refuse too, but only after all the sorting.
         if if_stalled == IfStalled::Fail
-            && [properties::ACTUAL_DELAYED_WRITE_RATE, properties::IS_WRITE_STOPPED].into_iter().any(is_set)
+            && self.is_any_set([properties::ACTUAL_DELAYED_WRITE_RATE, properties::IS_WRITE_STOPPED])
         {
             return Err(stall());
         }

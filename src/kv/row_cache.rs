@@ -19,7 +19,7 @@ const ENTRY_BYTES_MAX: usize = 4 << 10;
 const HEAD_BYTES: usize = 12;
 const RING_BYTES_PER_SLOT: usize = 64;
 const SLOTS_PER_BUCKET: usize = 8;
-const CPU_LINE_BYTES: usize = 64;
+pub(super) const CPU_LINE_BYTES: usize = 64;
 const KEYS_AT_ONCE: usize = 256;
 /// A slot has part of the hash above these bits. Zero is no position.
 const POSITION_BITS: u32 = 48;

@@ -11,6 +11,7 @@ use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use tabletd_core::rows::Applied;
 
+use super::row_cache::CPU_LINE_BYTES;
 use crate::model::Offset;
 
 /// The lengths of the key and of the value.
@@ -20,7 +21,6 @@ const INDEX_BYTES: usize = 24;
 const PIECE_OVERHEAD_BYTES: usize = 96;
 /// Finding a row is mostly waiting for memory, so this many are asked for together.
 const ROWS_AT_ONCE: usize = 64;
-const CPU_LINE_BYTES: usize = 64;
 /// Also bounds the log that a restart replays.
 const GENERATION_BYTES_MAX: usize = 48 << 20;
 

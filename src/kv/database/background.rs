@@ -114,9 +114,8 @@ impl Database {
     }
 
     fn has_digested(&self, end: Offset) -> bool {
-        let is_set = |property| self.db.property_int_value(property).is_ok_and(|value| value > Some(0));
         !self.has_large_rows()
             || (self.flushed().is_ok_and(|flushed| flushed.offset >= end)
-                && ![properties::COMPACTION_PENDING, properties::NUM_RUNNING_COMPACTIONS].into_iter().any(is_set))
+                && !self.is_any_set([properties::COMPACTION_PENDING, properties::NUM_RUNNING_COMPACTIONS]))
     }
 }

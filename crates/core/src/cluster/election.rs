@@ -316,6 +316,10 @@ impl Bucket {
         Ok(())
     }
 
+    pub(super) fn is_moving_off(&self, id: NodeId) -> bool {
+        self.state.replicas.contains(&id) && self.target.as_ref().is_some_and(|target| !target.contains(&id))
+    }
+
     /// Turns the move around. It ends like any other, so a new replica that leads hands over first.
     pub(super) fn cancel_move(&mut self) {
         if self.target.is_some() {

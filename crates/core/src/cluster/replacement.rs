@@ -32,11 +32,7 @@ impl ClusterState {
     pub(super) fn take_back(&mut self, id: NodeId, has_new_disk: bool) {
         let entry = self.servers.entry(id).or_default();
         if std::mem::take(&mut entry.given_up) && !entry.draining && !has_new_disk {
-            let is_leaving = |_, bucket: &Bucket| {
-                bucket.state.replicas.contains(&id)
-                    && bucket.target.as_ref().is_some_and(|target| !target.contains(&id))
-            };
-            self.change_each(is_leaving, Bucket::cancel_move);
+            self.change_each(|_, bucket| bucket.is_moving_off(id), Bucket::cancel_move);
         }
     }
 
@@ -45,7 +41,7 @@ impl ClusterState {
         let entry = self.servers.get(&id).cloned().unwrap_or_default();
         if bucket.state.leader.is_none() {
             "start it".into()
-        } else if bucket.target.as_ref().is_some_and(|target| !target.contains(&id)) {
+        } else if bucket.is_moving_off(id) {
             "its replica is being rebuilt elsewhere; wait".into()
         } else if !entry.draining && self.are_most_servers_down() {
             "start it. Most servers are down, so none is replaced".into()

@@ -82,10 +82,8 @@ impl ClusterState {
             }
         }
         self.servers.entry(id).or_default().draining = !cancel;
-        let undone = |_, bucket: &Bucket| match &bucket.target {
-            Some(target) if cancel => bucket.state.replicas.contains(&id) && !target.contains(&id),
-            _ => !cancel && bucket.state.joining.contains(&id),
-        };
+        let undone =
+            |_, bucket: &Bucket| if cancel { bucket.is_moving_off(id) } else { bucket.state.joining.contains(&id) };
         self.change_each(undone, Bucket::cancel_move);
         Ok(())
     }

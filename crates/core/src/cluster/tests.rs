@@ -26,6 +26,10 @@ fn servers(digits: &str) -> Vec<NodeId> {
     digits.chars().filter_map(|digit| digit.to_digit(10)).collect()
 }
 
+fn policy(timeout: std::time::Duration, replace_after: Option<std::time::Duration>) -> Policy {
+    Policy { session_timeout: timeout, leaders_return: false, moves_at_once: 1, offline_retry: timeout, replace_after }
+}
+
 fn intact(order: &BucketState, last_epoch: u64, end: u64) -> LogReport {
     LogReport {
         state: order.clone(),
@@ -521,13 +525,7 @@ fn health_counters_follow_the_table() {
 fn a_heartbeat_that_was_overtaken_changes_no_report() {
     use ReplicaStatus::{Damaged, Following};
     let (scene, now, second) = (Scene::new("1/2/123"), std::time::Instant::now(), std::time::Duration::from_secs(1));
-    let policy = Policy {
-        session_timeout: second,
-        leaders_return: false,
-        moves_at_once: 1,
-        offline_retry: second,
-        replace_after: None,
-    };
+    let policy = policy(second, None);
     // Release 0.1 numbers none.
     for (numbers, expected) in [([2, 1], Following), ([1, 2], Damaged), ([0, 0], Damaged)] {
         let (mut office, session) = (Office::take(&scene.cluster, policy, now), scene.cluster.session(3).unwrap());
@@ -651,13 +649,7 @@ fn a_server_is_given_up_after_its_time_and_only_if_the_settings_and_the_format_a
         scene.kill("3");
         scene.cluster.format_level = FormatLevel(level);
         let replace_after = replace_after.map(|minutes| minute * minutes);
-        let policy = Policy {
-            session_timeout: minute,
-            leaders_return: false,
-            moves_at_once: 1,
-            offline_retry: minute,
-            replace_after,
-        };
+        let policy = policy(minute, replace_after);
         let planned = Office::take(&scene.cluster, policy, start).plan(&scene.cluster, start + minute * minutes);
         assert_eq!(matches!(planned, Some(Command::GiveUp(3))), expected, "{replace_after:?}, {level}, {minutes}");
     }
@@ -668,13 +660,7 @@ fn the_time_while_most_servers_are_down_counts_against_none() {
     let (mut scene, start, minute) =
         (Scene::new("1/2/123"), std::time::Instant::now(), std::time::Duration::from_secs(60));
     let replace_after = Some(minute * 5);
-    let policy = Policy {
-        session_timeout: minute,
-        leaders_return: false,
-        moves_at_once: 1,
-        offline_retry: minute,
-        replace_after,
-    };
+    let policy = policy(minute, replace_after);
     scene.kill("23");
     let mut office = Office::take(&scene.cluster, policy, start);
     assert!(office.plan(&scene.cluster, start + minute * 60).is_none());
