@@ -1,9 +1,10 @@
 //! The core's types to and from their proto forms. The client's module has those of the model.
 
+mod health;
+
 use tabletd_core::control::{Description, Frozen, LogDescription, Stop, StopReason};
 use tabletd_core::log::EpochEnd;
 
-use crate::cluster::health::{HealthStatus, ServerHealth};
 use crate::cluster::{ClusterState, differences};
 use crate::model::{BucketEpoch, BucketId, ErrorCode, LeaderEpoch, Remains, Result, bail, error};
 use crate::proto::follow_response::update::Kind;
@@ -13,6 +14,7 @@ use crate::record::WriterSequence;
 use crate::replica::{Attempt, News, Position, Update};
 
 pub use crate::client::wire::*;
+pub use health::*;
 
 pub fn described_replica(id: BucketId, Description { order, log }: Description) -> described::Replica {
     let blank = described::Replica { state: Some(bucket_state(id, &order)), ..Default::default() };
@@ -196,37 +198,9 @@ pub fn routes_since(cluster: &ClusterState, sent: Option<&ClusterState>) -> Opti
             .extend(gone.filter(|partition| entry.partitions.get(&partition.name) != Some(&partition.id)));
     }
     for (id, old, new) in differences(&before.buckets, &cluster.buckets) {
-        let moved = new.filter(|new| old.and_then(|old| old.state.leader) != new.state.leader);
-        metadata.leaders.extend(moved.map(|bucket| leader(id, bucket.state.leader)));
+        let [old, new] = [old, new].map(|bucket| bucket.map(|bucket| leader(id, &bucket.state)));
+        metadata.leaders.extend(new.filter(|_| new != old));
     }
     let unchanged = update == Default::default() && metadata == metadata_of_no_table(before);
     (!unchanged).then_some(proto::UpdateMetadataRequest { metadata: Some(metadata), ..update })
-}
-
-pub fn health_status(status: HealthStatus) -> proto::HealthStatus {
-    match status {
-        HealthStatus::Green => proto::HealthStatus::Green,
-        HealthStatus::Yellow => proto::HealthStatus::Yellow,
-        HealthStatus::Red => proto::HealthStatus::Red,
-    }
-}
-
-pub fn server_health(health: ServerHealth) -> proto::TabletServerHealth {
-    proto::TabletServerHealth {
-        server_id: health.server_id,
-        address: health.address,
-        rack: health.rack,
-        version: health.version,
-        live: health.live,
-        shutting_down: health.shutting_down,
-        draining: health.draining,
-        green: health.green,
-        num_replicas: health.num_replicas,
-        in_sync_replicas: health.in_sync_replicas,
-        num_leader_replicas: health.num_leader_replicas,
-        active_leader_replicas: health.active_leader_replicas,
-        leaderless_replicas: health.leaderless_replicas,
-        standby_replicas: health.standby_replicas,
-        ready_standby_replicas: health.ready_standby_replicas,
-    }
 }

@@ -1,21 +1,19 @@
 //! Failover and scale, with real processes and from a client's side. Run it on a quiet machine:
-//! `make bench-cluster`. `BENCH_ARGS` picks from `failover many-replicas idle-replicas many-tables crowd followers
-//! wide-rows coordinator historical lake-commits`.
+//! `make bench-cluster`. `BENCH_ARGS` picks from `failover lookups rebuild saturated many-replicas idle-replicas
+//! many-tables crowd followers wide-rows coordinator historical lake-commits`.
 
 mod crowds;
 mod lake;
+mod load;
+mod recovery;
 mod scale;
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use load::{Load, ROW_BYTES, median, row};
 use support::*;
-use tabletd::{TableClient, Value};
 use tabletd_harness as support;
-use usage::{Spread, cpu_seconds, mebibytes, wait_until_quiet};
-
-const ROW_BYTES: usize = 1000;
+use usage::{cpu_seconds, mebibytes, wait_until_quiet};
 
 #[tokio::main]
 async fn main() {
@@ -28,6 +26,15 @@ async fn main() {
         for megabytes in [10, 2000] {
             failover(megabytes).await;
         }
+    }
+    if wanted("lookups") {
+        recovery::lookups().await;
+    }
+    if wanted("rebuild") {
+        recovery::rebuild().await;
+    }
+    if wanted("saturated") {
+        recovery::saturated().await;
     }
     if wanted("many-replicas") {
         many_replicas().await;
@@ -56,61 +63,6 @@ async fn main() {
     if wanted("lake-commits") {
         lake::commits().await;
     }
-}
-
-/// Random, so that it does not compress.
-fn row(id: usize) -> [Value; 2] {
-    let mut payload = vec![0; ROW_BYTES];
-    rand::fill(&mut payload[..]);
-    [Value::Int(id as i64), Value::Bytes(payload)]
-}
-
-/// Writes 16 rows every 5 ms, and notes when each write is acknowledged.
-struct Load {
-    acknowledged: Arc<Mutex<Vec<Instant>>>,
-    stop: Arc<AtomicBool>,
-    task: tokio::task::JoinHandle<()>,
-}
-
-impl Load {
-    fn start(table: &TableClient, keys: usize) -> Self {
-        let (acknowledged, stop, mut writer) =
-            (Arc::new(Mutex::new(vec![Instant::now()])), Arc::<AtomicBool>::default(), table.writer());
-        let (times, stopped) = (acknowledged.clone(), stop.clone());
-        let task = tokio::spawn(async move {
-            while !stopped.load(SeqCst) {
-                for _ in 0..16 {
-                    writer.upsert(&row(rand::random_range(0..keys))).await.unwrap();
-                }
-                writer.flush().await.unwrap();
-                times.lock().unwrap().push(Instant::now());
-                tokio::time::sleep(Duration::from_millis(5)).await;
-            }
-        });
-        Self { acknowledged, stop, task }
-    }
-
-    /// The longest time without an acknowledgement, from before `fault` until writes flow again.
-    fn longest_pause(&self, fault: impl FnOnce()) -> f64 {
-        let count = || self.acknowledged.lock().unwrap().len();
-        let before = count() - 1;
-        fault();
-        let after = count();
-        wait_until("writes to flow", || count() > after + 50);
-        self.acknowledged.lock().unwrap()[before..]
-            .windows(2)
-            .map(|pair| (pair[1] - pair[0]).as_secs_f64())
-            .fold(0.0, f64::max)
-    }
-
-    async fn stop(self) {
-        self.stop.store(true, SeqCst);
-        self.task.await.unwrap();
-    }
-}
-
-fn median(seconds: Vec<f64>) -> String {
-    format!("{:.3} s", Spread::from_iter(seconds))
 }
 
 async fn failover(megabytes: usize) {

@@ -29,7 +29,7 @@ groups:
         for: 3m
         labels: {severity: warning}
         annotations:
-          summary: "Server {{ $labels.server_id }} is down. Start it or drain it."
+          summary: "Server {{ $labels.server_id }} is down. See `tabletd status`."
 
       - alert: TabletdBucketsLeaderless
         expr: sum by (job) (tabletd_leaderless_replicas{server_id!=""}) > 0
@@ -37,6 +37,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Some buckets have no leader, and serve nothing. See `tabletd status`.
+
+      - alert: TabletdWritesRefused
+        expr: sum by (job) (tabletd_refusing_leader_replicas{server_id!=""}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Buckets that refuse writes: {{ $value }}. See `tabletd status`."
 
       - alert: TabletdLeadersNotActive
         expr: >-

@@ -67,7 +67,21 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: tabletd, server_id: "3"}
             exp_annotations:
-              summary: "Server 3 is down. Start it or drain it."
+              summary: "Server 3 is down. See `tabletd status`."
+
+  - name: refused writes are counted once, whoever reports them
+    interval: 1m
+    input_series:
+      - {series: 'tabletd_refusing_leader_replicas{job="tabletd",instance="c1",server_id="1"}', values: 0 2 0 2x3}
+      - {series: 'tabletd_refusing_leader_replicas{job="tabletd",instance="s1"}', values: 0 2 0 2x3}
+    alert_rule_test:
+      - {alertname: TabletdWritesRefused, eval_time: 2m}
+      - alertname: TabletdWritesRefused
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: tabletd}
+            exp_annotations:
+              summary: "Buckets that refuse writes: 2. See `tabletd status`."
 
   - name: only the coordinator's view counts as leaderless
     interval: 1m

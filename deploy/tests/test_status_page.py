@@ -10,6 +10,7 @@ from support.waiting import PATIENCE, wait_for
 from tools import PASSWORD
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;</b>"
+NONE = "\N{EN DASH}"
 expect.set_options(timeout=PATIENCE * 1000)
 
 
@@ -36,6 +37,11 @@ def bucket(number, **changes):
     state = {"table": "fluss.t", "partition": None, "bucket": number, "leader": 1, "standby": 2}
     offsets = {"high_watermark": 0, "follower_lag": 0, "standby_lag": 0}
     return state | {"isr": [1, 2], "replicas": [1, 2]} | offsets | changes
+
+
+def table(name, **changes):
+    rates = {"reads_per_second": 0, "writes_per_second": 0}
+    return {"table": name, "rows": 0, "size_bytes": 0, "lake_lag_ms": None, "unmeasured_buckets": 0} | rates | changes
 
 
 @pytest.fixture
@@ -75,11 +81,20 @@ def test_it_follows_a_cluster_through_a_failure(page, tmp_path):
         wait_for("throughput", writes_show)
         expect(page.locator("#rate")).to_have_text("0")
 
+        expect(page.locator("#tables td").nth(1)).to_have_text("100")
+        expect(page.locator("#backup")).to_contain_text("ago")
+        expect(page.locator("#servers tr").first).to_contain_text(re.compile(r"iB \(\d+%\).*MiB / "))
+
         cluster.nodes[3].kill()
         expect(page.locator("#status")).to_have_text("YELLOW")
-        expect(page.locator("#reasons li")).to_have_text([re.compile("server 3 is down.* and 3 others")])
+        expect(page.locator("#reasons li")).to_have_text([re.compile("server 3 is down.* and 4 more")])
         expect(page.locator("#servers tr").nth(2)).to_contain_text("down")
         expect(page.locator(".cell.short")).to_have_count(6)
+
+        cluster.cli("table", "alter", "t", "--option", "table.min-in-sync-replicas=3")
+        expect(page.locator("#status")).to_have_text("RED")
+        expect(page.locator("#count-note")).to_have_text("6 refusing writes")
+        expect(page.locator(".cell.refusing")).to_have_count(6)
 
         cluster.nodes[0].kill()
         expect(page.locator("#status")).to_have_text("UNKNOWN")
@@ -106,13 +121,14 @@ def test_markup_in_any_text_stays_text(page, show):
     status = show(
         buckets=[bucket(0, table=MARKUP, partition=MARKUP)],
         reasons=[MARKUP, f"{MARKUP} bucket 0: why"],
+        tables=[table(MARKUP)],
         error=MARKUP,
         status=MARKUP,
     )
     status["node"]["version"] = status["quorum"]["voters"][0]["address"] = MARKUP
     status["servers"][0] |= {"address": MARKUP, "rack": MARKUP, "version": MARKUP}
     page.locator(".cell").hover()
-    for place in ("#status", "#node", "#error", "#reasons", "#servers", ".name", "#detail", "#quorum"):
+    for place in ("#status", "#node", "#error", "#reasons", "#servers", "#tables", ".name", "#detail", "#quorum"):
         expect(page.locator(place)).to_contain_text(MARKUP)
     assert page.locator("img, b").count() == 0
 
@@ -130,7 +146,7 @@ def test_five_thousand_buckets_can_be_searched_with_trouble_first(page, show):
     expect(page.locator("#detail")).to_contain_text("fluss.t4 partition day432 bucket 1 · leader none")
     page.locator("#map").press("ArrowRight")
     expect(page.locator("#detail")).to_contain_text("day432 bucket 2 · leader 1")
-    page.get_by_role("button", name="Lag").click()
+    page.get_by_role("button", name="Lag", exact=True).click()
     expect(page.locator(".cell.lag3.short")).to_have_count(1)
     page.get_by_role("searchbox").fill("DAY432")
     expect(page.locator(".cell")).to_have_count(10)
@@ -153,3 +169,15 @@ def test_a_bucket_that_appears_or_returns_is_not_throughput(page, show):
         status["buckets"] = [bucket(0, high_watermark=first), *others]
         expect(page.locator(".cell")).to_have_count(count)
         assert page.evaluate("recentRates.every(rate => rate === 0)")
+
+
+def test_tables_are_ranked_by_the_chosen_measure(page, show):
+    big, hot = table("big", size_bytes=3 << 29), table("hot", writes_per_second=1234.4, unmeasured_buckets=1)
+    show(tables=[hot, table("late", lake_lag_ms=90_000), big], tables_omitted=7)
+    first = page.locator("#tables tr").first.locator("td")
+    expect(first).to_have_text(["big", "0", "1.5 GiB", "0", "0", NONE])
+    page.get_by_role("button", name="Writes/s").click()
+    expect(first).to_have_text(["hot", "≥ 0", "≥ 0 B", "0", "1,234", NONE])
+    page.get_by_role("button", name="Lake lag").click()
+    expect(first).to_have_text(["late", "0", "0 B", "0", "0", "1.5 min"])
+    expect(page.locator("#tables-note")).to_contain_text("7 smaller")

@@ -10,15 +10,18 @@ use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use foldhash::HashMap;
+use tabletd_core::log::LogOps;
+use tabletd_core::rows::RowOps;
 use tokio::sync::mpsc;
 
 use super::fetcher::{Fetch, Fetchers};
 use super::health::HealthEvent;
-use super::messages::{BucketAddress, Listing, Registry, ToBucket, answer};
+use super::messages::{BucketAddress, Counts, Listing, Registry, ToBucket, answer};
 use super::supervisor::Transition;
 use crate::kv::Tablet;
+use crate::log::Log;
 use crate::model::BucketId;
-use crate::replica::{Attempt, Birth, Effect, Input, JobId, Proposal, Replica, Request, Settings};
+use crate::replica::{Attempt, Birth, Content, Effect, Input, JobId, Proposal, Read, Replica, Request, Settings};
 use crate::runtime::Metrics;
 use crate::store::{JobRunner, OnDisk};
 
@@ -69,7 +72,12 @@ impl Starter {
             let (settings, arbiter) = (self.settings.clone(), &self.arbiters[number as usize % self.arbiters.len()]);
             let actor =
                 Bucket::start_in_arbiter(arbiter, move |_| Bucket::new(id, Replica::new(id, settings, birth), outlets));
-            Listing { address: BucketAddress::new(actor.recipient()), table: None, backlog: Default::default() }
+            Listing {
+                address: BucketAddress::new(actor.recipient()),
+                table: None,
+                backlog: Default::default(),
+                counts: Counts::default(),
+            }
         };
         self.outlets.registry.0.entry(id).or_insert_with(start).address.clone()
     }
@@ -88,6 +96,8 @@ struct Bucket {
     urgent: Arc<AtomicBool>,
     /// Waits for the token of the latest promotion.
     watchdog: Option<SpawnHandle>,
+    /// Its reads and writes so far.
+    counts: Counts,
 }
 
 impl Actor for Bucket {
@@ -104,12 +114,14 @@ impl Handler<ToBucket> for Bucket {
     fn handle(&mut self, message: ToBucket, ctx: &mut Context<Self>) {
         match message {
             ToBucket::Input(input @ Input::Request(_, Request::Write(_) | Request::Read(_))) => {
+                self.count(&input);
                 if self.waiting.is_empty() {
                     ctx.spawn(fut::ready(()).map(|(), this: &mut Self, ctx| this.take_turn(ctx)));
                 }
                 self.waiting.push_back(input);
             }
             ToBucket::Input(Input::Tick) => {
+                self.publish_counts();
                 let open_files = &self.outlets.jobs.disks.open_files;
                 let is_asked_to_yield = self.replica.has_spare_rows() && open_files.reclaim(Tablet::USUAL_OPEN_FILES);
                 self.run([Input::Tick].into_iter().chain(is_asked_to_yield.then_some(Input::YieldRows)), ctx);
@@ -131,7 +143,35 @@ impl Handler<ToBucket> for Bucket {
 impl Bucket {
     fn new(id: BucketId, replica: Replica<OnDisk>, outlets: Arc<Outlets>) -> Self {
         let (waiting, effects, jobs, urgent) = Default::default();
-        Self { id, replica, outlets, waiting, effects, jobs, urgent, watchdog: None }
+        Self { id, replica, outlets, waiting, effects, jobs, urgent, watchdog: None, counts: Counts::default() }
+    }
+
+    fn count(&mut self, input: &Input<OnDisk>) {
+        match input {
+            _ if !self.replica.is_leading() => {}
+            Input::Request(_, Request::Read(Read::Lookup { keys, .. })) => self.counts.reads += keys.len() as u64,
+            Input::Request(_, Request::Read(Read::Rows(_))) => self.counts.reads += 1,
+            Input::Request(_, Request::Write(write)) => {
+                self.counts.writes += match &write.content {
+                    Content::Merge(merge) => merge.batch.count as u64,
+                    Content::Append(append) => append.changes.count().into(),
+                    Content::Adopt(..) => 0,
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn publish_counts(&mut self) {
+        let (replica, high_watermark) = (&self.replica, self.replica.high_watermark());
+        let rows = match (replica.rows(), replica.log()) {
+            _ if !replica.is_leading() || replica.order().lifecycle.historical => 0,
+            (Some(rows), _) => rows.applied().rows,
+            (None, log) => log.map_or(0, |log| high_watermark.saturating_sub(log.start())),
+        };
+        let (log_bytes, has_rows_open) = (replica.log().map_or(0, Log::size_bytes), replica.rows().is_some());
+        let counts = Counts { log_bytes, rows, high_watermark, has_rows_open, ..self.counts };
+        self.outlets.registry.0.entry(self.id).and_modify(|listing| listing.counts = counts);
     }
 
     fn take_turn(&mut self, ctx: &mut Context<Self>) {

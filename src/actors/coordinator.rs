@@ -10,14 +10,12 @@ use backon::{ConstantBuilder, Retryable};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::health::{HealthAggregator, HealthEvent};
 use super::messages::{Reply, answer};
 use crate::client::transport;
 use crate::cluster::{ClusterState, Command, Heartbeat, Office, Policy, Reports};
-use crate::coordination::{Control, Link, chores};
+use crate::coordination::{Control, Link, Overview, chores};
 use crate::model::{BucketEpoch, BucketId, CoordinatorEpoch, NodeId, Result, SessionId, bail};
 use crate::quorum::{Quorum, founding};
-use crate::remote::Remote;
 use crate::wire;
 
 const TICK: Duration = Duration::from_millis(25);
@@ -42,8 +40,7 @@ pub enum Event {
 
 pub struct Coordinator {
     quorum: Arc<Quorum>,
-    remote: Remote,
-    health: Addr<HealthAggregator>,
+    overview: Overview,
     settings: CoordinatorSettings,
     tenure: Option<Tenure>,
     is_taking_office: bool,
@@ -109,13 +106,8 @@ impl Handler<Event> for Coordinator {
 }
 
 impl Coordinator {
-    pub fn new(
-        quorum: Arc<Quorum>,
-        remote: Remote,
-        health: Addr<HealthAggregator>,
-        settings: CoordinatorSettings,
-    ) -> Self {
-        Self { quorum, remote, health, settings, tenure: None, is_taking_office: false }
+    pub fn new(overview: Overview, settings: CoordinatorSettings) -> Self {
+        Self { quorum: overview.quorum.clone(), overview, settings, tenure: None, is_taking_office: false }
     }
 
     fn tenure(&mut self) -> Result<&mut Tenure> {
@@ -169,17 +161,16 @@ impl Coordinator {
             };
             let office = Office::take(&cluster, this.settings.policy, Instant::now());
             tracing::info!(epoch = office.epoch.0, "this is the active coordinator");
-            let chores =
-                chores::run(this.quorum.clone(), this.remote.clone(), office.epoch, this.settings.backup_interval);
+            this.overview.note_reports(Reports::default());
+            let chores = chores::run(this.overview.clone(), office.epoch, this.settings.backup_interval);
             let _chores = AbortOnDropHandle::new(tokio::spawn(chores));
             this.tenure = Some(Tenure { raft_term, office, links: HashMap::new(), _chores });
-            this.health.do_send(HealthEvent::Reports(Reports::default()));
             this.follow_state(ctx);
         }));
     }
 
     fn follow_state(&mut self, ctx: &mut Context<Self>) {
-        let (quorum, remote, cluster) = (self.quorum.clone(), self.remote.clone(), self.quorum.state());
+        let (quorum, remote, cluster) = (self.quorum.clone(), self.overview.remote.clone(), self.quorum.state());
         let Ok(Tenure { office, links, .. }) = self.tenure() else { return };
         office.on_state(&cluster, Instant::now());
         links.retain(|session, link| cluster.session(link.server) == Some(*session));
@@ -195,13 +186,12 @@ impl Coordinator {
     }
 
     fn on_heartbeat(&mut self, heartbeat: Heartbeat) -> Result<(CoordinatorEpoch, Duration)> {
-        let (cluster, health, has_news) = (self.quorum.state(), self.health.clone(), !heartbeat.reports.is_empty());
+        let cluster = self.quorum.state();
         let office = &mut self.tenure()?.office;
         let lease = office.on_heartbeat(&cluster, heartbeat, Instant::now())?;
-        if has_news {
-            health.do_send(HealthEvent::Reports(office.reports().clone()));
-        }
-        Ok((office.epoch, lease))
+        let (epoch, reports) = (office.epoch, office.reports().clone());
+        self.overview.note_reports(reports);
+        Ok((epoch, lease))
     }
 
     fn plan(&mut self, ctx: &mut Context<Self>) {

@@ -116,11 +116,24 @@ impl BucketAddress {
     }
 }
 
+/// A replica's figures as of its last tick. Only a leader counts rows, reads and writes.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Counts {
+    pub log_bytes: u64,
+    pub rows: u64,
+    pub high_watermark: Offset,
+    /// These two only rise.
+    pub reads: u64,
+    pub writes: u64,
+    pub has_rows_open: bool,
+}
+
 pub struct Listing {
     pub address: BucketAddress,
     /// `None` until the replica has had an order in this process.
     pub table: Option<Arc<Table>>,
     pub backlog: Backlog,
+    pub counts: Counts,
 }
 
 /// The buckets that are running on this server.

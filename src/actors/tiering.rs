@@ -1,7 +1,7 @@
 //! The actor that keeps one table's lake up to date, on the server that the coordinator names. It
 //! runs one round at a time: when the freshness period is over, when nudged, or soon after a failure.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
@@ -51,10 +51,11 @@ impl Tierings {
         self.running.lock().clear();
     }
 
-    /// How far the stalest lake is behind; counted from its assignment until a round has succeeded.
-    pub fn lag(&self) -> Duration {
-        let oldest = self.running.lock().values().map(|running| running.fresh_at_ms.load(Relaxed)).min();
-        Duration::from_millis(oldest.map_or(0, |at| (now_ms() - at).max(0) as u64))
+    /// How far each lake is behind; counted from its assignment until a round has succeeded.
+    pub fn lags(&self) -> BTreeMap<TableId, Duration> {
+        let lag =
+            |running: &Running| Duration::from_millis((now_ms() - running.fresh_at_ms.load(Relaxed)).max(0) as u64);
+        self.running.lock().iter().map(|(table, running)| (*table, lag(running))).collect()
     }
 
     pub fn assign(&self, router: &Arc<Router>, assignments: Vec<Assignment>) {

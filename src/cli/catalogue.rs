@@ -4,14 +4,14 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::input::find_column;
-use super::{Output, describe, key_value};
+use super::{Output, describe, key_value, stats};
 use crate::client::{Client, admin};
 use crate::model::{Field, Result, Schema, TableDescriptor, TableOptions, bail};
 use crate::proto;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Create, list, describe, alter or drop tables
+    /// Create, list, describe, measure, alter or drop tables
     #[command(subcommand)]
     Table(TableCommand),
     /// List, create, drop or retire a table's partitions
@@ -37,6 +37,14 @@ pub enum TableCommand {
     List { database: Option<String> },
     /// Show a table's columns, keys and options, and how long it keeps its data
     Describe { name: String },
+    /// Show how big and how busy tables are, and how far their lakes are behind
+    Stats {
+        /// Only this table
+        name: Option<String>,
+        /// What comes first
+        #[arg(long, value_enum, default_value = "size")]
+        by: stats::Measure,
+    },
     /// Change a table's replica count or options, or add columns
     Alter {
         name: String,
@@ -179,6 +187,7 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Resu
             let lake = if table.table.options.lake { table.describe().await?.lake } else { None };
             describe::print(&table.table, lake.map(|lake| lake.path), output)
         }
+        Command::Table(TableCommand::Stats { name, by }) => stats::print(client, name, by, output).await?,
         Command::Table(TableCommand::Alter { name, replicas, option, reset, add_column }) => {
             let columns = add_column.iter().map(|list| Field::parse_list(list)).collect::<Result<Vec<_>>>()?;
             let add_columns = columns.into_iter().flatten().map(Into::into).collect();

@@ -12,6 +12,7 @@ mod nodes;
 mod operate;
 mod output;
 mod rows;
+mod stats;
 mod verify;
 
 use std::path::PathBuf;

@@ -41,7 +41,7 @@ pub enum Command {
     },
     /// Forget a server that has been drained and stopped
     Remove { id: u32 },
-    /// Even out replicas and leaders, as after adding a server. It goes on if this command is interrupted
+    /// Even out replicas and leaders. It goes on if this command is interrupted
     Rebalance {
         /// Stop
         #[arg(long)]
@@ -171,14 +171,16 @@ async fn status(args: &ClientArgs, wait: Option<Duration>, output: &mut Output) 
         if wait.is_some() {
             let voters = admin!(router, describe_quorum, proto::DescribeQuorumRequest {}).await?.voters;
             let behind = voters.iter().filter(|voter| !voter.live || voter.lag > 0);
+            let known = health.reasons.len();
             health.reasons.extend(behind.map(|voter| format!("coordinator {} is down or has not caught up", voter.id)));
             health.reasons.extend(health.servers.is_empty().then(|| "no tablet server has registered".into()));
+            health.settled &= health.reasons.len() == known;
         }
         Ok::<_, crate::model::Error>(health)
     };
     let health = loop {
         match look().await {
-            Ok(health) if health.reasons.is_empty() => break health,
+            Ok(health) if health.settled => break health,
             Err(error) if !error.code.is_retriable() => return Err(error),
             outcome if Instant::now() >= deadline => break outcome?,
             _ => sleep(POLL).await,
@@ -187,14 +189,14 @@ async fn status(args: &ClientArgs, wait: Option<Duration>, output: &mut Output) 
     let status = health.status().as_str_name();
     if output.json {
         let server = proto::TabletServerHealth::to_json;
-        output.line(json!({"status": status, "reasons": health.reasons, "servers": Vec::from_iter(health.servers.iter().map(server))}));
+        output.line(json!({"status": status, "settled": health.settled, "reasons": health.reasons, "last_backup_ms": health.last_backup_ms, "servers": Vec::from_iter(health.servers.iter().map(server))}));
     } else {
         output.line(status);
         health.reasons.iter().for_each(|reason| output.line(format_args!("  {}", printable(reason))));
         output.line("");
         output.records(health.servers.iter().map(server_for_people));
     }
-    Ok(if wait.is_some() { health.reasons.is_empty() } else { health.status() == HealthStatus::Green })
+    Ok(if wait.is_some() { health.settled } else { health.status() == HealthStatus::Green })
 }
 
 fn server_for_people(s: &proto::TabletServerHealth) -> Json {
@@ -208,6 +210,8 @@ fn server_for_people(s: &proto::TabletServerHealth) -> Json {
         "active leaders": format!("{}/{}", s.active_leader_replicas, s.num_leader_replicas),
         "ready standbys": format!("{}/{}", s.ready_standby_replicas, s.standby_replicas),
         "leaderless": s.leaderless_replicas,
+        "refusing writes": s.refusing_leader_replicas,
+        "disk free": s.disk_free_bytes.map_or("-".into(), |bytes| bytesize::ByteSize(bytes).to_string()),
     })
 }
 

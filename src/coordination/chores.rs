@@ -2,32 +2,33 @@
 //! another, or an election.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use tabletd_core::control::Damage;
 use tokio::time::sleep;
 
+use super::Overview;
 use super::control::survey;
 use crate::cluster::{ClusterState, Command, logs};
 use crate::kv::snapshot;
 use crate::model::{BucketId, CoordinatorEpoch, ErrorCode, Result, SnapshotRef};
-use crate::quorum::{Quorum, backup};
+use crate::quorum::Quorum;
 use crate::remote::Remote;
-use crate::runtime::now_ms;
+use crate::runtime::{clock, now_ms};
 
 const PAUSE: Duration = Duration::from_millis(500);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 
-pub async fn run(quorum: Arc<Quorum>, remote: Remote, epoch: CoordinatorEpoch, backup_interval: Duration) {
+pub async fn run(overview: Overview, epoch: CoordinatorEpoch, backup_interval: Duration) {
+    let (quorum, remote) = (overview.quorum.clone(), overview.remote.clone());
     let (mut backed_up, mut collected) = (None, HashMap::new());
     let backups = async {
         loop {
             let cluster = quorum.state();
-            let saved = if backed_up == Some(cluster.version) {
+            let saved = if backed_up == Some(cluster.version) && overview.backups().failure.is_none() {
                 Ok(())
             } else {
-                backup::save(&remote, &cluster).await.map(drop)
+                overview.back_up(&cluster).await.map(drop)
             };
             backed_up = saved.is_ok().then_some(cluster.version);
             rest("the metadata backup", saved, backup_interval).await;
@@ -55,6 +56,9 @@ pub async fn run(quorum: Arc<Quorum>, remote: Remote, epoch: CoordinatorEpoch, b
 }
 
 async fn follow_clock(quorum: &Quorum) -> Result<()> {
+    if !clock::is_confirmed() {
+        return Ok(());
+    }
     let (cluster, now_ms, mut outcome) = (quorum.state(), now_ms(), Ok(()));
     let partitions =
         cluster.tables_to_advance(now_ms).into_iter().map(|table| Command::AdvancePartitions { table, now_ms });

@@ -3,7 +3,9 @@
 pub mod chores;
 mod control;
 mod link;
+mod overview;
 mod retirement;
 
 pub use control::{Control, survey};
 pub use link::Link;
+pub use overview::Overview;

@@ -27,7 +27,7 @@ const WAKING_PER_TABLE: usize = 4;
 const ATTEMPTS_AT_ROOM: usize = 4;
 
 pub(super) struct Instance {
-    dir: PathBuf,
+    pub dir: PathBuf,
     /// `None` for a copy, which never dozes.
     home: Option<Home>,
     state: Mutex<State>,

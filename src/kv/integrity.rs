@@ -1,6 +1,6 @@
-//! Reads a checkpoint's table files against their block checksums, so that rot is neither uploaded nor loaded.
+//! Reads table files against their block checksums, so that rot is found, and neither uploaded nor loaded.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rocksdb::{DB, Options};
 use tabletd_core::Fault;
@@ -17,20 +17,21 @@ pub fn check_whole(engine: &Engine, checkpoint: &Path) -> Result<(), Fault> {
 /// Costs only as much as the named files are large, unless one of them is damaged.
 pub fn check_files(engine: &Engine, checkpoint: &Path, names: &[String]) -> Result<(), Fault> {
     let tablet = Tablet::open_read_only(engine, checkpoint)?;
-    let is_table = |name: &&String| name.ends_with(".sst");
-    // The bindings have no call that checks single files. A repair reads each one through, and moves
-    // those that fail into `lost`. It is given only links, and a cache of its own.
-    let trial = tempfile::tempdir_in(checkpoint).at(checkpoint)?;
-    for name in names.iter().filter(is_table) {
-        std::fs::hard_link(checkpoint.join(name), trial.path().join(name)).at(checkpoint)?;
-    }
-    let passed = |name: &String| trial.path().join(name).exists();
-    let mut tables = names.iter().filter(is_table).peekable();
-    if tables.peek().is_none() || (DB::repair(&Options::default(), trial.path()).is_ok() && tables.all(passed)) {
+    let tables = Vec::from_iter(names.iter().filter(|name| name.ends_with(".sst")).map(|name| checkpoint.join(name)));
+    if tables.is_empty() || are_sound(&tables, checkpoint)? {
         return Ok(());
     }
-    // A repair does not say why. This tells damage from a passing failure to read.
+    // This tells damage from a passing failure to read.
     tablet.reader().count_by_scanning().map(drop)
+}
+
+/// The bindings have no call that checks single files. A repair reads each one through, and moves those that fail into
+/// `lost`, without saying why. It is given only links, in a folder under `scratch`, and a cache of its own.
+pub fn are_sound(tables: &[PathBuf], scratch: &Path) -> Result<bool> {
+    let trial = tempfile::tempdir_in(scratch).at(scratch)?;
+    let link = |table: &PathBuf| trial.path().join(table.file_name().unwrap_or_default());
+    tables.iter().try_for_each(|table| std::fs::hard_link(table, link(table)).at(table))?;
+    Ok(DB::repair(&Options::default(), trial.path()).is_ok() && tables.iter().all(|table| link(table).exists()))
 }
 
 #[cfg(test)]

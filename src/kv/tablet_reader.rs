@@ -1,6 +1,6 @@
 //! Reads of a tablet from any thread, while its owner goes on writing. They may wait for the disk.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -16,6 +16,7 @@ use super::faults::classify;
 use super::instance::Instance;
 use super::{point_reads, write_buffer};
 use crate::model::{Offset, Result, error};
+use crate::runtime::files;
 
 #[derive(Clone)]
 pub struct TabletReader(pub(super) Arc<Instance>);
@@ -149,6 +150,22 @@ impl TabletReader {
                 .into_iter()
                 .try_for_each(|found| found.map(drop).map_err(classify))
         })
+    }
+
+    /// Those that are complete and in use. It wakes no tablet.
+    pub fn table_files(&self) -> Result<Vec<PathBuf>, Fault> {
+        let names = match self.0.peek() {
+            Ok(database) => {
+                Vec::from_iter(database.db.live_files().map_err(classify)?.into_iter().map(|file| file.name))
+            }
+            Err(_) if self.is_blank() || self.0.is_closed() => Vec::new(),
+            Err(_) => files::list(&self.0.dir)?,
+        };
+        Ok(names
+            .iter()
+            .filter(|name| name.ends_with(".sst"))
+            .map(|name| self.0.dir.join(name.trim_start_matches('/')))
+            .collect())
     }
 
     /// Gives back the space of removed entries. It blocks.

@@ -83,6 +83,10 @@ impl Log {
         LogRead { backlog_bytes, path: file_path(&self.dir, base, "segment"), size_bytes, active, seek, end }
     }
 
+    pub fn size_bytes(&self) -> u64 {
+        self.sealed.iter().map(|sealed| sealed.extent.size_bytes).sum::<u64>() + self.size_bytes
+    }
+
     fn extent(&self) -> Extent {
         Extent { end: self.end(), size_bytes: self.size_bytes, last_time_ms: self.summary.last_time_ms }
     }

@@ -20,7 +20,7 @@ use crate::peers::{Membership, Peers};
 use crate::remote::Remote;
 use crate::replica::{self, Input, Request, SyncPolicy};
 use crate::runtime::{Background, Disk, DiskSettings, MemoryBudget, Metrics};
-use crate::service::{Control, Hosted, Monitor, Replication, Server};
+use crate::service::{Control, Gauger, Hosted, Monitor, Replication, ScrubSettings, Scrubber, Server};
 use crate::store::{Disks, JobRunner, Transfers};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -38,6 +38,7 @@ pub struct ServerSettings {
     pub downloads_at_once: usize,
     pub move_bytes_per_second: u64,
     pub lake: LakeSettings,
+    pub scrub: ScrubSettings,
     /// How long running transitions get to finish at shutdown.
     pub transition_grace: Duration,
 }
@@ -119,12 +120,12 @@ pub fn start(
         writing: Default::default(),
         metrics,
     });
-    Ok(Server {
-        control: Arc::new(Control::new(hosted.clone(), starter, supervisor.clone(), tierings.clone())),
-        replication: Arc::new(Replication { dir, registry: registry.clone() }),
-        monitor: Arc::new(Monitor { health, supervisor, tierings, registry }),
-        hosted,
-    })
+    let control = Arc::new(Control::new(hosted.clone(), starter, supervisor.clone(), tierings.clone()));
+    let monitor = Arc::new(Monitor { health, supervisor, tierings, registry: registry.clone() });
+    let (scrubber, snapshot_interval) = (Scrubber::new(hosted.clone(), settings.scrub), settings.snapshot_interval);
+    tokio::spawn(scrubber.clone().run());
+    tokio::spawn(Gauger { hosted: hosted.clone(), monitor: monitor.clone(), scrubber, snapshot_interval }.run());
+    Ok(Server { control, replication: Arc::new(Replication { dir, registry }), monitor, hosted })
 }
 
 /// One timer for all buckets, so that thousands of idle ones cost next to nothing.

@@ -18,7 +18,7 @@ use crate::peers::Membership;
 use crate::proto::adjust_isr_request::{self, Member};
 use crate::proto::{self, coordinator_client::CoordinatorClient};
 use crate::replica::{Input, Lease, Proposal, Renewal, SyncPolicy};
-use crate::runtime::now_ms;
+use crate::runtime::clock;
 use crate::store::Disks;
 use crate::wire;
 
@@ -102,12 +102,13 @@ impl Session {
             shutting_down,
             ..Default::default()
         };
-        self.health.do_send(HealthEvent::Own(own, self.bell.clone()));
+        self.health.do_send(HealthEvent::Own(Box::new(own), self.bell.clone()));
     }
 
     /// Keeps a session. It ends only if the cluster will never have this server.
     pub async fn keep(&mut self) -> Error {
         if self.membership.coordinators.is_empty() {
+            clock::trust_own();
             return std::future::pending().await;
         }
         let (mut last_refusal, started) = (None, Instant::now());
@@ -141,7 +142,7 @@ impl Session {
             sleep(RETRY_PAUSE).await;
         }
         // The clock carries the count across restarts. If it has gone back, the old session must lapse first.
-        self.last_attempt = (self.last_attempt + 1).max(now_ms() as u64);
+        self.last_attempt = (self.last_attempt + 1).max(clock::own_ms() as u64);
         let request = proto::RegisterRequest {
             server_id: membership.id(),
             cluster_id: membership.dir.cluster_id(),
@@ -176,15 +177,15 @@ impl Session {
                 continue;
             }
             let all = told_epoch.is_none();
-            let reports = ask(&self.health, |reply| HealthEvent::TakeReports { all, reply }).await.unwrap_or_default();
-            let reports = reports.into_iter().map(|(id, report)| wire::report(id, report)).collect();
+            let news = ask(&self.health, |reply| HealthEvent::TakeNews { all, reply }).await.unwrap_or_default();
             let request = proto::HeartbeatRequest {
                 server_id: membership.id(),
                 session_id: session_id.0,
-                reports,
                 cluster_id: membership.dir.cluster_id(),
                 number: self.heartbeats_sent.fetch_add(1, Ordering::Relaxed) + 1,
                 wanted_lease_ms: renewal.wanted().as_millis().try_into().ok(),
+                time_ms: Some(clock::own_ms()),
+                ..wire::sent_news(news)
             };
             let sent_at = Instant::now();
             match call!(membership, HEARTBEAT_PATIENCE, heartbeat, request).await {
@@ -192,6 +193,12 @@ impl Session {
                     let granted = Duration::from_millis(reply.read_lease_ms.into());
                     membership.lease.send_modify(|lease| lease.renew(sent_at, granted));
                     renewal.note_round_trip(sent_at.elapsed());
+                    match reply.agreed_time_ms {
+                        None => clock::trust_own(),
+                        // After a pause of this process, the time in the reply is long past.
+                        Some(time_ms @ 1..) if sent_at.elapsed() < PATIENCE => clock::follow(time_ms),
+                        Some(_) => {}
+                    }
                     reply.coordinators.iter().for_each(|address| membership.coordinators.learn(address));
                     told_epoch = Some(reply.coordinator_epoch).filter(|epoch| all || told_epoch == Some(*epoch));
                     if told_epoch.is_some() {

@@ -16,6 +16,7 @@ use crate::model::{IoContext, Result, bail, error, nearest};
 use crate::remote::S3Settings;
 use crate::replica::SyncPolicy;
 use crate::runtime::{DiskSettings, MemoryBudget};
+use crate::service::ScrubSettings;
 
 pub const AUTO_JOIN: &str = "controller.quorum.auto.join.enable";
 pub const PLAINTEXT_FLUSS: &str = "tls.allow-plaintext-fluss";
@@ -57,6 +58,8 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("tablet-server.replica-transition-thread-num", "2"),
     ("move.bandwidth", "100MiB"),
     ("move.limit", "4"),
+    ("scrub.interval", "1d"),
+    ("scrub.bandwidth", "8MiB"),
     ("historical.request-limit", "50"),
     ("historical.read-limit", "10"),
     ("lake.cache-size", "2GiB"),
@@ -64,6 +67,7 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("session.timeout", "3s"),
     ("session.read-lease", "320ms"),
     ("server.replace-after", "5m"),
+    ("server.auto-rebalance", "true"),
     ("default.replication.factor", "3"),
     ("leader.auto-return", "true"),
     ("metadata.backup-interval", "1m"),
@@ -296,6 +300,10 @@ impl Settings {
             transitions_at_once: self.count("tablet-server.replica-transition-thread-num")?,
             downloads_at_once: self.count("snapshot.download-limit")?,
             move_bytes_per_second: self.size("move.bandwidth", 1 << 10)?,
+            scrub: ScrubSettings {
+                interval: self.duration_or_never("scrub.interval")?,
+                bytes_per_second: self.size("scrub.bandwidth", 1 << 10)?,
+            },
             transition_grace: Duration::from_secs(5),
             lake: LakeSettings {
                 requests_at_once: self.count::<u16>("historical.request-limit")?.into(),
@@ -314,6 +322,7 @@ impl Settings {
                 moves_at_once: self.count("move.limit")?,
                 offline_retry: self.duration("replica.offline-retry")?,
                 replace_after: self.duration_or_never("server.replace-after")?,
+                fills_new_servers: self.flag("server.auto-rebalance")?,
             },
             default_replicas: self.count("default.replication.factor")?,
             backup_interval: self.duration("metadata.backup-interval")?,

@@ -70,6 +70,7 @@ impl Server {
                 cache_disk_bytes: 1 << 20,
                 snapshot_grace: Duration::ZERO,
             },
+            scrub: crate::service::ScrubSettings { interval: None, bytes_per_second: 1 },
             transition_grace: Duration::ZERO,
         };
         let dir = Arc::new(DataDir::open(&root.path().join("data"), Role::Server, 1).unwrap());
@@ -99,8 +100,8 @@ impl Server {
     /// What the next heartbeat would say.
     async fn with_status(&self, status: ReplicaStatus) -> Vec<u32> {
         let reports =
-            ask(&self.parts.monitor.health, |reply| HealthEvent::TakeReports { all: true, reply }).await.unwrap();
-        reports.into_iter().filter(|(_, report)| report.status == status).map(|(id, _)| id.bucket).collect()
+            ask(&self.parts.monitor.health, |reply| HealthEvent::TakeNews { all: true, reply }).await.unwrap();
+        reports.replicas.into_iter().filter(|(_, report)| report.status == status).map(|(id, _)| id.bucket).collect()
     }
 }
 

@@ -89,6 +89,7 @@ pub struct Quorum {
     adding: tokio::sync::Mutex<()>,
     /// When a leader last sent entries or a heartbeat.
     heard_at: parking_lot::Mutex<Instant>,
+    readings: network::Readings,
 }
 
 impl Quorum {
@@ -113,9 +114,21 @@ impl Quorum {
         let log = log_store::LogStore::open(&dir.path.join("raft"))?;
         let machine = machine::Machine::open(&dir.path.join("snapshot.json"))?;
         let state = machine.subscribe();
-        let raft = Raft::new(me, config, network::Network { dir: dir.clone() }, log, machine).await.map_err(stopped)?;
+        let readings = network::Readings::default();
+        let network = network::Network { dir: dir.clone(), readings: readings.clone() };
+        let raft = Raft::new(me, config, network, log, machine).await.map_err(stopped)?;
         let (changing, adding) = Default::default();
-        Ok(Arc::new(Self { me, address, dir, raft, state, changing, adding, heard_at: Instant::now().into() }))
+        Ok(Arc::new(Self {
+            me,
+            address,
+            dir,
+            raft,
+            state,
+            changing,
+            adding,
+            heard_at: Instant::now().into(),
+            readings,
+        }))
     }
 
     /// This node's copy, which may be stale.

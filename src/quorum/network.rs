@@ -1,8 +1,9 @@
 //! Raft's messages over gRPC. Each names its cluster and its addressee, disk included, so that a
 //! node which took over an address is never mistaken for the one before it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::client::transport::Channel;
 use openraft::BasicNode;
@@ -14,24 +15,33 @@ use openraft::raft::{
 };
 use openraft::storage::Snapshot;
 use openraft::type_config::alias::VoteOf;
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::machine::Image;
 use super::{Quorum, Types, Voter, decode, encode, stopped};
 use crate::client::transport;
-use crate::cluster::ClusterState;
-use crate::model::{Result, bail, error};
+use crate::cluster::{ClusterState, Reading};
+use crate::model::{NodeId, Result, bail, error};
 use crate::proto::quorum_client::QuorumClient;
 use crate::proto::{RaftRequest, raft_request::Kind};
-use crate::runtime::DataDir;
+use crate::runtime::{DataDir, clock};
+
+/// A reading is forgotten once its coordinator has been silent for this long.
+const READING_LIFE: Duration = Duration::from_secs(3);
+
+/// The other coordinators' clocks, from their last answers.
+pub type Readings = Arc<Mutex<HashMap<NodeId, Reading>>>;
 
 pub struct Network {
     pub dir: Arc<DataDir>,
+    pub readings: Readings,
 }
 
 pub struct Peer {
     dir: Arc<DataDir>,
+    readings: Readings,
     target: Voter,
     channel: Result<Channel>,
 }
@@ -40,7 +50,7 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Peer;
 
     async fn new_client(&mut self, target: Voter, node: &BasicNode) -> Peer {
-        Peer { dir: self.dir.clone(), target, channel: transport::channel(&node.addr) }
+        Peer { dir: self.dir.clone(), readings: self.readings.clone(), target, channel: transport::channel(&node.addr) }
     }
 }
 
@@ -56,6 +66,8 @@ impl Peer {
         let mut client = QuorumClient::new(self.channel.clone().map_err(|e| Unreachable::new(&e))?);
         let reply =
             transport::within(option.hard_ttl(), client.raft(request)).await.map_err(|e| Unreachable::new(&e))?;
+        let reading = |time_ms| (self.target.id, Reading { time_ms, heard_at: Instant::now() });
+        self.readings.lock().extend(reply.time_ms.map(reading));
         decode(&reply.json).map_err(|e| Unreachable::new(&e))
     }
 }
@@ -112,6 +124,14 @@ impl RaftNetworkV2<Types> for Peer {
 }
 
 impl Quorum {
+    /// This coordinator's clock and, if it leads, those of the others that are live.
+    pub fn clock_readings(&self) -> Vec<(NodeId, Reading)> {
+        let mut readings = self.readings.lock();
+        readings.retain(|_, reading| reading.heard_at.elapsed() < READING_LIFE);
+        readings.insert(self.me.id, Reading { time_ms: clock::own_ms(), heard_at: Instant::now() });
+        readings.iter().map(|(id, reading)| (*id, *reading)).collect()
+    }
+
     pub async fn receive(&self, request: RaftRequest) -> Result<Vec<u8>> {
         if request.target != self.me.to_string() {
             bail!(VoterNotFound, "this is coordinator {}, not {}", self.me, request.target);

@@ -8,8 +8,8 @@ use http::{Request, Response, StatusCode};
 use opendal::layers::TimeoutLayer;
 use opendal::{Buffer, HttpBody, HttpTransport, HttpTransporter, OperationContext, Operator};
 
-use super::{IfTaken, Remote, failure, says_taken};
-use crate::model::{Error, ErrorCode, Result, bail, error};
+use super::{Backend, IfTaken, Remote, failure, says_taken};
+use crate::model::{Error, ErrorCode, IoContext, Result, bail, error};
 
 const PROBES: &str = "probes/";
 /// How long storage that is down may delay a start.
@@ -42,6 +42,18 @@ impl Remote {
     /// With the usual retries, for a caller that cannot go on without the storage.
     pub async fn prove(&self) -> Result<()> {
         Ok(self.probe(&self.writer).await?)
+    }
+
+    /// One cheap request, for a node that is running.
+    pub async fn check_reach(&self) -> Result<()> {
+        let reach = async {
+            match &self.backend {
+                Backend::Folder(root) => tokio::fs::read_dir(root).await.map(drop).at(root),
+                Backend::S3(_) => self.exists(&format!("{PROBES}reach")).await.map(drop),
+            }
+        };
+        let late = |_| Err(error!(Unavailable, "there was no answer within {PATIENCE:?}"));
+        tokio::time::timeout(PATIENCE, reach).await.unwrap_or_else(late)
     }
 
     /// `Unavailable` means that the storage, or the service that gives out credentials, is not answering

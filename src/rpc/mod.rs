@@ -44,7 +44,7 @@ impl Node {
     fn remote(&self) -> &Remote {
         match self {
             Self::Server(server) => &server.hosted.remote,
-            Self::Coordinator(coordinator) => &coordinator.remote,
+            Self::Coordinator(coordinator) => &coordinator.overview.remote,
         }
     }
 }

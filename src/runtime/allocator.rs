@@ -64,3 +64,10 @@ pub async fn give_back_freed_memory(budget_bytes: usize) {
         tokio::time::sleep(Duration::from_secs(seconds as u64)).await;
     }
 }
+
+pub fn resident_bytes() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse::<u64>().ok());
+    kibibytes.unwrap_or(0) << 10
+}

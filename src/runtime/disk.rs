@@ -29,12 +29,25 @@ pub struct Disk {
     dir: PathBuf,
     settings: DiskSettings,
     free_bytes: AtomicU64,
+    total_bytes: AtomicU64,
+    claimed_bytes: AtomicU64,
     hung: watch::Sender<bool>,
+}
+
+/// Space for a download that is under way.
+pub struct Claim(Arc<Disk>, u64);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.0.claimed_bytes.fetch_sub(self.1, Relaxed);
+    }
 }
 
 impl Disk {
     pub fn new(dir: &Path, settings: DiskSettings) -> Arc<Self> {
-        let disk = Self { dir: dir.into(), settings, free_bytes: AtomicU64::new(0), hung: watch::Sender::new(false) };
+        let (free_bytes, total_bytes, claimed_bytes) = Default::default();
+        let disk =
+            Self { dir: dir.into(), settings, free_bytes, total_bytes, claimed_bytes, hung: watch::Sender::new(false) };
         disk.measure();
         Arc::new(disk)
     }
@@ -71,6 +84,18 @@ impl Disk {
             let _ = File::create(&reserve).map(|file| fallocate(&file, FallocateFlags::empty(), 0, reserve_bytes));
         }
         self.free_bytes.store(free(), Relaxed);
+        let total = statvfs(&self.dir).map_or(0, |stats| stats.f_blocks.saturating_mul(stats.f_frsize));
+        self.total_bytes.store(total, Relaxed);
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.total_bytes.load(Relaxed)
+    }
+
+    /// Also says the least that will be free once every claim has been used.
+    pub fn claim(self: &Arc<Self>, size_bytes: u64) -> (Claim, u64) {
+        let claimed_bytes = self.claimed_bytes.fetch_add(size_bytes, Relaxed) + size_bytes;
+        (Claim(self.clone(), size_bytes), self.free_bytes().saturating_sub(claimed_bytes))
     }
 
     pub fn free_bytes(&self) -> u64 {

@@ -19,6 +19,8 @@ pub struct Metrics {
     pub log_bytes: Counter,
     pub changes: Counter,
     pub keys_looked_up: Counter,
+    pub scrubbed_bytes: Counter,
+    pub scrub_findings: Counter,
 }
 
 fn request_bounds() -> Vec<f64> {
@@ -36,6 +38,8 @@ impl Default for Metrics {
             log_bytes: Counter::default(),
             changes: Counter::default(),
             keys_looked_up: Counter::default(),
+            scrubbed_bytes: Counter::default(),
+            scrub_findings: Counter::default(),
         }
     }
 }

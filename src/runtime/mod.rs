@@ -5,6 +5,7 @@ pub mod allocator;
 mod background;
 mod budget;
 mod cgroup;
+pub mod clock;
 mod data_dir;
 mod disk;
 pub mod files;
@@ -17,10 +18,9 @@ pub mod users;
 mod watched;
 mod workers;
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 pub use background::Background;
 pub use budget::MemoryBudget;
+pub use clock::now_ms;
 pub use data_dir::{DataDir, Role};
 pub use disk::{Disk, DiskSettings};
 pub use metrics::Metrics;
@@ -29,7 +29,3 @@ pub use pool::{Permit, Pool, keep_with};
 pub use tls::{Tls, TlsConfigs, TlsSettings};
 pub use users::{Login, Privilege, Users};
 pub use workers::Workers;
-
-pub fn now_ms() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_millis() as i64)
-}

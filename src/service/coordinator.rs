@@ -15,12 +15,12 @@ use crate::actors::messages::ask;
 use crate::client::transport;
 use crate::cluster::health::Health;
 use crate::cluster::{ClusterState, Command, Heartbeat, Outcome, Registration, logs};
-use crate::coordination::{self, Control};
+use crate::coordination::{self, Control, Overview};
 use crate::kv::snapshot;
-use crate::model::{BucketId, CoordinatorEpoch, FormatLevel, NodeId, Result, SessionId, TablePath, bail};
-use crate::quorum::{Quorum, backup};
+use crate::model::{BucketId, CoordinatorEpoch, FormatLevel, NodeId, Result, SessionId, Table, TablePath, bail};
+use crate::quorum::Quorum;
 use crate::remote::Remote;
-use crate::runtime::now_ms;
+use crate::runtime::{clock, now_ms};
 use crate::wire;
 
 /// A change to the catalogue waits this long for the servers to hear of it.
@@ -35,7 +35,7 @@ pub struct CoordinatorHandle {
     pub settings: CoordinatorSettings,
     actor: Addr<Coordinator>,
     health: Addr<HealthAggregator>,
-    pub remote: Remote,
+    pub overview: Overview,
     started_at: Instant,
     /// Names the request on whose behalf this handle changes the catalogue.
     request: Option<String>,
@@ -44,9 +44,10 @@ pub struct CoordinatorHandle {
 impl CoordinatorHandle {
     /// Must be called on an actix system.
     pub fn start(quorum: Arc<Quorum>, remote: Remote, settings: CoordinatorSettings) -> Self {
-        let health = HealthAggregator::for_cluster(quorum.subscribe(), settings.policy.leaders_return).start();
-        let coordinator = Coordinator::new(quorum.clone(), remote.clone(), health.clone(), settings.clone());
-        Self { quorum, settings, actor: coordinator.start(), health, remote, started_at: Instant::now(), request: None }
+        let overview = Overview::new(quorum.clone(), remote);
+        let health = HealthAggregator::for_cluster(overview.clone(), settings.policy).start();
+        let actor = Coordinator::new(overview.clone(), settings.clone()).start();
+        Self { quorum, settings, actor, health, overview, started_at: Instant::now(), request: None }
     }
 
     /// A handle whose change to the catalogue is applied once, however many handles for that request make it.
@@ -77,6 +78,14 @@ impl CoordinatorHandle {
         let (mut state, deadline) = (self.quorum.subscribe(), self.started_at + self.settings.policy.session_timeout);
         let enough = async { drop(state.wait_for(|cluster| cluster.placeable_servers().count() >= count).await) };
         let _ = tokio::time::timeout_at(deadline.into(), enough).await;
+    }
+
+    /// For a change to this table. One with a calendar may end partitions by it.
+    pub fn time_for(&self, table: &Table) -> Result<i64> {
+        if table.options.auto_partition.is_some() && !clock::is_confirmed() {
+            bail!(Unavailable, "the nodes have not agreed on the time; see `tabletd status`");
+        }
+        Ok(now_ms())
     }
 
     /// Returns once the servers route by the result, so the caller's next request meets it anywhere.
@@ -181,7 +190,7 @@ impl CoordinatorHandle {
     }
 
     pub async fn backup(&self) -> Result<String> {
-        backup::save(&self.remote, &*self.current().await?).await
+        self.overview.back_up(&*self.current().await?).await
     }
 
     /// For a change that stands whether or not remote storage answers.
@@ -204,7 +213,7 @@ impl CoordinatorHandle {
             coordination::survey(&cluster, cluster.coordinator_epoch, Damage::Survey).await;
         completeness?;
         let reaches =
-            leaderless.iter().map(|(id, bucket)| snapshot::reach(&self.remote, **id, &bucket.state.snapshots));
+            leaderless.iter().map(|(id, bucket)| snapshot::reach(&self.overview.remote, **id, &bucket.state.snapshots));
         let reaches: Vec<_> = stream::iter(Vec::from_iter(reaches)).buffered(16).collect().await;
         let (mut commands, mut outcomes) = (Vec::new(), Vec::new());
         for ((id, bucket), snapshot_end) in leaderless.into_iter().zip(reaches) {

@@ -13,7 +13,9 @@ mod reads;
 mod replication;
 mod rows;
 mod scanner;
+mod scrub;
 mod shares;
+mod vitals;
 mod writes;
 
 use std::sync::Arc;
@@ -26,6 +28,8 @@ pub use reads::{PageRequest, Wanted};
 pub use replication::Replication;
 pub use rows::{Call, Gathering, Puts, Reach, Service};
 pub use scanner::Scanner;
+pub use scrub::{ScrubSettings, Scrubber};
+pub use vitals::Gauger;
 pub use writes::Records;
 
 /// What a tablet server offers to its doors.

@@ -107,6 +107,12 @@ impl Disks {
         self.bucket_dir(id).join("kv")
     }
 
+    /// It blocks. Files that go meanwhile are not counted.
+    pub fn rows_bytes(&self, id: BucketId) -> u64 {
+        let entries = std::fs::read_dir(self.rows_dir(id)).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.metadata().ok()).map(|facts| facts.len()).sum()
+    }
+
     pub fn scratch(&self) -> Result<Scratch> {
         Ok(Scratch(tempfile::tempdir_in(self.dir.path.join("scratch"))?.keep()))
     }

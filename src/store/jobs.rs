@@ -22,7 +22,7 @@ use crate::model::{BucketId, Error, Result, error};
 use crate::peers::{Membership, Peers};
 use crate::proto::{CommitSnapshotRequest, ReserveIdsRequest, coordinator_client::CoordinatorClient};
 use crate::replica::{Env, Job, Memtables, Outcome, RowsFor, Source, Unflushed, Uploaded};
-use crate::runtime::{Background, FilesFor, MemoryBudget, Permit, Workers, files, now_ms};
+use crate::runtime::{Background, FilesFor, MemoryBudget, Permit, Workers, clock, files, now_ms};
 
 const FETCH_PATIENCE: Duration = Duration::from_secs(20);
 const SCAN_BYTES: usize = 256 << 10;
@@ -64,6 +64,8 @@ impl JobRunner {
         let lease = *self.membership.lease.borrow();
         use_it(&Env {
             now: Instant::now(),
+            // In this order, so that a time from before the confirmation never passes for confirmed.
+            is_time_confirmed: clock::is_confirmed(),
             wall_ms: now_ms(),
             lease,
             format_level: self.disks.dir.format_level(),

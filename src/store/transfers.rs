@@ -1,7 +1,7 @@
 //! Snapshots on their way to and from remote storage, under the server's limits.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tabletd_core::log::LogSummary;
 use tabletd_core::rows::Applied;
@@ -52,14 +52,18 @@ impl Transfers {
         wanted: SnapshotRef,
         urgent: Arc<AtomicBool>,
     ) -> Result<Scratch, Fault> {
-        let (_turn, disks) = (self.downloads.turn(urgent).await, self.disks.clone());
+        let (_turn, disks) = (self.downloads.turn(urgent.clone()).await, self.disks.clone());
         let manifest = snapshot::manifest(&self.remote, id, &wanted).await.map_err(of_snapshot)?;
-        SpaceFor::Copies.check(disks.disk.free_bytes(), disks.disk.min_free_bytes())?;
-        disks.disk.note_written(manifest.snapshot.size_bytes);
+        let (_claim, left_bytes) = disks.disk.claim(manifest.snapshot.size_bytes);
+        let purpose = if urgent.load(Relaxed) { SpaceFor::Copies } else { SpaceFor::Standby };
+        purpose.check(left_bytes, disks.disk.min_free_bytes())?;
         tracing::info!(bucket = %id, bytes = manifest.snapshot.size_bytes, "downloading snapshot {}", wanted.id);
         let files = disks.scratch()?;
         snapshot::download(&self.remote, &manifest, files.path()).await.map_err(of_snapshot)?;
-        let check = move || integrity::check_whole(&disks.engine, files.path()).map(|()| files);
+        let check = move || {
+            disks.disk.measure();
+            integrity::check_whole(&disks.engine, files.path()).map(|()| files)
+        };
         self.disks.loaders.run(check).await.map_err(|fault| of_snapshot(fault.cause))
     }
 

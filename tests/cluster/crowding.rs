@@ -6,9 +6,16 @@ use std::net::TcpStream;
 use futures::future::join_all;
 use proto::value::Kind::{IntValue, NullValue};
 use tabletd::{ErrorCode, Value};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::support::crowd::{self, Caller, fill, row};
 use crate::support::*;
+
+/// Taken by the tests that keep a core busy. All of them at once would slow their servers past real deadlines.
+fn heavy_turn() -> SemaphorePermit<'static> {
+    static TURNS: Semaphore = Semaphore::const_new(2);
+    futures::executor::block_on(TURNS.acquire()).unwrap()
+}
 
 fn start(settings: &[&str]) -> Cluster {
     ready(Cluster::dev(settings))
@@ -69,6 +76,7 @@ async fn a_lookup_that_names_a_large_row_many_times_is_refused_as_it_reads() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_large_upsert_of_small_rows_is_written() {
+    let _turn = heavy_turn();
     let cluster = start(&[]);
     cluster.create("small", "id INT, text STRING", "--key id --buckets 4");
     assert_eq!(within(256.0, &cluster, caller(&cluster).upsert_small_rows("small")).await, Ok(400_000));
@@ -88,6 +96,7 @@ async fn a_request_of_countless_empty_entries_is_refused_before_it_is_decoded() 
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_prefix_with_very_many_rows_is_gathered_in_its_encoded_form() {
+    let _turn = heavy_turn();
     let cluster = start(&[]);
     crowd::create_groups(&cluster, 300_000).await;
     assert_eq!(within(80.0, &cluster, caller(&cluster).look_up_group()).await.unwrap(), 300_000);
@@ -95,6 +104,7 @@ async fn a_prefix_with_very_many_rows_is_gathered_in_its_encoded_form() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn wide_rows_of_nulls_are_scanned_and_followed_in_pieces() {
+    let _turn = heavy_turn();
     let cluster = start(&[]);
     crowd::create_wide(&cluster, "wide", 1000, 1000).await;
     let (caller, mut offsets) = (caller(&cluster), Vec::new());
@@ -155,6 +165,7 @@ async fn idle_followers_hold_next_to_nothing_and_all_hear_of_a_change() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn scans_that_are_not_read_lose_their_memory_to_one_that_is() {
+    let _turn = heavy_turn();
     let cluster = start(&[]);
     crowd::create_blobs(&cluster).await;
     let caller = caller(&cluster);
@@ -210,6 +221,7 @@ async fn idle_sockets_leave_files_for_storage_and_are_closed() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn more_buckets_than_there_are_files_for_take_turns_and_keep_their_rows() {
+    let _turn = heavy_turn();
     let mut cluster = start(&[]);
     cluster.nodes[&1].limit_files(Some(1024));
     cluster.create("spread", "id INT, blob BYTES", "--key id --buckets 1000");
@@ -236,6 +248,7 @@ async fn more_buckets_than_there_are_files_for_take_turns_and_keep_their_rows() 
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_load_outlasts_its_timeout_while_some_of_its_buckets_are_taking_rows() {
+    let _turn = heavy_turn();
     let cluster =
         ready(Cluster::empty(false, &["memory.budget=64MiB", "default.replication.factor=1"]).with_nodes(1, 1));
     cluster.create("many", "id INT, blob BYTES", "--key id --buckets 400");
@@ -253,6 +266,7 @@ async fn a_load_outlasts_its_timeout_while_some_of_its_buckets_are_taking_rows()
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_catalogue_is_refused_at_its_limit_and_served_after_a_restart() {
+    let _turn = heavy_turn();
     let mut cluster = ready(Cluster::empty(false, &["default.replication.factor=1"]).with_nodes(1, 1));
     let mut outcomes = Vec::new();
     for number in 0..70 {
@@ -268,6 +282,7 @@ async fn a_catalogue_is_refused_at_its_limit_and_served_after_a_restart() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn two_thousand_tables_are_created_while_another_is_served() {
+    let _turn = heavy_turn();
     let cluster = start(&[]);
     let client = cluster.client(PATIENCE).await;
     let schema = tabletd::Schema::new(tabletd::Field::parse_list("id INT").unwrap(), vec!["id".into()]);

@@ -11,6 +11,7 @@ mod faults;
 mod founding;
 mod grpc;
 mod healing;
+mod health;
 mod historical;
 mod inspection;
 mod lake;

@@ -22,6 +22,7 @@ async fn a_new_server_is_filled_and_an_old_one_drained_under_load() {
     let workload = Workload::start(&cluster.create_sums("--buckets 4 --option table.log.ttl=1s").await);
     cluster.cli("drain 1").fails_with("would leave 2");
     cluster.define(4).start();
+    wait_until("it to get its share with no command", || counts(&cluster, "num_replicas") == [3; 4]);
     cluster.cli("rebalance").ok();
     cluster.wait_green();
     assert_eq!(

@@ -54,7 +54,7 @@ async fn a_lone_server_leads_serves_and_is_fenced() {
     let url = format!("http://{}", cluster.address(1));
     assert_eq!(notify(&url, 3, 5, 8, 1).await.unwrap(), None);
     let servers = vec![proto::Server { id: 1, address: cluster.address(1), ..Default::default() }];
-    let leaders = vec![proto::BucketLeader { bucket: BUCKET, leader: Some(1) }];
+    let leaders = vec![proto::BucketLeader { bucket: BUCKET, leader: Some(1), leader_epoch: None }];
     let metadata = Some(proto::ClusterMetadata { servers, tables: vec![table()], leaders, ..Default::default() });
     let mut control = ControlClient::connect(url.clone()).await.unwrap();
     control

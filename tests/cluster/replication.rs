@@ -101,7 +101,7 @@ async fn without_syncs_the_bucket_waits_for_a_complete_replica() {
     std::fs::write(&files(&data, ".segment")[0], "").unwrap();
     std::fs::write(data.join("ledger"), "").unwrap();
     cluster.node(1).start();
-    cluster.wait_for_reason("it has no leader: server 2 is down");
+    cluster.wait_for_reason("there is no leader: server 2 is down");
     cluster.network.heal();
     cluster.wait_leader(2);
     assert_eq!(cluster.check().await, [[1.into(), 7.into()]]);

@@ -151,6 +151,9 @@ async fn a_full_disk_refuses_writes_and_recovers_by_itself() {
     wait_until("the server to notice", || (fill(), cluster.nodes[&1].metric("disk_free_bytes") < 8 << 20).1);
     assert_eq!(add(&impatient, 99, 1).await.unwrap_err().code, ErrorCode::DiskFull);
     assert!(total(&table, 0).await.unwrap() > 0);
+    cluster.wait_for_reason("the leader's disk is full: server 1");
+    let status = cluster.cli("status").lines().remove(0);
+    assert!(status["status"] == "RED" && status["servers"][0]["refusing_leader_replicas"] == 2, "{status}");
     fs::remove_file(&filler).unwrap();
     workload.progress();
 

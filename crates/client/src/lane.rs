@@ -71,6 +71,7 @@ impl Lane {
                 admit(window, job, &mut next);
             }
             let deadline = trouble.as_ref().map_or(Instant::now() + router.timeout, |(deadline, ..)| *deadline);
+            let tried = router.routes.term(bucket);
             let (progressed, failure) = match router.route(bucket).await {
                 Ok(route) => self.stream(bucket, &route, window, &mut next, deadline).await,
                 Err(error) => (false, Some(error)),
@@ -102,8 +103,7 @@ impl Lane {
                 failure = last.clone();
                 return Err(router.gave_up(Some(failure)));
             }
-            backoff.pause().await;
-            router.recover(&table, bucket, &failure).await?;
+            router.recover(&table, (bucket, tried), &failure, backoff).await?;
         }
     }
 

@@ -1,6 +1,8 @@
 //! Gets each request to its bucket's leader, through failures and moves.
 
-use std::collections::HashMap;
+mod failover;
+
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -8,18 +10,16 @@ use std::time::Duration;
 use backon::Retryable;
 use futures::future::select_ok;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 use tonic::{Response, Status};
 
+use super::Connection;
 use super::transport::{Credentials, Silence, backoff};
-use super::{Connection, admin};
 use crate::model::{BucketId, Error, ErrorCode, NodeId, Result, Table, TablePath, bail, error};
 use crate::proto;
 use crate::{Routes, TableRoutes};
 
 const METADATA_PATIENCE: Duration = Duration::from_secs(1);
-/// While a leader is silent, this is how often we ask whether it still leads.
-const LEADER_CHECK: Duration = Duration::from_millis(200);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
 /// A node that has only just been started gets this long to begin listening.
 const FIRST_CONTACT: Duration = Duration::from_secs(2);
@@ -36,6 +36,8 @@ pub struct Router {
     turn: AtomicUsize,
     /// When each table's last finished refresh began, so that concurrent failures share one.
     refreshed: tokio::sync::Mutex<HashMap<TablePath, Instant>>,
+    /// The tables whose routes are being pushed to us.
+    watched: Mutex<HashSet<TablePath>>,
 }
 
 #[derive(Clone)]
@@ -78,8 +80,19 @@ impl Router {
         own_server: Option<NodeId>,
         credentials: Credentials,
     ) -> Arc<Self> {
-        let (cluster_id, links, turn, refreshed) = Default::default();
-        Arc::new(Self { routes, timeout, endpoints, own_server, credentials, cluster_id, links, turn, refreshed })
+        let (cluster_id, links, turn, refreshed, watched) = Default::default();
+        Arc::new(Self {
+            routes,
+            timeout,
+            endpoints,
+            own_server,
+            credentials,
+            cluster_id,
+            links,
+            turn,
+            refreshed,
+            watched,
+        })
     }
 
     pub fn inside(server: NodeId, address: String, routes: Arc<Routes>, timeout: Duration) -> Arc<Self> {
@@ -340,79 +353,5 @@ impl Router {
             Err(error) if self.own_server.is_some() => Err(error),
             _ => Ok(Route { leader, connection: self.any_node(true).await?, forward: true }),
         }
-    }
-
-    /// Waits for a reply, but no longer than the bucket stays with the leader that was asked.
-    pub async fn unless_moved<T>(
-        self: &Arc<Self>,
-        table: &Table,
-        bucket: BucketId,
-        route: &Route,
-        reply: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
-        let moved = async {
-            while self.routes.leader(bucket) == Some(route.leader) {
-                // A refresh made meanwhile will do, so many slow requests cost no more than one.
-                let since = Instant::now();
-                sleep(LEADER_CHECK).await;
-                self.turn.fetch_add(1, Relaxed);
-                // Detached, so that a reply does not cancel it just before it finds a node dead.
-                let (router, path) = (self.clone(), table.path.clone());
-                let _ = tokio::spawn(async move { router.refresh_as_of(&path, since).await }).await;
-            }
-        };
-        tokio::select! {
-            biased;
-            reply = reply => reply,
-            () = moved => Err(error!(Unavailable, "server {} no longer leads bucket {}", route.leader, bucket.bucket)),
-        }
-    }
-
-    /// Prepares for another attempt after a retriable failure. Fails if the bucket is gone.
-    pub async fn recover(self: &Arc<Self>, table: &Table, bucket: BucketId, failure: &Error) -> Result<()> {
-        if matches!(failure.code, ErrorCode::Overloaded | ErrorCode::DiskFull | ErrorCode::HistoricalPartitionThrottled)
-        {
-            return Ok(());
-        }
-        self.turn.fetch_add(1, Relaxed);
-        let missing = self.refresh(&table.path).await.is_err_and(|error| error.code == ErrorCode::TableNotExist);
-        if !missing && self.routes.table(table.id).is_some_and(|routes| routes.has_bucket(bucket)) {
-            return Ok(());
-        }
-        // A server's copy may only be late, so the coordinator has the last word.
-        let described =
-            admin!(self, describe_table, proto::DescribeTableRequest { table: table.path.to_string(), table_id: 0 })
-                .await?;
-        if described.table.as_ref().is_none_or(|current| current.id != table.id) {
-            bail!(TableNotExist, "table {} has been dropped and created anew", table.path);
-        }
-        match described.expiry.iter().flat_map(|expiry| &expiry.retired).find(|(_, id)| **id == bucket.partition) {
-            _ if described.serves(bucket) => Ok(()),
-            Some((name, _)) => bail!(PartitionNotExist, "{}", table.expired(name)),
-            None => bail!(PartitionNotExist, "a partition of table {} has been dropped", table.path),
-        }
-    }
-
-    /// Runs a request that is safe to repeat.
-    pub async fn on_leader<T, F>(
-        self: &Arc<Self>,
-        table: &Table,
-        bucket: BucketId,
-        call: impl Fn(Route) -> F,
-    ) -> Result<T>
-    where
-        F: Future<Output = Result<T>>,
-    {
-        self.retrying(|| async {
-            let outcome = match self.route(bucket).await {
-                Ok(route) => self.unless_moved(table, bucket, &route, call(route.clone())).await,
-                Err(error) => Err(error),
-            };
-            if let Some(error) = outcome.as_ref().err().filter(|error| error.code.is_retriable()) {
-                self.recover(table, bucket, error).await?;
-            }
-            outcome
-        })
-        .await
     }
 }

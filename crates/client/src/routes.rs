@@ -1,4 +1,5 @@
-//! A copy of what is needed to route requests. A coordinator pushes it to servers; clients fetch it.
+//! A copy of what is needed to route requests. A coordinator pushes it to servers; clients fetch it,
+//! and have it pushed while they wait for a leader.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -36,9 +37,17 @@ pub struct TableRoutes {
     pub table: Arc<Table>,
     pub partitions: BTreeMap<String, PartitionId>,
     pub partition_names: HashMap<PartitionId, String>,
-    leaders: HashMap<BucketId, NodeId>,
+    terms: HashMap<BucketId, Term>,
     pub expiry: Expiry,
     retired_names: HashMap<PartitionId, String>,
+}
+
+/// Who leads a bucket, if anyone does.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Term {
+    pub leader: Option<NodeId>,
+    /// Release 0.1 does not say.
+    epoch: Option<u64>,
 }
 
 impl TableRoutes {
@@ -79,8 +88,12 @@ impl TableRoutes {
         BucketId { partition: self.original(id.partition).and(self.historical_id()).unwrap_or(id.partition), ..id }
     }
 
+    fn term(&self, id: BucketId) -> Term {
+        self.terms.get(&id).or_else(|| self.terms.get(&self.physical(id))).copied().unwrap_or_default()
+    }
+
     pub fn leader(&self, id: BucketId) -> Option<NodeId> {
-        self.leaders.get(&id).or_else(|| self.leaders.get(&self.physical(id))).copied()
+        self.term(id).leader
     }
 
     pub fn has_bucket(&self, id: BucketId) -> bool {
@@ -95,6 +108,10 @@ impl TableRoutes {
 impl Routes {
     /// A request that cannot be understood changes nothing.
     pub fn update(&self, request: proto::UpdateMetadataRequest) -> Result<()> {
+        self.apply(request, false)
+    }
+
+    fn apply(&self, request: proto::UpdateMetadataRequest, may_be_stale: bool) -> Result<()> {
         let metadata = request.metadata.unwrap_or_default();
         let tables: Vec<_> = metadata.tables.into_iter().map(Table::try_from).collect::<Result<_>>()?;
         let mut guard = self.known.write();
@@ -104,9 +121,10 @@ impl Routes {
         }
         known.format_level = known.format_level.max(FormatLevel(metadata.format_level));
         known.servers = metadata.servers.into_iter().map(|server| (server.id, server)).collect();
+        let mut earlier = HashMap::new();
         for id in request.dropped_tables {
             known.names.retain(|_, named| *named != id);
-            known.tables.remove(&id);
+            earlier.extend(known.tables.remove_entry(&id).filter(|_| may_be_stale));
         }
         for table in tables.into_iter().map(Arc::new) {
             if let Some(former) = known.names.insert(table.path.clone(), table.id).filter(|former| *former != table.id)
@@ -117,7 +135,7 @@ impl Routes {
                 table: table.clone(),
                 partitions: BTreeMap::new(),
                 partition_names: HashMap::new(),
-                leaders: HashMap::new(),
+                terms: HashMap::new(),
                 expiry: Expiry::default(),
                 retired_names: HashMap::new(),
             };
@@ -127,7 +145,7 @@ impl Routes {
             if let Some(routes) = known.tables.get_mut(&partition.table_id).map(Arc::make_mut) {
                 routes.partitions.retain(|_, id| *id != partition.id);
                 routes.partition_names.remove(&partition.id);
-                routes.leaders.retain(|bucket, _| bucket.partition != partition.id);
+                routes.terms.retain(|bucket, _| bucket.partition != partition.id);
             }
         }
         for partition in metadata.partitions {
@@ -142,12 +160,12 @@ impl Routes {
                 routes.retired_names = routes.expiry.retired.iter().map(|(name, id)| (*id, name.clone())).collect();
             }
         }
-        for proto::BucketLeader { bucket, leader } in metadata.leaders {
+        for proto::BucketLeader { bucket, leader, leader_epoch: epoch } in metadata.leaders {
             let bucket = wire::bucket_id(bucket);
-            match (known.tables.get_mut(&bucket.table).map(Arc::make_mut), leader) {
-                (Some(routes), Some(leader)) => drop(routes.leaders.insert(bucket, leader)),
-                (Some(routes), None) => drop(routes.leaders.remove(&bucket)),
-                (None, _) => {}
+            let had = earlier.get(&bucket.table).and_then(|routes| routes.terms.get(&bucket).copied());
+            if let Some(routes) = known.tables.get_mut(&bucket.table).map(Arc::make_mut) {
+                let later = had.filter(|had| epoch.is_some() && had.epoch > epoch);
+                routes.terms.insert(bucket, later.unwrap_or(Term { leader, epoch }));
             }
         }
         drop(guard);
@@ -155,10 +173,13 @@ impl Routes {
         Ok(())
     }
 
-    /// Replaces what is known of the tables in `metadata`.
+    /// Replaces what is known of the tables in `metadata`, except for leaders of later epochs.
     pub fn refresh(&self, metadata: proto::ClusterMetadata) -> Result<()> {
         let dropped_tables = metadata.tables.iter().map(|table| table.id).collect();
-        self.update(proto::UpdateMetadataRequest { metadata: Some(metadata), dropped_tables, ..Default::default() })
+        self.apply(
+            proto::UpdateMetadataRequest { metadata: Some(metadata), dropped_tables, ..Default::default() },
+            true,
+        )
     }
 
     /// `None` if a table is unknown, or nothing is known yet.
@@ -174,7 +195,11 @@ impl Routes {
             metadata.tables.push((&*routes.table).into());
             metadata.expiries.push(wire::expiry(routes.table.id, &routes.expiry));
             metadata.partitions.extend(wire::partitions(routes.table.id, &routes.partitions));
-            metadata.leaders.extend(routes.leaders.iter().map(|(id, leader)| wire::leader(*id, Some(*leader))));
+            metadata.leaders.extend(routes.terms.iter().map(|(id, term)| proto::BucketLeader {
+                bucket: Some((*id).into()),
+                leader: term.leader,
+                leader_epoch: term.epoch,
+            }));
         }
         self.is_known().then_some(metadata)
     }
@@ -200,8 +225,18 @@ impl Routes {
         self.known.read().tables.get(&id).cloned()
     }
 
+    pub fn term(&self, id: BucketId) -> Term {
+        self.known.read().tables.get(&id.table).map(|routes| routes.term(id)).unwrap_or_default()
+    }
+
     pub fn leader(&self, id: BucketId) -> Option<NodeId> {
-        self.known.read().tables.get(&id.table)?.leader(id)
+        self.term(id).leader
+    }
+
+    /// Resolves once the bucket has a leader in another term than `tried`.
+    pub async fn new_leader(&self, id: BucketId, tried: Term) {
+        let (mut changes, is_new) = (self.changes(), |term: Term| term != tried && term.leader.is_some());
+        while !is_new(self.term(id)) && changes.changed().await.is_ok() {}
     }
 
     pub fn address(&self, id: NodeId, as_peer: bool) -> Option<String> {
@@ -229,5 +264,31 @@ impl Routes {
             .servers
             .get(&id)
             .is_some_and(|server| !server.shutting_down && [0, session.0].contains(&server.session_id))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_stale_reply_never_brings_back_an_earlier_leader() {
+        let (routes, table) = (Routes::default(), Table::example("id INT", &["id"], &[]).unwrap());
+        let id = BucketId { table: table.id, partition: 0, bucket: 0 };
+        let hear = |leader, leader_epoch| {
+            let (tried, leaders) =
+                (routes.term(id), vec![proto::BucketLeader { bucket: Some(id.into()), leader, leader_epoch }]);
+            routes
+                .refresh(proto::ClusterMetadata { tables: vec![(&table).into()], leaders, ..Default::default() })
+                .unwrap();
+            (routes.leader(id), routes.new_leader(id, tried).now_or_never().is_some())
+        };
+        assert_eq!(hear(Some(2), Some(5)), (Some(2), true));
+        assert_eq!(hear(Some(1), Some(4)), (Some(2), false));
+        assert_eq!(hear(None, Some(6)), (None, false));
+        assert_eq!(hear(Some(2), Some(7)), (Some(2), true));
+        assert_eq!(hear(Some(3), None), (Some(3), true), "release 0.1 gives no epoch");
     }
 }

@@ -270,10 +270,17 @@ const STATUSES: [(ReplicaStatus, Status); 7] = [
 
 pub fn report(
     id: BucketId,
-    ReplicaReport { leader_epoch, status, reason, broken_snapshot }: ReplicaReport,
+    ReplicaReport { leader_epoch, status, reason, broken_snapshot, lacks_room }: ReplicaReport,
 ) -> proto::ReplicaReport {
     let status = STATUSES.iter().find(|(own, _)| *own == status).map_or(0, |(_, status)| *status as i32);
-    proto::ReplicaReport { bucket: Some(id.into()), leader_epoch: leader_epoch.0, status, reason, broken_snapshot }
+    proto::ReplicaReport {
+        bucket: Some(id.into()),
+        leader_epoch: leader_epoch.0,
+        status,
+        reason,
+        broken_snapshot,
+        lacks_room,
+    }
 }
 
 impl From<proto::ReplicaReport> for ReplicaReport {
@@ -285,6 +292,7 @@ impl From<proto::ReplicaReport> for ReplicaReport {
             status,
             reason: report.reason,
             broken_snapshot: report.broken_snapshot,
+            lacks_room: report.lacks_room,
         }
     }
 }
@@ -309,12 +317,26 @@ impl proto::TabletServerHealth {
             "ready_standby_replicas": self.ready_standby_replicas, "num_replicas": self.num_replicas,
             "in_sync_replicas": self.in_sync_replicas, "num_leader_replicas": self.num_leader_replicas,
             "active_leader_replicas": self.active_leader_replicas, "leaderless_replicas": self.leaderless_replicas,
+            "refusing_leader_replicas": self.refusing_leader_replicas, "disk_free_bytes": self.disk_free_bytes,
+            "disk_total_bytes": self.disk_total_bytes, "memory_resident_bytes": self.memory_resident_bytes,
+            "memory_budget_bytes": self.memory_budget_bytes,
         })
     }
 }
 
-pub fn leader(id: BucketId, leader: Option<NodeId>) -> proto::BucketLeader {
-    proto::BucketLeader { bucket: Some(id.into()), leader }
+impl proto::TableStats {
+    /// As `table stats --json` and the status page have it.
+    pub fn to_json(&self) -> serde_json::Value {
+        serde_json::json!({
+            "table": self.table, "rows": self.rows, "size_bytes": self.size_bytes, "disk_bytes": self.disk_bytes,
+            "reads_per_second": self.reads_per_second, "writes_per_second": self.writes_per_second,
+            "lake_lag_ms": self.lake_lag_ms, "unmeasured_buckets": self.unmeasured_buckets,
+        })
+    }
+}
+
+pub fn leader(id: BucketId, state: &BucketState) -> proto::BucketLeader {
+    proto::BucketLeader { bucket: Some(id.into()), leader: state.leader, leader_epoch: Some(state.leader_epoch.0) }
 }
 
 pub fn partitions(

@@ -1,6 +1,7 @@
 //! A set of rows that is written as one batch to each bucket, all under one sequence.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use futures::{StreamExt, stream};
 
@@ -8,7 +9,7 @@ use super::TableClient;
 use super::lane::single_result;
 use super::router::Route;
 use super::rows::RowEncoder;
-use crate::model::{BucketId, PartitionId, Result, Value, bail, limits};
+use crate::model::{BucketId, ErrorCode, PartitionId, Result, Value, bail, limits};
 use crate::proto::{PutKvRequest, put_kv_request};
 use crate::record::{KvBatchBuilder, WriterSequence};
 
@@ -82,7 +83,7 @@ impl TableClient {
         partition: Result<Option<PartitionId>>,
         bucket: u32,
         Group { batch, targets, .. }: Group,
-        writer: WriterSequence,
+        (writer, answered): (WriterSequence, &AtomicUsize),
     ) -> Result<()> {
         // There is nothing to delete in a partition that does not exist.
         let Some(partition) = partition? else { return Ok(()) };
@@ -104,7 +105,14 @@ impl TableClient {
             };
             async move { single_result(route.connection.put(request).await?) }
         };
-        self.router.on_leader(&self.table, bucket, send).await
+        loop {
+            let answered_before = answered.load(Relaxed);
+            match self.router.on_leader(&self.table, bucket, &send).await {
+                // A server that takes the other groups is busy, not gone, and this one's turn will come.
+                Err(error) if error.code == ErrorCode::Overloaded && answered.load(Relaxed) > answered_before => {}
+                outcome => return outcome.inspect(|()| _ = answered.fetch_add(1, Relaxed)),
+            }
+        }
     }
 }
 
@@ -165,10 +173,10 @@ impl WriteOnce<'_> {
                 partitions.insert(name.clone(), found);
             }
         }
-        let mut of_group = vec![Ok(()); groups.len()];
+        let (mut of_group, answered) = (vec![Ok(()); groups.len()], &AtomicUsize::new(0));
         let send = |((name, bucket), (number, group)): ((String, u32), (u32, Group))| {
             let partition = partitions[&name].clone();
-            async move { (number, client.send_group(partition, bucket, group, writer).await) }
+            async move { (number, client.send_group(partition, bucket, group, (writer, answered)).await) }
         };
         let mut sent = stream::iter(groups).map(send).buffer_unordered(BUCKETS_AT_ONCE);
         while let Some((number, outcome)) = sent.next().await {

@@ -1,5 +1,6 @@
 //! `Admin`, on every node: answered by the active coordinator, and forwarded by everyone else.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use sha2::{Digest, Sha256};
 use tonic::{Request, Response, Status};
 
 use super::coordinator::or_redirect;
-use super::{Answer, catalogue, leases, operations, respond};
+use super::{Answer, Stream, catalogue, leases, operations, respond, route_pushes};
 use crate::client::Coordinators;
 use crate::client::transport::{Channel, REPLY_BYTES_MAX, REQUEST_ID_KEY, new_request_id};
 use crate::cluster::health::Health;
@@ -77,6 +78,13 @@ fn request_name(id: &[u8], method: &str, message: &impl prost::Message) -> Strin
     format!("{digest:.32x}")
 }
 
+/// Each only once, since a reply repeats what it is asked for.
+fn table_paths(request: &GetMetadataRequest) -> Result<Vec<TablePath>> {
+    let mut seen = HashSet::new();
+    let paths = request.tables.iter().map(|name| name.parse::<TablePath>());
+    paths.filter(|path| path.as_ref().map_or(true, |path| seen.insert(path.clone()))).collect()
+}
+
 macro_rules! dispatch {
     ($door:expr, $module:ident::$method:ident, $request:expr) => {
         $door.dispatch(stringify!($method), $request, $module::$method, |mut admin, request| async move {
@@ -118,6 +126,7 @@ admin_service! {
     leases::describe_producer(ProducerRequest) -> DescribeProducerResponse;
     leases::delete_producer(ProducerRequest) -> Done;
     operations::describe_buckets(DescribeBucketsRequest) -> DescribeBucketsResponse;
+    operations::describe_table_stats(DescribeTableStatsRequest) -> DescribeTableStatsResponse;
     operations::remove_server(RemoveServerRequest) -> Done;
     operations::format_level(FormatLevelRequest) -> FormatLevelResponse;
     operations::drain(DrainRequest) -> Done;
@@ -131,6 +140,15 @@ admin_service! {
     {
         async fn get_metadata(&self, request: Request<GetMetadataRequest>) -> Answer<GetMetadataResponse> {
             self.metadata(request).await
+        }
+
+        type WatchMetadataStream = Stream<GetMetadataResponse>;
+
+        async fn watch_metadata(&self, request: Request<GetMetadataRequest>) -> Answer<Self::WatchMetadataStream> {
+            let Node::Server(server) = &self.node else {
+                return Err(error!(InvalidRequest, "only a tablet server pushes routes").into());
+            };
+            respond(route_pushes::stream(server.hosted.membership.clone(), table_paths(request.get_ref())?))
         }
 
         async fn describe_tablet_servers(&self, request: Request<DescribeTabletServersRequest>) -> Answer<DescribeTabletServersResponse> {
@@ -151,7 +169,7 @@ admin_service! {
 
 impl AdminDoor {
     async fn metadata(&self, request: Request<GetMetadataRequest>) -> Answer<GetMetadataResponse> {
-        let paths = request.get_ref().tables.iter().map(|name| name.parse()).collect::<Result<Vec<TablePath>>>()?;
+        let paths = table_paths(request.get_ref())?;
         let (cluster_id, server_id, own_copy) = match &self.node {
             Node::Server(server) => (
                 server.hosted.membership.dir.cluster_id(),

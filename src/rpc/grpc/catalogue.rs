@@ -18,7 +18,7 @@ pub async fn get_metadata(coordinator: Coordinator, request: GetMetadataRequest)
         metadata.partitions.extend(wire::partitions(entry.table.id, &entry.partitions));
         metadata
             .leaders
-            .extend(cluster.buckets_of(entry.table.id).map(|(id, bucket)| wire::leader(*id, bucket.state.leader)));
+            .extend(cluster.buckets_of(entry.table.id).map(|(id, bucket)| wire::leader(*id, &bucket.state)));
     }
     Ok(GetMetadataResponse { cluster_id: cluster.cluster_id.clone(), server_id: None, metadata: Some(metadata) })
 }
@@ -79,8 +79,8 @@ pub async fn create_table(coordinator: Coordinator, request: CreateTableRequest)
         lake::check_table(&planned)?;
     }
     coordinator.await_servers(planned.options.replication_factor.unwrap_or(1) as usize).await;
-    let command =
-        Command::CreateTable { path: path.clone(), descriptor, if_not_exists: request.if_not_exists, now_ms: now_ms() };
+    let (if_not_exists, now_ms) = (request.if_not_exists, coordinator.time_for(&planned)?);
+    let command = Command::CreateTable { path: path.clone(), descriptor, if_not_exists, now_ms };
     Ok(named(&*coordinator.change_catalogue(command).await?, &path))
 }
 
@@ -114,8 +114,8 @@ pub async fn alter_table(coordinator: Coordinator, request: AlterTableRequest) -
     if planned.options.lake || before.table.options.historical || !before.expiry.frozen.is_empty() {
         lake::check_table(&planned)?;
     }
-    let cluster =
-        coordinator.change_catalogue(Command::AlterTable { path: path.clone(), change, now_ms: now_ms() }).await?;
+    let now_ms = coordinator.time_for(&planned)?;
+    let cluster = coordinator.change_catalogue(Command::AlterTable { path: path.clone(), change, now_ms }).await?;
     if adds_columns {
         // Rows are about to be written that a restore from any earlier backup could not read.
         coordinator.try_backup().await;
@@ -151,7 +151,7 @@ pub async fn describe_table(coordinator: Coordinator, request: DescribeTableRequ
     };
     let table_id = entry.table.id;
     let lake = cluster.lakes.get(&table_id).map(|state| Lake {
-        path: coordinator.remote.url(&lake::path(&entry.table)),
+        path: coordinator.overview.remote.url(&lake::path(&entry.table)),
         snapshot: state.snapshot,
         server_id: state.tierer.map(|(server, _)| server),
         trouble: state.trouble.clone(),

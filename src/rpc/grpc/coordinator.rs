@@ -11,6 +11,7 @@ use crate::model::{
     BucketEpoch, CoordinatorEpoch, ErrorCode, FormatLevel, LeaderEpoch, Result, SessionId, TieringEpoch, error,
 };
 use crate::proto::{self, coordinator_server::Coordinator, quorum_server::Quorum};
+use crate::runtime::clock;
 use crate::service::CoordinatorHandle;
 use crate::wire;
 
@@ -71,20 +72,20 @@ impl Coordinator for CoordinatorDoor {
         let request = request.into_inner();
         // The server goes on to its other addresses.
         self.0.quorum.dir.check_cluster(&request.cluster_id).map_err(|e| e.with_code(ErrorCode::Unavailable))?;
-        let reports =
-            request.reports.into_iter().map(|report| (wire::bucket_id(report.bucket), report.into())).collect();
         let heartbeat = Heartbeat {
             server: request.server_id,
             session: SessionId(request.session_id),
             number: request.number,
             wanted_lease: request.wanted_lease_ms.map(|ms| Duration::from_millis(ms.into())),
-            reports,
+            time_ms: request.time_ms,
+            news: wire::news(request),
         };
         let (coordinator_epoch, lease) = or_redirect(&self.0, self.0.heartbeat(heartbeat).await)?;
         respond(proto::HeartbeatResponse {
             coordinator_epoch: coordinator_epoch.0,
             read_lease_ms: lease.as_millis() as u32,
             coordinators: self.0.quorum.voter_addresses(),
+            agreed_time_ms: Some(self.0.overview.agree_on_time().unwrap_or(0)),
         })
     }
 
@@ -186,7 +187,8 @@ impl Coordinator for CoordinatorDoor {
 #[tonic::async_trait]
 impl Quorum for CoordinatorDoor {
     async fn raft(&self, request: Request<proto::RaftRequest>) -> Answer<proto::RaftResponse> {
-        respond(proto::RaftResponse { json: self.0.quorum.receive(request.into_inner()).await?.into() })
+        let json = self.0.quorum.receive(request.into_inner()).await?.into();
+        respond(proto::RaftResponse { json, time_ms: Some(clock::own_ms()) })
     }
 
     async fn observe(&self, request: Request<proto::ChangeVoterRequest>) -> Answer<proto::ObserveResponse> {

@@ -26,6 +26,7 @@ const METHODS: [(Privilege, &[&str]); 4] = [
         Privilege::Reader,
         &[
             "Admin/GetMetadata",
+            "Admin/WatchMetadata",
             "Admin/ListDatabases",
             "Admin/DescribeDatabase",
             "Admin/ListTables",
@@ -33,6 +34,7 @@ const METHODS: [(Privilege, &[&str]); 4] = [
             "Admin/DescribeTabletServers",
             "Admin/GetClusterHealth",
             "Admin/DescribeBuckets",
+            "Admin/DescribeTableStats",
             "Admin/DescribeMoves",
             "Admin/DescribeQuorum",
             "Admin/LeaseSnapshots",

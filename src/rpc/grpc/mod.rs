@@ -10,6 +10,7 @@ mod leases;
 mod metering;
 mod operations;
 mod packed;
+mod route_pushes;
 mod row_streams;
 mod tables;
 mod tablet;

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::catalogue::change;
 use tabletd_core::control::LogDescription;
 
-use crate::cluster::health::Health;
+use crate::cluster::health::{Health, Standing};
+use crate::cluster::stats;
 use crate::cluster::{self, Command, planner};
 use crate::model::{self, FormatLevel, Result, bail};
 use crate::proto::*;
@@ -20,14 +21,14 @@ pub async fn describe_tablet_servers(
 }
 
 pub fn servers_reply(health: Health, scope: Scope) -> DescribeTabletServersResponse {
-    let (scope, status, settled) =
-        (scope.into(), wire::health_status(health.status()).into(), health.reasons.is_empty());
+    let (scope, status, settled) = (scope.into(), wire::health_status(health.status()).into(), health.is_settled);
     DescribeTabletServersResponse {
         scope,
         status,
         settled,
         servers: health.servers.into_values().map(wire::server_health).collect(),
         reasons: health.reasons,
+        last_backup_ms: health.last_backup_ms,
     }
 }
 
@@ -46,6 +47,7 @@ pub fn health_reply(health: Health, scope: Scope) -> GetClusterHealthResponse {
         in_sync_replicas: health.in_sync_replicas,
         num_leader_replicas: health.leaders,
         active_leader_replicas: health.active_leaders,
+        refusing_leader_replicas: health.refusing_leaders,
         reasons: health.reasons,
     }
 }
@@ -55,8 +57,11 @@ const BUCKETS_DESCRIBED_MAX: usize = 5000;
 pub async fn describe_buckets(coordinator: Coordinator, _: DescribeBucketsRequest) -> Result<DescribeBucketsResponse> {
     let cluster = coordinator.current().await?;
     let (replicas, mut buckets) = (coordinator.replicas(&cluster).await, Vec::from_iter(&cluster.buckets));
-    buckets.sort_by_key(|(_, bucket)| {
-        (bucket.state.leader.is_some(), bucket.state.isr.len() >= bucket.state.replicas.len())
+    let reports = coordinator.overview.reports();
+    let is_refusing =
+        |id: &model::BucketId, bucket: &cluster::Bucket| Standing::of(&cluster, &reports, *id, bucket).is_refusing;
+    buckets.sort_by_cached_key(|(id, bucket)| {
+        (bucket.state.leader.is_some(), !is_refusing(id, bucket), bucket.state.isr.len() >= bucket.state.replicas.len())
     });
     let describe = |&(id, bucket): &(&model::BucketId, &Arc<cluster::Bucket>)| {
         let (state, entry) = (&bucket.state, &cluster.tables[&id.table]);
@@ -70,6 +75,7 @@ pub async fn describe_buckets(coordinator: Coordinator, _: DescribeBucketsReques
             table: entry.table.path.to_string(),
             partition: entry.partition_name(id.partition).cloned().unwrap_or_default(),
             state: Some(wire::bucket_state(*id, state)),
+            refuses_writes: is_refusing(id, bucket),
             high_watermark,
             follower_lag: lag(state.replicas.iter().filter_map(offsets).map(|(end, ..)| end).min()),
             standby_lag: lag(state.standby.as_ref().and_then(offsets).map(|(.., applied)| applied)),
@@ -77,6 +83,21 @@ pub async fn describe_buckets(coordinator: Coordinator, _: DescribeBucketsReques
     };
     let omitted = buckets.len().saturating_sub(BUCKETS_DESCRIBED_MAX) as u32;
     Ok(DescribeBucketsResponse { buckets: buckets.iter().take(BUCKETS_DESCRIBED_MAX).map(describe).collect(), omitted })
+}
+
+pub async fn describe_table_stats(
+    coordinator: Coordinator,
+    request: DescribeTableStatsRequest,
+) -> Result<DescribeTableStatsResponse> {
+    let (cluster, reports) = (coordinator.current().await?, coordinator.overview.reports());
+    if !request.table.is_empty() {
+        let stats = stats::TableStats::of(&cluster, &reports, cluster.table(&request.table.parse()?)?.table.id);
+        return Ok(DescribeTableStatsResponse { tables: vec![wire::table_stats(stats)], omitted: 0 });
+    }
+    let top = if request.top == 0 { usize::MAX } else { request.top as usize };
+    let tables =
+        Vec::from_iter(stats::TableStats::of_notable(&cluster, &reports, top).into_iter().map(wire::table_stats));
+    Ok(DescribeTableStatsResponse { omitted: (cluster.tables.len() - tables.len()) as u32, tables })
 }
 
 pub async fn drain(coordinator: Coordinator, request: DrainRequest) -> Result<Done> {
@@ -97,7 +118,13 @@ pub async fn describe_moves(coordinator: Coordinator, _: DescribeMovesRequest) -
             .collect(),
         rebalancing: cluster.rebalancing,
         moving: cluster.buckets.values().filter(|bucket| bucket.target.is_some()).count() as u32,
-        waiting: planner::wanted_moves(&cluster, usize::MAX, |_| true).len() as u32,
+        waiting: planner::wanted_moves(
+            &cluster,
+            &coordinator.overview.reports(),
+            coordinator.settings.policy,
+            usize::MAX,
+        )
+        .len() as u32,
     })
 }
 

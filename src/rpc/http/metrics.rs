@@ -9,21 +9,35 @@ use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use prometheus_client::registry::Registry;
 
 use crate::cluster::health::ServerHealth;
+use crate::cluster::stats::TableStats;
 use crate::rpc::{Doors, Node};
-use crate::runtime::OpenFiles;
+use crate::runtime::{OpenFiles, allocator};
 use crate::service::CoordinatorHandle;
 use crate::service::Server;
 
 type Counter = (&'static str, &'static str, fn(&ServerHealth) -> u32);
 
-const HEALTH_COUNTERS: [Counter; 7] = [
+const HEALTH_COUNTERS: [Counter; 8] = [
     ("num_replicas", "Replicas assigned to the server", |s| s.num_replicas),
     ("in_sync_replicas", "Its replicas that are in their ISR", |s| s.in_sync_replicas),
     ("num_leader_replicas", "Buckets that name it leader", |s| s.num_leader_replicas),
     ("active_leader_replicas", "Its leaders that have finished recovery", |s| s.active_leader_replicas),
+    ("refusing_leader_replicas", "Its active leaders that refuse writes", |s| s.refusing_leader_replicas),
     ("leaderless_replicas", "Its replicas whose bucket has no leader", |s| s.leaderless_replicas),
     ("standby_replicas", "Its standbys", |s| s.standby_replicas),
     ("ready_standby_replicas", "Its standbys that have caught up", |s| s.ready_standby_replicas),
+];
+
+type Measure = (&'static str, &'static str, fn(&TableStats) -> Option<f64>);
+
+/// Only the tables that are among the first so many by some measure have series.
+const TABLES_PER_MEASURE: usize = 20;
+const TABLE_MEASURES: [Measure; 5] = [
+    ("table_rows", "The table's rows", |t| Some(t.rows as f64)),
+    ("table_size_bytes", "One copy of its logs and rows", |t| Some(t.size_bytes as f64)),
+    ("table_reads_per_second", "Keys looked up and pages scanned", |t| Some(t.reads_per_second)),
+    ("table_writes_per_second", "Rows sent to its leaders", |t| Some(t.writes_per_second)),
+    ("table_lake_lag_seconds", "How far its lake is behind", |t| t.lake_lag.map(|lag| lag.as_secs_f64())),
 ];
 
 fn gauge(registry: &mut Registry, name: &str, help: &str, value: impl TryInto<i64>) {
@@ -36,13 +50,6 @@ fn seconds(registry: &mut Registry, name: &str, help: &str, value: std::time::Du
     let gauge = Gauge::<f64, AtomicU64>::default();
     gauge.set(value.as_secs_f64());
     registry.register(name, help, gauge);
-}
-
-fn resident_bytes() -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let kibibytes =
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse::<u64>().ok());
-    kibibytes.unwrap_or(0) << 10
 }
 
 pub async fn scrape(State(doors): State<Doors>) -> impl IntoResponse {
@@ -72,7 +79,7 @@ pub async fn scrape(State(doors): State<Doors>) -> impl IntoResponse {
         "Requests that failed, and buckets of them",
         doors.service.metrics.request_errors.clone(),
     );
-    gauge(&mut registry, "memory_resident_bytes", "The process's resident memory", resident_bytes());
+    gauge(&mut registry, "memory_resident_bytes", "The process's resident memory", allocator::resident_bytes());
     gauge(&mut registry, "open_files", "The process's open files and sockets", OpenFiles::count());
     gauge(&mut registry, "open_files_limit", "How many it may have", OpenFiles::limit());
     prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes any text");
@@ -109,7 +116,7 @@ async fn of_server(Server { hosted, monitor, .. }: &Server, registry: &mut Regis
         registry,
         "lake_lag_seconds",
         "How far the stalest lake that this server writes is behind",
-        monitor.tierings.lag(),
+        monitor.tierings.lags().into_values().max().unwrap_or_default(),
     );
     registry.register(
         "transition_duration_seconds",
@@ -119,6 +126,12 @@ async fn of_server(Server { hosted, monitor, .. }: &Server, registry: &mut Regis
     registry.register("log_written_bytes", "Bytes logged, as leader or follower", hosted.metrics.log_bytes.clone());
     registry.register("changes_written", "Changes logged as leader", hosted.metrics.changes.clone());
     registry.register("keys_looked_up", "Keys looked up", hosted.metrics.keys_looked_up.clone());
+    registry.register(
+        "scrubbed_bytes",
+        "Bytes that the background check has read",
+        hosted.metrics.scrubbed_bytes.clone(),
+    );
+    registry.register("scrub_findings", "Times that it has found damage", hosted.metrics.scrub_findings.clone());
 }
 
 /// Only the active coordinator has the counters, so that sums over coordinators are right.
@@ -140,6 +153,7 @@ async fn of_coordinator(coordinator: &CoordinatorHandle, registry: &mut Registry
         "Those that the active one hears from",
         voters().filter(|voter| voter.live).count(),
     );
+    of_tables(coordinator, registry);
     let live: Counter = ("server_live", "Whether the server has a session", |s| s.live.into());
     for (name, help, count) in HEALTH_COUNTERS.into_iter().chain([live]) {
         let family = Family::<[(&str, u32); 1], Gauge>::default();
@@ -147,6 +161,18 @@ async fn of_coordinator(coordinator: &CoordinatorHandle, registry: &mut Registry
             .servers
             .values()
             .for_each(|server| _ = family.get_or_create(&[("server_id", server.server_id)]).set(count(server).into()));
+        registry.register(name, help, family);
+    }
+}
+
+fn of_tables(coordinator: &CoordinatorHandle, registry: &mut Registry) {
+    let tables =
+        TableStats::of_notable(&coordinator.quorum.state(), &coordinator.overview.reports(), TABLES_PER_MEASURE);
+    for (name, help, measure) in TABLE_MEASURES {
+        let family = Family::<[(&str, String); 1], Gauge<f64, AtomicU64>>::default();
+        for (table, value) in tables.iter().filter_map(|stats| Some((stats.table.clone(), measure(stats)?))) {
+            family.get_or_create(&[("table", table)]).set(value);
+        }
         registry.register(name, help, family);
     }
 }

@@ -22,8 +22,9 @@ fn batches(mut log: &[u8]) -> BTreeMap<u64, &[u8]> {
 /// Two logs that share a batch are the same before it. That holds at all times, also of what is not committed.
 pub fn first_fork(cluster: &Cluster) -> Option<String> {
     let look = || {
-        let logs =
-            Vec::from_iter((1..=3).flat_map(|id| cluster.nodes[&id].logs().into_iter().map(move |log| (id, log))));
+        let logs = Vec::from_iter(
+            (1..=super::SERVERS).flat_map(|id| cluster.nodes[&id].logs().into_iter().map(move |log| (id, log))),
+        );
         let logs = Vec::from_iter(logs.iter().map(|(id, (bucket, log))| (id, bucket, batches(log))));
         let pairs =
             logs.iter().flat_map(|a| logs.iter().filter(move |b| a.0 != b.0 && a.1 == b.1).map(move |b| (a, b)));

@@ -1,4 +1,4 @@
-//! Three coordinators, three servers and MinIO under a seeded series of faults, while clients
+//! Three coordinators, four servers and MinIO under a seeded series of faults, while clients
 //! record what they are told. `docs/testing.md` describes it.
 
 mod checks;
@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use clients::{Kind, Subject};
 use history::Action;
-use nemesis::Fault;
+use nemesis::{Fault, SERVERS};
 use rand::prelude::*;
 use tokio::task::JoinSet;
 
@@ -23,6 +23,8 @@ use crate::support::*;
 
 const SETTINGS: &[&str] = &[
     "leader.auto-return=true",
+    "server.replace-after=1s",
+    "scrub.interval=10s",
     "snapshot.interval=2s",
     "log.segment-size=4KiB",
     "replica.lag-limit=2s",
@@ -44,7 +46,7 @@ struct Run {
 impl Run {
     async fn start(kinds: &[Kind], random: &mut StdRng) -> Self {
         let (cluster, _minio) = Cluster::empty(true, SETTINGS).refusing_for_the_dead().with_s3();
-        let (cluster, began) = (cluster.with_nodes(3, 3), Instant::now());
+        let (cluster, began) = (cluster.with_nodes(3, SERVERS), Instant::now());
         let (mut subjects, mut clients) = (Vec::new(), JoinSet::new());
         for kind in kinds {
             subjects.push(Subject::create(&cluster, *kind, began).await);
@@ -104,7 +106,7 @@ impl Run {
         self.assert_no_refusals();
         self.cluster.cli("table alter trimmed --option table.log.ttl=1d").ok();
         // Writes that were on their way still land, and a restart ends that.
-        for id in 1..=3 {
+        for id in 1..=SERVERS {
             self.cluster.node(id).terminate().start();
             self.cluster.wait_green();
         }
@@ -120,6 +122,9 @@ impl Run {
             );
         }
         self.cluster.wait_for_equal_logs();
+        let logged = |text| self.cluster.nodes.values().map(|node| node.output().matches(text).count()).sum::<usize>();
+        println!("{} servers replaced, {} rebalances", logged("is being replaced"), logged("gets its share"));
+        assert_eq!(logged("the background check has found damage"), 0, "no fault rots a file");
         self.violation().inspect(|violation| panic!("{violation}"));
     }
 }

@@ -7,7 +7,9 @@ use rustix::process::Signal;
 
 use crate::support::*;
 
-const NODES: [u32; 6] = [1, 2, 3, C1, C2, C3];
+/// One more than a bucket has replicas, so that a server which is down can be replaced.
+pub const SERVERS: u32 = 4;
+const NODES: [u32; 7] = [1, 2, 3, 4, C1, C2, C3];
 pub const KINDS: usize = 15;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,7 +40,7 @@ pub enum Fault {
 
 impl Fault {
     pub fn draw(kind: usize, random: &mut StdRng) -> Self {
-        let server = random.random_range(1..=3);
+        let server = random.random_range(1..=SERVERS);
         let node = if random.random_ratio(2, 3) { server } else { random.random_range(C1..=C3) };
         let other = NODES.into_iter().filter(|other| *other != node).choose(random).unwrap();
         let faults: [Self; KINDS] = [

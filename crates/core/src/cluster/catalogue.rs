@@ -124,7 +124,7 @@ impl ClusterState {
         self.tally = Arc::new(self.tally.updated(&self.buckets));
         let mut loads = Loads::new(self, servers);
         let placed: Vec<_> =
-            (0..table.descriptor.bucket_count).map(|_| loads.place(Vec::new(), replicas_of(table))).collect();
+            (0..table.descriptor.bucket_count).map(|_| loads.place(Vec::new(), replicas_of(table), |_| true)).collect();
         for (bucket, replicas) in (0..).zip(placed) {
             let id = BucketId { table: table.id, partition, bucket };
             let mut bucket = Bucket::new(replicas, self.generation);

@@ -148,6 +148,11 @@ pub enum Command {
 
     /// Has a server's replicas rebuilt elsewhere, if it is still down. From format level 2.
     GiveUp(NodeId),
+    /// From format level 2.
+    NoteDisk {
+        server: NodeId,
+        is_short: bool,
+    },
     Drain {
         server: NodeId,
         cancel: bool,
@@ -177,6 +182,11 @@ pub enum BucketCommand {
     },
     MarkOnline {
         server: NodeId,
+    },
+    /// Whether a replica is passed over as standby, because its disk has no room for the rows. From format level 2.
+    NoteRoom {
+        server: NodeId,
+        is_cramped: bool,
     },
     DiscardSnapshot {
         id: u64,

@@ -28,6 +28,12 @@ pub struct Bucket {
     /// left, the one with the best log leads.
     pub last_known: Vec<NodeId>,
     pub failures: BTreeMap<NodeId, Failure>,
+    /// Replicas whose disks have no room for the rows.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cramped: Vec<NodeId>,
+    /// What the minimum in sync would be, if the table's option has raised it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usual_min_in_sync: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -51,6 +57,7 @@ pub struct Failure {
 pub(super) struct Roster<'a> {
     pub servers: &'a BTreeMap<NodeId, ServerEntry>,
     pub standby_enabled: bool,
+    pub asked_min_in_sync: u32,
     /// The table has had a lake, and that is off.
     pub lake_is_idle: bool,
     pub format_level: FormatLevel,
@@ -111,11 +118,13 @@ impl Bucket {
         roster.is_staying(id) && !self.failures.contains_key(&id)
     }
 
-    /// The followers that could lead now, in assignment order.
+    /// The followers that could lead now, in assignment order, except that those with little disk come last.
     fn candidates(&self, roster: &Roster) -> Vec<NodeId> {
         let could_lead =
             |id: &NodeId| self.state.isr.contains(id) && self.is_usable(*id, roster) && Some(*id) != self.state.leader;
-        self.state.replicas.iter().copied().filter(could_lead).collect()
+        let mut candidates = Vec::from_iter(self.state.replicas.iter().copied().filter(could_lead));
+        candidates.sort_by_key(|id| (self.cramped.contains(id), roster.servers[id].is_short_of_disk));
+        candidates
     }
 
     /// `before` is the bucket as it was before the event.
@@ -125,15 +134,18 @@ impl Bucket {
             self.cancel_move();
         }
         self.finish_move(roster);
+        self.follow_asked_minimum(roster);
         if !self.state.below_min_in_sync() {
             self.state.eligible.clear();
             self.last_known.clear();
         }
-        let candidates = self.candidates(roster);
+        let mut candidates = self.candidates(roster);
+        let is_replaceable = !candidates.is_empty();
+        self.cramped.retain(|id| self.state.replicas.contains(id));
+        candidates.retain(|id| !self.cramped.contains(id));
         self.successor = self.successor.filter(|id| candidates.contains(id));
         let leaving = self.state.leader.is_some_and(|leader| !roster.is_staying(leader));
-        self.state.step_down =
-            (leaving && !candidates.is_empty()) || (self.state.step_down && self.successor.is_some());
+        self.state.step_down = (leaving && is_replaceable) || (self.state.step_down && self.successor.is_some());
         let kept = self.state.standby.filter(|id| candidates.contains(id));
         self.state.standby = self.successor.or(kept).or(candidates.first().copied()).filter(|_| roster.standby_enabled);
         self.state.offline = self.failures.keys().copied().collect();
@@ -153,6 +165,16 @@ impl Bucket {
         self.state.forced_epoch = (roster.format_level >= FormatLevel::SECOND).then_some(forced_epoch);
         if was_ordered && self.state != before.state {
             self.state.bucket_epoch = before.state.bucket_epoch.next();
+        }
+    }
+
+    /// Only under a leader: lowering it forgets the eligible replicas, of which one may be the next to return.
+    fn follow_asked_minimum(&mut self, roster: &Roster) {
+        if self.state.leader.is_some() {
+            let usual = self.usual_min_in_sync.unwrap_or(self.state.min_in_sync);
+            let possible = (self.state.replicas.len() - self.state.joining.len()) as u32;
+            self.state.min_in_sync = usual.max(roster.asked_min_in_sync.min(possible));
+            self.usual_min_in_sync = (self.state.min_in_sync > usual).then_some(usual);
         }
     }
 
@@ -288,6 +310,10 @@ impl Bucket {
                 self.failures.insert(server, Failure { damaged, reason });
             }
             BucketCommand::MarkOnline { server } => drop(self.failures.remove(&server)),
+            BucketCommand::NoteRoom { server, is_cramped } => {
+                self.cramped.retain(|id| *id != server);
+                self.cramped.extend(is_cramped.then_some(server));
+            }
             BucketCommand::DiscardSnapshot { id } => self.state.snapshots.retain(|snapshot| snapshot.id != id),
             BucketCommand::PrepareHandover { successor } => self.successor = Some(successor),
             BucketCommand::StepDown => self.state.step_down = true,
@@ -345,7 +371,7 @@ impl Bucket {
         let is_needed = |id: &NodeId| self.state.counts_on(*id) || self.last_known.contains(id);
         self.target.as_ref().filter(|target| {
             self.state.joining.is_empty()
-                && half_rounded_up(target) == self.state.min_in_sync
+                && half_rounded_up(target) == self.usual_min_in_sync.unwrap_or(self.state.min_in_sync)
                 && self.state.replicas.iter().all(|id| target.contains(id) || !is_needed(id))
         })
     }
@@ -356,7 +382,10 @@ impl Bucket {
         let Some(target) = self.ready_target().or_else(harmless).filter(leads).cloned() else { return };
         self.state.isr = target.iter().copied().filter(|id| self.state.isr.contains(id)).collect();
         self.failures.retain(|id, _| target.contains(id));
+        self.state.eligible.retain(|id| target.contains(id));
+        self.last_known.retain(|id| target.contains(id));
         self.state.joining.clear();
+        self.usual_min_in_sync = None;
         (self.state.min_in_sync, self.state.replicas, self.target) = (half_rounded_up(&target), target, None);
     }
 }

@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::election::Phase;
 use super::planner::{is_active, is_standby_ready, wanted_leader};
-use super::{Bucket, ClusterState, Reports};
+use super::reasons::{Advisor, Causes, FULL_DISK, TOO_FEW, Trouble};
+use super::{Bucket, ClusterState, Policy, Reports, Vitals};
 use crate::model::{BucketId, BucketState, NodeId, ReplicaReport, ReplicaStatus};
-
-const REASONS_SHOWN: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum HealthStatus {
@@ -34,6 +32,8 @@ pub struct ServerHealth {
     pub leaderless_replicas: u32,
     pub standby_replicas: u32,
     pub ready_standby_replicas: u32,
+    pub refusing_leader_replicas: u32,
+    pub vitals: Option<Vitals>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -44,13 +44,53 @@ pub struct Health {
     /// All buckets, led or not.
     pub leaders: u32,
     pub active_leaders: u32,
-    /// Empty exactly when it is green and settled.
+    pub refusing_leaders: u32,
+    /// Worst first.
     pub reasons: Vec<String>,
+    /// Green, and no standby or leader is on its way. Other troubles must not hold up a restart, which may be the cure.
+    pub is_settled: bool,
+    pub last_backup_ms: Option<i64>,
+}
+
+/// How a bucket is served.
+#[derive(Clone, Copy)]
+pub struct Standing {
+    pub is_active: bool,
+    pub is_standby_ready: bool,
+    /// Its leader is active, and takes no writes.
+    pub is_refusing: bool,
+}
+
+impl Standing {
+    pub fn of(cluster: &ClusterState, reports: &Reports, id: BucketId, bucket: &Bucket) -> Self {
+        let vitals = bucket.state.leader.and_then(|leader| reports.vitals(cluster, leader));
+        let (is_active, is_standby_ready) =
+            (is_active(cluster, reports, id, bucket), is_standby_ready(cluster, reports, id, bucket));
+        Self::new(&bucket.state, is_active, is_standby_ready, vitals)
+    }
+
+    fn new(state: &BucketState, is_active: bool, is_standby_ready: bool, leaders: Option<&Vitals>) -> Self {
+        let is_refusing = is_active && (state.below_min_in_sync() || leaders.is_some_and(Vitals::is_disk_full));
+        Self { is_active, is_standby_ready, is_refusing }
+    }
+
+    fn worst_trouble(self, state: &BucketState, is_handing_over: bool) -> Option<Trouble> {
+        let conditions = [
+            (state.leader.is_none(), Trouble::Leaderless),
+            (!self.is_active, Trouble::LeaderInactive),
+            (state.below_min_in_sync(), Trouble::TooFewInSync),
+            (self.is_refusing, Trouble::FullDisk),
+            (state.isr.len() < state.replicas.len(), Trouble::OutOfSync),
+            (state.standby.is_some() && !self.is_standby_ready, Trouble::ColdStandby),
+            (is_handing_over, Trouble::Handover),
+        ];
+        conditions.into_iter().find(|(holds, _)| *holds).map(|(_, trouble)| trouble)
+    }
 }
 
 impl Health {
     pub fn status(&self) -> HealthStatus {
-        if self.active_leaders < self.leaders {
+        if self.active_leaders < self.leaders || self.refusing_leaders > 0 {
             HealthStatus::Red
         } else if self.in_sync_replicas < self.replicas {
             HealthStatus::Yellow
@@ -59,24 +99,21 @@ impl Health {
         }
     }
 
-    pub fn of_cluster(cluster: &ClusterState, reports: &Reports, leaders_return: bool) -> Self {
-        let (mut health, mut troubles) = (Self::default(), Vec::new());
+    pub fn of_cluster(cluster: &ClusterState, reports: &Reports, policy: Policy) -> Self {
+        let (mut health, mut causes) = (Self { is_settled: true, ..Self::default() }, Causes::default());
+        let advisor = Advisor::new(cluster, reports, policy);
         for (id, bucket) in &cluster.buckets {
-            let (state, active) = (&bucket.state, is_active(cluster, reports, *id, bucket));
-            let standby_ready = is_standby_ready(cluster, reports, *id, bucket);
-            health.leaders += 1;
-            health.active_leaders += u32::from(active);
-            state.replicas.iter().for_each(|server| health.count_replica(*server, state, active, standby_ready));
-            let handing_over = bucket.successor.is_some()
+            let (state, standing) = (&bucket.state, Standing::of(cluster, reports, *id, bucket));
+            health.count_bucket(standing);
+            state.replicas.iter().for_each(|server| health.count_replica(*server, state, standing));
+            let is_handing_over = bucket.successor.is_some()
                 || state.step_down
-                || wanted_leader(cluster, bucket, leaders_return).is_some();
-            let conditions = [
-                (!active, Trouble::NoActiveLeader),
-                (state.isr.len() < state.replicas.len(), Trouble::OutOfSync),
-                (state.standby.is_some() && !standby_ready, Trouble::ColdStandby),
-                (handing_over, Trouble::Handover),
-            ];
-            troubles.extend(conditions.into_iter().find(|(holds, _)| *holds).map(|(_, trouble)| (trouble, *id)));
+                || wanted_leader(cluster, bucket, policy.leaders_return).is_some();
+            let trouble = standing.worst_trouble(state, is_handing_over);
+            health.is_settled &= trouble.is_none();
+            for trouble in trouble.into_iter().chain([Trouble::Cramped]) {
+                advisor.explain(trouble, *id, bucket).into_iter().for_each(|cause| causes.add(trouble, cause, *id));
+            }
         }
         for (id, server) in &cluster.servers {
             if server.session.is_some() || health.servers.contains_key(id) {
@@ -85,13 +122,11 @@ impl Health {
                     (registration.address, registration.rack, registration.version);
                 (entry.live, entry.shutting_down, entry.draining) =
                     (server.session.is_some(), server.shutting_down, server.draining);
+                entry.vitals = reports.vitals(cluster, *id).cloned();
             }
         }
-        troubles.sort();
-        let explain = |(trouble, id): &(Trouble, BucketId)| {
-            format!("{}: {}", cluster.bucket_name(*id), trouble.explain(cluster, reports, *id))
-        };
-        health.reasons = shortened(troubles.iter().map(explain), troubles.len());
+        health.reasons =
+            [causes.lines(|id| cluster.bucket_name(id)), advisor.about_servers(), advisor.about_lakes()].concat();
         health
     }
 
@@ -100,24 +135,33 @@ impl Health {
         own: ServerHealth,
         replicas: impl Iterator<Item = (&'a BucketId, &'a BucketState, &'a ReplicaReport)>,
     ) -> Self {
-        let (server, mut troubles) = (own.server_id, Vec::new());
-        let mut health = Self { servers: [(server, ServerHealth { green: true, ..own })].into(), ..Self::default() };
+        let (server, vitals, mut causes) = (own.server_id, own.vitals.clone(), Causes::default());
+        let servers = [(server, ServerHealth { green: true, ..own })].into();
+        let mut health = Self { servers, is_settled: true, ..Self::default() };
         for (id, state, report) in replicas {
-            let (leads, active) = (state.leader == Some(server), report.status == ReplicaStatus::Leading);
-            health.count_replica(server, state, active, report.status == ReplicaStatus::StandbyReady);
-            health.leaders += u32::from(leads || state.leader.is_none());
-            health.active_leaders += u32::from(leads && active);
+            let leads = state.leader == Some(server);
+            let (is_active, is_ready) =
+                (leads && report.status == ReplicaStatus::Leading, report.status == ReplicaStatus::StandbyReady);
+            let standing = Standing::new(state, is_active, is_ready, vitals.as_ref());
+            health.count_replica(server, state, standing);
+            if leads || state.leader.is_none() {
+                health.count_bucket(standing);
+            }
             let conditions = [
-                (!report.reason.is_empty(), report.reason.as_str()),
-                (state.leader.is_none(), "it has no leader"),
-                (leads && !active, "its leader is recovering"),
-                (!state.isr.contains(&server), "this replica is not in sync"),
-                (report.status == ReplicaStatus::StandbyLoading, "this standby is catching up"),
+                (!report.reason.is_empty(), Trouble::LeaderInactive, report.reason.as_str()),
+                (state.leader.is_none(), Trouble::Leaderless, "there is no leader"),
+                (leads && !is_active, Trouble::LeaderInactive, "the leader is recovering"),
+                (is_active && state.below_min_in_sync(), Trouble::TooFewInSync, TOO_FEW),
+                (standing.is_refusing, Trouble::FullDisk, FULL_DISK),
+                (!state.isr.contains(&server), Trouble::OutOfSync, "this replica is not in sync"),
+                (report.status == ReplicaStatus::StandbyLoading, Trouble::ColdStandby, "this standby is catching up"),
             ];
-            troubles.extend(conditions.into_iter().find(|(holds, _)| *holds).map(|(_, reason)| (id, reason)));
+            if let Some((_, trouble, cause)) = conditions.into_iter().find(|(holds, ..)| *holds) {
+                health.is_settled = false;
+                causes.add(trouble, cause.into(), *id);
+            }
         }
-        health.reasons =
-            shortened(troubles.iter().map(|(id, reason)| format!("bucket {id}: {reason}")), troubles.len());
+        health.reasons = [causes.lines(|id| format!("bucket {id}")), vitals.unwrap_or_default().troubles].concat();
         health
     }
 
@@ -125,7 +169,13 @@ impl Health {
         self.servers.entry(server_id).or_insert_with(|| ServerHealth { server_id, green: true, ..Default::default() })
     }
 
-    fn count_replica(&mut self, server: NodeId, state: &BucketState, active: bool, standby_ready: bool) {
+    fn count_bucket(&mut self, standing: Standing) {
+        self.leaders += 1;
+        self.active_leaders += u32::from(standing.is_active);
+        self.refusing_leaders += u32::from(standing.is_refusing);
+    }
+
+    fn count_replica(&mut self, server: NodeId, state: &BucketState, standing: Standing) {
         let (in_sync, leads, stands_by) =
             (state.isr.contains(&server), state.leader == Some(server), state.standby == Some(server));
         self.replicas += 1;
@@ -134,88 +184,11 @@ impl Health {
         entry.num_replicas += 1;
         entry.in_sync_replicas += u32::from(in_sync);
         entry.num_leader_replicas += u32::from(leads);
-        entry.active_leader_replicas += u32::from(leads && active);
+        entry.active_leader_replicas += u32::from(leads && standing.is_active);
+        entry.refusing_leader_replicas += u32::from(leads && standing.is_refusing);
         entry.leaderless_replicas += u32::from(state.leader.is_none());
         entry.standby_replicas += u32::from(stands_by);
-        entry.ready_standby_replicas += u32::from(stands_by && standby_ready);
-        entry.green &= in_sync && state.leader.is_some() && (active || !leads);
+        entry.ready_standby_replicas += u32::from(stands_by && standing.is_standby_ready);
+        entry.green &= in_sync && state.leader.is_some() && (!leads || (standing.is_active && !standing.is_refusing));
     }
-}
-
-fn shortened(reasons: impl Iterator<Item = String>, count: usize) -> Vec<String> {
-    let more = (count > REASONS_SHOWN).then(|| format!("and {} more buckets", count - REASONS_SHOWN));
-    reasons.take(REASONS_SHOWN).chain(more).collect()
-}
-
-/// Worst first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Trouble {
-    NoActiveLeader,
-    OutOfSync,
-    ColdStandby,
-    Handover,
-}
-
-impl Trouble {
-    fn explain(self, cluster: &ClusterState, reports: &Reports, id: BucketId) -> String {
-        let bucket = &cluster.buckets[&id];
-        let state = &bucket.state;
-        let each = |servers: &mut dyn Iterator<Item = &NodeId>, otherwise| {
-            let about =
-                |server: &NodeId| about_replica(cluster, bucket, *server, reports.of(cluster, *server, id), otherwise);
-            servers.map(about).collect::<Vec<_>>().join("; ")
-        };
-        match (self, state.leader) {
-            (Self::NoActiveLeader, Some(_)) => {
-                format!("its leader is not active: {}", each(&mut state.leader.iter(), "is recovering; wait"))
-            }
-            (Self::NoActiveLeader, None) => {
-                let mut awaited: Vec<_> =
-                    [&state.isr, &state.eligible, &bucket.last_known].into_iter().flatten().collect();
-                if bucket.phase != Phase::Running {
-                    awaited = state.replicas.iter().collect();
-                }
-                let cause = match awaited.is_empty() {
-                    true => "every complete replica has lost its disk".into(),
-                    false => each(&mut awaited.into_iter(), "is up, but it or another has no intact log to compare"),
-                };
-                format!("it has no leader: {cause}. To go on with what is left, see `tabletd elect`")
-            }
-            (Self::OutOfSync, _) => {
-                let refusing = if state.below_min_in_sync() {
-                    "too few replicas are in sync to take writes"
-                } else {
-                    "not all replicas are in sync"
-                };
-                format!(
-                    "{refusing}: {}",
-                    each(&mut state.replicas.iter().filter(|id| !state.isr.contains(id)), "is catching up; wait")
-                )
-            }
-            (Self::ColdStandby, _) => {
-                format!("its standby is not ready: {}", each(&mut state.standby.iter(), "is loading; wait"))
-            }
-            (Self::Handover, _) => "its leadership is being handed over; wait".into(),
-        }
-    }
-}
-
-fn about_replica(
-    cluster: &ClusterState,
-    bucket: &Bucket,
-    server: NodeId,
-    report: Option<&ReplicaReport>,
-    otherwise: &str,
-) -> String {
-    let condition = match (bucket.failures.get(&server), report) {
-        _ if cluster.session(server).is_none() => format!("is down; {}", cluster.outlook(server, bucket)),
-        _ if cluster.servers[&server].shutting_down => "is shutting down".into(),
-        (Some(failure), _) if failure.damaged => {
-            format!("has a damaged log ({}); it is rebuilt once another replica leads", failure.reason)
-        }
-        (Some(failure), _) => format!("failed ({}); it will be tried again", failure.reason),
-        (_, Some(report)) if !report.reason.is_empty() => format!("is held up ({})", report.reason),
-        _ => otherwise.into(),
-    };
-    format!("server {server} {condition}")
 }

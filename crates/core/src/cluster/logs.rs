@@ -142,7 +142,8 @@ pub fn forced_choice(
     let order = newest_order(reports).filter(|_| bucket.phase == Phase::Restored).unwrap_or(&bucket.state);
     let mut replicas = order.replicas.clone();
     if replicas.iter().all(|id| cluster.session(*id).is_none()) {
-        replicas = Loads::new(cluster, cluster.placeable_servers().collect()).place(Vec::new(), replicas.len());
+        replicas =
+            Loads::new(cluster, cluster.placeable_servers().collect()).place(Vec::new(), replicas.len(), |_| true);
     }
     let live = replicas.iter().copied().enumerate().filter(|(_, server)| cluster.session(*server).is_some());
     let logs =

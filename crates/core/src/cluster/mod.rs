@@ -2,6 +2,7 @@
 //! commands that change it, elections, placement, and health counts.
 
 mod catalogue;
+pub mod clocks;
 mod command;
 mod directory;
 mod election;
@@ -14,18 +15,25 @@ pub mod orders;
 mod partitions;
 mod placement;
 pub mod planner;
+mod policy;
 mod pulse;
+mod reasons;
 mod replacement;
+mod reports;
 mod requests;
 pub mod retirement;
 mod room;
 mod sessions;
+mod space;
 mod state;
+pub mod stats;
 #[cfg(test)]
 mod tests;
 
 pub use command::{BucketCommand, Command, IsrProposal, Outcome, Registration};
 pub use election::Bucket;
 pub use lakes::{LakeMark, TieringReport};
-pub use office::{Heartbeat, Office, Policy};
-pub use state::{ClusterState, Database, Reports, TableEntry, differences};
+pub use office::{Heartbeat, Office};
+pub use policy::Policy;
+pub use reports::{News, Reading, Reports, Usage, Vitals};
+pub use state::{ClusterState, Database, TableEntry, differences};

@@ -6,37 +6,14 @@ use std::time::{Duration, Instant};
 
 use super::planner::{self, Situation};
 use super::pulse::Pulse;
-use super::{ClusterState, Command, Reports};
-use crate::model::{
-    BucketEpoch, BucketId, CoordinatorEpoch, FormatLevel, NodeId, ReplicaReport, Result, SessionId, bail,
-};
+use super::{ClusterState, Command, News, Policy, Reading, Reports, space};
+use crate::model::{BucketEpoch, BucketId, CoordinatorEpoch, FormatLevel, NodeId, Result, SessionId, bail};
 
 /// A longer gap between ticks means that this process was stopped, not that the servers were.
 const STALL: Duration = Duration::from_millis(500);
 const REPLAN: Duration = Duration::from_secs(1);
 /// A plan looks at every bucket, so a large cluster gathers its news between two.
 const PAUSE_PER_HUNDRED_BUCKETS: Duration = Duration::from_micros(500);
-
-#[derive(Clone, Copy, Debug)]
-pub struct Policy {
-    pub session_timeout: Duration,
-    pub leaders_return: bool,
-    pub moves_at_once: usize,
-    pub offline_retry: Duration,
-    /// How long a server may be down before its replicas are rebuilt elsewhere.
-    pub replace_after: Option<Duration>,
-}
-
-impl Policy {
-    pub fn heartbeat_interval(&self) -> Duration {
-        self.session_timeout / 6
-    }
-
-    /// It ends well before the session can, whatever the two clocks' speeds.
-    pub fn longest_lease(&self) -> Duration {
-        self.session_timeout.mul_f64(0.8)
-    }
-}
 
 pub struct Office {
     pub epoch: CoordinatorEpoch,
@@ -68,7 +45,9 @@ pub struct Heartbeat {
     pub number: u64,
     /// `None` for the longest.
     pub wanted_lease: Option<Duration>,
-    pub reports: Vec<(BucketId, ReplicaReport)>,
+    /// By the server's own clock.
+    pub time_ms: Option<i64>,
+    pub news: News,
 }
 
 impl Office {
@@ -147,7 +126,7 @@ impl Office {
 
     /// Gives the lease that may be granted.
     pub fn on_heartbeat(&mut self, cluster: &ClusterState, heartbeat: Heartbeat, now: Instant) -> Result<Duration> {
-        let Heartbeat { server, session: id, number, wanted_lease, reports } = heartbeat;
+        let Heartbeat { server, session: id, number, wanted_lease, time_ms, news } = heartbeat;
         if !self.sessions.contains_key(&id) {
             self.on_state(cluster, now);
         }
@@ -159,13 +138,11 @@ impl Office {
         pulse.on_heartbeat(now, lease);
         *newest_heartbeat = number.max(*newest_heartbeat);
         // Servers send only changes, so nothing would correct the reports of one that was overtaken.
-        if number == *newest_heartbeat && !reports.is_empty() {
-            let known = self.reports.0.entry(id).or_default();
-            known.extend(reports);
-            if known.len() > 2 * cluster.buckets.len() {
-                *known = std::mem::take(known).into_iter().filter(|(id, _)| cluster.buckets.contains_key(id)).collect();
-            }
-            self.has_news = true;
+        if number == *newest_heartbeat {
+            self.has_news |= !news.replicas.is_empty() || !self.reports.0.contains_key(&id);
+            let heard = self.reports.0.entry(id).or_default();
+            heard.clock = time_ms.map(|time_ms| Reading { time_ms, heard_at: now });
+            heard.add(news, cluster);
         }
         Ok(lease)
     }
@@ -185,8 +162,10 @@ impl Office {
         (self.planned_at, self.has_news) = (Some(now), false);
         let is_current = |id: &BucketId, epoch| cluster.buckets.get(id).is_some_and(|b| b.state.bucket_epoch == epoch);
         self.stepped_down.retain(|id, epoch| is_current(id, *epoch));
-        let failures =
-            cluster.buckets.iter().flat_map(|(id, bucket)| bucket.failures.keys().map(|server| (*id, *server)));
+        let failures = cluster
+            .buckets
+            .iter()
+            .flat_map(|(id, bucket)| bucket.failures.keys().chain(&bucket.cramped).map(|server| (*id, *server)));
         self.failed_since =
             failures.map(|replica| (replica, self.failed_since.get(&replica).copied().unwrap_or(now))).collect();
         // Servers that come back together, some sooner than others, all get their whole time.
@@ -200,26 +179,41 @@ impl Office {
             may_retry: &|id, server| {
                 self.failed_since.get(&(id, server)).is_some_and(|since| now - *since >= self.policy.offline_retry)
             },
-            leaders_return: self.policy.leaders_return,
-            moves_at_once: self.policy.moves_at_once,
+            policy: self.policy,
         };
-        let is_balanced = || {
-            cluster.buckets.values().all(|bucket| bucket.target.is_none())
-                && planner::wanted_moves(cluster, 1, |_| true).is_empty()
-        };
-        let command = match (situation.plan(), self.overdue_server(cluster, now)) {
-            (plan, _) if !plan.is_empty() => Command::Buckets(plan),
-            (_, Some(server)) => Command::GiveUp(server),
-            _ if cluster.rebalancing && is_balanced() => Command::Rebalance { on: false },
-            _ => return None,
-        };
+        let plan = situation.plan();
+        let command = if plan.is_empty() { self.plan_for_servers(cluster, now)? } else { Command::Buckets(plan) };
         self.is_planning = true;
         Some(command)
     }
 
+    fn plan_for_servers(&self, cluster: &ClusterState, now: Instant) -> Option<Command> {
+        let is_balanced = || {
+            cluster.buckets.values().all(|bucket| bucket.target.is_none())
+                && planner::wanted_moves(cluster, &self.reports, self.policy, 1).is_empty()
+        };
+        if cluster.rebalancing && is_balanced() {
+            return Some(Command::Rebalance { on: false });
+        }
+        if cluster.format_level < FormatLevel::SECOND {
+            return None;
+        }
+        if let Some(note) = space::due_note(cluster, &self.reports) {
+            return Some(note);
+        }
+        if let Some(server) = self.overdue_server(cluster, now) {
+            tracing::warn!("server {server} has been down for server.replace-after, and is being replaced");
+            return Some(Command::GiveUp(server));
+        }
+        (self.policy.fills_new_servers && cluster.is_share_due()).then(|| {
+            tracing::info!("rebalancing, so that each new or replaced server gets its share");
+            Command::Rebalance { on: true }
+        })
+    }
+
     /// One that has been down for too long.
     fn overdue_server(&self, cluster: &ClusterState, now: Instant) -> Option<NodeId> {
-        let patience = self.policy.replace_after.filter(|_| cluster.format_level >= FormatLevel::SECOND)?;
+        let patience = self.policy.replace_after?;
         let is_overdue = |(id, since): &(&NodeId, &Instant)| now - **since >= patience && cluster.may_give_up(**id);
         self.down_since.iter().find(is_overdue).map(|(id, _)| *id)
     }

@@ -1,4 +1,4 @@
-//! Where replicas go: over as many racks as there are, then to the least loaded servers.
+//! Where replicas go: to servers that are not short of disk, over as many racks as there are, then to the least loaded.
 
 use std::collections::HashMap;
 
@@ -77,8 +77,17 @@ impl<'a> Loads<'a> {
         others.iter().filter(|other| **other != id && rack(&id).is_some() && rack(other) == rack(&id)).count()
     }
 
-    /// Extends `assignment` to `size` servers, or as far as there are any, and counts it.
-    pub fn place(&mut self, mut assignment: Vec<NodeId>, size: usize) -> Vec<NodeId> {
+    fn is_short_of_disk(&self, id: NodeId) -> bool {
+        self.cluster.servers[&id].is_short_of_disk
+    }
+
+    /// Extends `assignment` to `size` servers, or as far as there are any with room, and counts it.
+    pub fn place(
+        &mut self,
+        mut assignment: Vec<NodeId>,
+        size: usize,
+        has_room: impl Fn(NodeId) -> bool,
+    ) -> Vec<NodeId> {
         while assignment.len() < size {
             let rank = |id: &NodeId| match assignment.first() {
                 None => (0, load(&self.tally.leaders, *id), load(&self.tally.replicas, *id)),
@@ -88,9 +97,8 @@ impl<'a> Loads<'a> {
                     load(&self.tally.heirs, (*leader, *id)),
                 ),
             };
-            let Some(best) = self.servers.iter().copied().filter(|id| !assignment.contains(id)).min_by_key(rank) else {
-                break;
-            };
+            let open = self.servers.iter().copied().filter(|id| !assignment.contains(id) && has_room(*id));
+            let Some(best) = open.min_by_key(|id| (self.is_short_of_disk(*id), rank(id))) else { break };
             assignment.push(best);
         }
         self.count(&assignment, 1);
@@ -113,16 +121,20 @@ impl<'a> Loads<'a> {
         }
     }
 
-    /// The assignment with one replica on a better server, if there is one.
-    pub fn even_out_replicas(&self, assignment: &[NodeId]) -> Option<Vec<NodeId>> {
-        let swaps = (0..assignment.len()).flat_map(|index| self.servers.iter().map(move |to| (index, *to)));
+    /// The assignment with one replica on a better server, if there is one. A server that is down keeps its place.
+    pub fn even_out_replicas(&self, assignment: &[NodeId], has_room: impl Fn(NodeId) -> bool) -> Option<Vec<NodeId>> {
+        let movable = (0..assignment.len()).filter(|index| self.servers.contains(&assignment[*index]));
+        let swaps = movable.flat_map(|index| self.servers.iter().map(move |to| (index, *to)));
         let gain = |(index, to): (usize, NodeId)| {
             let (from, mut target) = (assignment[index], assignment.to_vec());
             target[index] = to;
             let racks = self.rack_mates(from, assignment) as i64 - self.rack_mates(to, &target) as i64;
             ((racks, load(&self.tally.replicas, from) - load(&self.tally.replicas, to)), target)
         };
-        let best = swaps.filter(|(_, to)| !assignment.contains(to)).map(gain).max()?;
+        let best = swaps
+            .filter(|(_, to)| !assignment.contains(to) && has_room(*to) && !self.is_short_of_disk(*to))
+            .map(gain)
+            .max()?;
         (best.0 >= (0, 2)).then_some(best.1)
     }
 

@@ -3,8 +3,9 @@
 //! resumes whatever the last one had begun.
 
 use super::placement::Loads;
-use super::{Bucket, BucketCommand, ClusterState, Reports};
-use crate::model::{BucketEpoch, BucketId, NodeId, ReplicaStatus};
+use super::space::{Space, has_room_for_rows};
+use super::{Bucket, BucketCommand, ClusterState, Policy, Reports};
+use crate::model::{BucketEpoch, BucketId, FormatLevel, NodeId, ReplicaStatus};
 
 const HANDOVERS_AT_ONCE: usize = 64;
 
@@ -15,10 +16,9 @@ pub struct Situation<'a> {
     pub reports: &'a Reports,
     /// Whether the leader has confirmed the bucket's present order to step down.
     pub stepped_down: &'a dyn Fn(BucketId) -> bool,
-    /// Whether a failed replica has waited long enough for another try.
+    /// Whether a failed or cramped replica has waited long enough for another try.
     pub may_retry: &'a dyn Fn(BucketId, NodeId) -> bool,
-    pub leaders_return: bool,
-    pub moves_at_once: usize,
+    pub policy: Policy,
 }
 
 impl Situation<'_> {
@@ -28,18 +28,25 @@ impl Situation<'_> {
         let mut handovers = buckets.values().filter(|bucket| bucket.successor.is_some()).count();
         let mut plan = Plan::new();
         for (id, bucket) in buckets.iter().filter(|(_, bucket)| bucket.has_orders()) {
-            let command = self.on_reports(*id, bucket).or_else(|| self.advance_handover(*id, bucket)).or_else(|| {
-                let successor = wanted_leader(self.cluster, bucket, self.leaders_return);
-                let successor = successor.filter(|_| bucket.successor.is_none() && handovers < HANDOVERS_AT_ONCE)?;
-                handovers += 1;
-                Some(BucketCommand::PrepareHandover { successor })
-            });
+            let command = self
+                .on_reports(*id, bucket)
+                .or_else(|| self.on_room(*id, bucket))
+                .or_else(|| self.advance_handover(*id, bucket))
+                .or_else(|| {
+                    let successor = wanted_leader(self.cluster, bucket, self.policy.leaders_return);
+                    let successor =
+                        successor.filter(|_| bucket.successor.is_none() && handovers < HANDOVERS_AT_ONCE)?;
+                    handovers += 1;
+                    Some(BucketCommand::PrepareHandover { successor })
+                });
             plan.extend(command.map(|command| (*id, bucket.state.bucket_epoch, command)));
         }
-        if plan.is_empty() {
+        // A new coordinator knows nothing of the disks until it has heard from their servers.
+        if plan.is_empty() && self.cluster.placeable_servers().all(|id| self.reports.heard(self.cluster, id).is_some())
+        {
             let moving = buckets.values().filter(|bucket| bucket.target.is_some()).count();
-            let is_led = |id| is_active(self.cluster, self.reports, id, &buckets[&id]);
-            for (id, target) in wanted_moves(self.cluster, self.moves_at_once.saturating_sub(moving), is_led) {
+            let limit = self.policy.moves_at_once.saturating_sub(moving);
+            for (id, target) in wanted_moves(self.cluster, self.reports, self.policy, limit) {
                 plan.push((id, buckets[&id].state.bucket_epoch, BucketCommand::Move { target }));
             }
         }
@@ -72,6 +79,22 @@ impl Situation<'_> {
                 }
             }
         })
+    }
+
+    fn on_room(&self, id: BucketId, bucket: &Bucket) -> Option<BucketCommand> {
+        let Self { cluster, reports, .. } = *self;
+        let lacks_room = |server: &NodeId| reports.of(cluster, *server, id).is_some_and(|report| report.lacks_room);
+        if let Some(server) = bucket.state.standby.filter(lacks_room) {
+            return (cluster.format_level >= FormatLevel::SECOND)
+                .then_some(BucketCommand::NoteRoom { server, is_cramped: true });
+        }
+        let has_room =
+            |server: &&NodeId| (self.may_retry)(id, **server) && has_room_for_rows(cluster, reports, id, **server);
+        bucket
+            .cramped
+            .iter()
+            .find(has_room)
+            .map(|server| BucketCommand::NoteRoom { server: *server, is_cramped: false })
     }
 
     fn advance_handover(&self, id: BucketId, bucket: &Bucket) -> Option<BucketCommand> {
@@ -108,14 +131,11 @@ fn has_status(
 pub fn wanted_leader(cluster: &ClusterState, bucket: &Bucket, leaders_return: bool) -> Option<NodeId> {
     let state = &bucket.state;
     let leader = state.leader.filter(|_| !state.step_down)?;
+    let could_lead = |id: &&NodeId| state.isr.contains(id) && !bucket.cramped.contains(id);
+    let is_fit = |id: &&NodeId| !cluster.servers[id].draining && !cluster.servers[id].is_short_of_disk;
     let wanted = match &bucket.target {
-        Some(_) => {
-            bucket.ready_target().filter(|target| !target.contains(&leader))?.iter().find(|id| state.isr.contains(id))
-        }
-        None => state
-            .replicas
-            .first()
-            .filter(|id| leaders_return && state.isr.contains(id) && !cluster.servers[id].draining),
+        Some(_) => bucket.ready_target().filter(|target| !target.contains(&leader))?.iter().find(could_lead),
+        None => state.replicas.first().filter(|_| leaders_return).filter(could_lead).filter(is_fit),
     };
     wanted.copied().filter(|wanted| *wanted != leader)
 }
@@ -124,11 +144,14 @@ pub fn wanted_leader(cluster: &ClusterState, bucket: &Bucket, leaders_return: bo
 /// server is replaced only in buckets that have an active leader.
 pub fn wanted_moves(
     cluster: &ClusterState,
+    reports: &Reports,
+    policy: Policy,
     limit: usize,
-    has_active_leader: impl Fn(BucketId) -> bool,
 ) -> Vec<(BucketId, Vec<NodeId>)> {
-    let (lost, drains) = (cluster.lost_servers(), |id: &NodeId| cluster.servers.get(id).is_some_and(|s| s.draining));
-    let stays = |bucket, id: &NodeId| !(drains(id) || (lost.contains(id) && has_active_leader(bucket)));
+    let (lost, drains) =
+        (cluster.lost_servers(policy), |id: &NodeId| cluster.servers.get(id).is_some_and(|s| s.draining));
+    let is_led = |bucket| is_active(cluster, reports, bucket, &cluster.buckets[&bucket]);
+    let stays = |bucket, id: &NodeId| !(drains(id) || (lost.contains(id) && is_led(bucket)));
     let movable =
         || cluster.buckets.iter().filter(|(_, bucket)| bucket.target.is_none() && bucket.state.leader.is_some());
     let is_misplaced = |id: BucketId, replicas: &[NodeId]| {
@@ -139,12 +162,15 @@ pub fn wanted_moves(
         return moves;
     }
     let mut loads = Loads::new(cluster, cluster.placeable_servers().collect());
+    let mut space = Space::new(cluster, reports);
     for (id, bucket) in movable() {
         let (replicas, size) = (&bucket.state.replicas, cluster.replication_factor(*id));
+        let size_bytes = space.size_bytes(*id, bucket);
+        let has_room = |server| space.fits(server, size_bytes);
         let target = if is_misplaced(*id, replicas) {
             let mut kept = replicas.iter().copied().filter(|server| stays(*id, server)).collect();
             loads.shed(&mut kept, size);
-            let mut target = loads.place(kept, size);
+            let mut target = loads.place(kept, size, has_room);
             loads.count(&target, -1);
             // Those for which there is no spare keep their place.
             let unreplaced = replicas.iter().filter(|server| !stays(*id, server) && !drains(server));
@@ -154,13 +180,14 @@ pub fn wanted_moves(
             let may_end = target.iter().filter(|server| stays(*id, server)).count() >= size.div_ceil(2);
             Some(target).filter(|target| target.len() == size && differs && may_end)
         } else if cluster.rebalancing {
-            loads.even_out_replicas(replicas).or_else(|| loads.even_out_leaders(replicas))
+            loads.even_out_replicas(replicas, has_room).or_else(|| loads.even_out_leaders(replicas))
         } else {
             None
         };
         if let Some(target) = target {
             loads.count(replicas, -1);
             loads.count(&target, 1);
+            target.iter().filter(|server| !replicas.contains(server)).for_each(|new| space.take(*new, size_bytes));
             moves.push((*id, target));
             if moves.len() == limit {
                 break;

@@ -1,6 +1,6 @@
 //! Servers that have been down for so long that their replicas are rebuilt elsewhere.
 
-use super::{Bucket, ClusterState};
+use super::{Bucket, ClusterState, Policy};
 use crate::model::NodeId;
 
 impl ClusterState {
@@ -23,34 +23,27 @@ impl ClusterState {
     }
 
     /// The servers whose replicas are to be rebuilt now.
-    pub(super) fn lost_servers(&self) -> Vec<NodeId> {
+    pub(super) fn lost_servers(&self, policy: Policy) -> Vec<NodeId> {
         let lost = Vec::from_iter(self.servers.iter().filter(|(_, entry)| entry.given_up).map(|(id, _)| *id));
-        if lost.is_empty() || self.are_most_servers_down() { Vec::new() } else { lost }
+        if lost.is_empty() || policy.replace_after.is_none() || self.are_most_servers_down() {
+            Vec::new()
+        } else {
+            lost
+        }
     }
 
     /// A server that returns with its disk keeps each replica whose replacement has not taken over yet.
     pub(super) fn take_back(&mut self, id: NodeId, has_new_disk: bool) {
         let entry = self.servers.entry(id).or_default();
+        entry.lacks_share |= entry.given_up;
         if std::mem::take(&mut entry.given_up) && !entry.draining && !has_new_disk {
             self.change_each(|_, bucket| bucket.is_moving_off(id), Bucket::cancel_move);
         }
     }
 
-    /// What happens to a replica whose server is down, or else what can be done about it.
-    pub(super) fn outlook(&self, id: NodeId, bucket: &Bucket) -> String {
-        let entry = self.servers.get(&id).cloned().unwrap_or_default();
-        if bucket.state.leader.is_none() {
-            "start it".into()
-        } else if bucket.is_moving_off(id) {
-            "its replica is being rebuilt elsewhere; wait".into()
-        } else if !entry.draining && self.are_most_servers_down() {
-            "start it. Most servers are down, so none is replaced".into()
-        } else if self.placeable_servers().all(|other| bucket.state.replicas.contains(&other)) {
-            "start it, or add a server, since none is spare".into()
-        } else if entry.draining || entry.given_up {
-            "its replica will be rebuilt elsewhere; wait".into()
-        } else {
-            format!("start it, or `tabletd drain {id}`")
-        }
+    /// Whether a server waits for its share. That is put off while another is expected back.
+    pub(super) fn is_share_due(&self) -> bool {
+        let is_expected = |id: &NodeId| self.may_give_up(*id) && self.tally.updated(&self.buckets).replicas(*id) > 0;
+        self.placeable_servers().any(|id| self.servers[&id].lacks_share) && !self.servers.keys().any(is_expected)
     }
 }

@@ -1,5 +1,6 @@
 //! Servers coming and going.
 
+use super::state::ServerEntry;
 use super::{Bucket, ClusterState, Registration};
 use crate::model::{BucketId, FormatLevel, NodeId, Result, SessionId, bail};
 
@@ -36,7 +37,8 @@ impl ClusterState {
             self.end_sessions(&[(id, session)]);
         }
         let (session, may_have_lost_writes) = (SessionId(self.next_id()), registration.may_have_lost_writes);
-        let server = self.servers.entry(id).or_default();
+        let lacks_share = self.format_level >= FormatLevel::SECOND && !self.buckets.is_empty();
+        let server = self.servers.entry(id).or_insert_with(|| ServerEntry { lacks_share, ..Default::default() });
         (server.registration, server.session) = (registration, Some(session));
         self.change_each(hosted_by(id), |bucket| bucket.on_return(id, new_disk, may_have_lost_writes));
         self.take_back(id, new_disk);
@@ -66,12 +68,9 @@ impl ClusterState {
         Ok(())
     }
 
-    pub(super) fn drain(&mut self, id: NodeId, cancel: bool) -> Result<()> {
-        if !self.servers.contains_key(&id) {
-            bail!(InvalidRequest, "there is no server {id}");
-        }
+    pub(super) fn check_drain(&self, id: NodeId) -> Result<()> {
         let others = self.placeable_servers().filter(|server| *server != id).count();
-        for (bucket_id, _) in self.buckets.iter().filter(|(b, bucket)| !cancel && hosted_by(id)(**b, bucket)) {
+        for (bucket_id, _) in self.buckets.iter().filter(|(b, bucket)| hosted_by(id)(**b, bucket)) {
             let (table, needed) = (&self.tables[&bucket_id.table].table.path, self.replication_factor(*bucket_id));
             if others < needed {
                 bail!(
@@ -80,6 +79,16 @@ impl ClusterState {
                      add a server or lower the table's replica count first"
                 );
             }
+        }
+        Ok(())
+    }
+
+    pub(super) fn drain(&mut self, id: NodeId, cancel: bool) -> Result<()> {
+        if !self.servers.contains_key(&id) {
+            bail!(InvalidRequest, "there is no server {id}");
+        }
+        if !cancel {
+            self.check_drain(id)?;
         }
         self.servers.entry(id).or_default().draining = !cancel;
         let undone =
@@ -118,6 +127,10 @@ impl ClusterState {
             self.change_each(|_, bucket| bucket.target.is_some(), Bucket::cancel_move);
         }
         self.rebalancing = on;
+        self.servers
+            .values_mut()
+            .filter(|server| on && server.session.is_some())
+            .for_each(|server| server.lacks_share = false);
     }
 }
 

@@ -14,8 +14,8 @@ use super::placement::Tally;
 use super::requests::Answers;
 use super::{Bucket, Command, Outcome, Registration};
 use crate::model::{
-    BucketId, CoordinatorEpoch, Expiry, FormatLevel, NodeId, PartitionId, ReplicaReport, Result, SessionId,
-    SnapshotRef, Table, TableId, TablePath, bail, error,
+    BucketId, CoordinatorEpoch, Expiry, FormatLevel, NodeId, PartitionId, Result, SessionId, SnapshotRef, Table,
+    TableId, TablePath, bail, error,
 };
 
 /// Everything that the coordinators replicate. Copies share their tables and buckets, so making one, and finding
@@ -110,17 +110,12 @@ pub struct ServerEntry {
     /// It has been down for `server.replace-after`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub given_up: bool,
-}
-
-/// What servers have said in their heartbeats, by session. It is not replicated: a new coordinator
-/// is told everything again.
-#[derive(Clone, Default)]
-pub struct Reports(pub HashMap<SessionId, OrdMap<BucketId, ReplicaReport>>);
-
-impl Reports {
-    pub fn of(&self, cluster: &ClusterState, server: NodeId, bucket: BucketId) -> Option<&ReplicaReport> {
-        self.0.get(&cluster.session(server)?)?.get(&bucket)
-    }
+    /// It is the last choice for new replicas, standbys and leaders.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_short_of_disk: bool,
+    /// It is new or has been replaced, and no rebalance has begun since.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_share: bool,
 }
 
 impl ClusterState {
@@ -234,6 +229,9 @@ impl ClusterState {
             }
             Command::Drain { server, cancel } => self.drain(server, cancel)?,
             Command::GiveUp(server) => self.give_up(server),
+            Command::NoteDisk { server, is_short } => {
+                self.servers.get_mut(&server).into_iter().for_each(|entry| entry.is_short_of_disk = is_short)
+            }
             Command::Rebalance { on } => self.rebalance(on),
             Command::BarVoter { voter, barred: true } => drop(self.barred_voters.insert(voter)),
             Command::BarVoter { voter, barred: false } => drop(self.barred_voters.remove(&voter)),
@@ -256,6 +254,7 @@ impl ClusterState {
         let roster = Roster {
             servers: &self.servers,
             standby_enabled: options.standby,
+            asked_min_in_sync: options.min_in_sync,
             lake_is_idle: !options.lake && self.lakes.contains_key(&id.table),
             format_level: self.format_level,
         };

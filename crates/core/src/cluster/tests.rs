@@ -1,5 +1,7 @@
 //! Elections, moves and health counts, as tables of cases. States read leader / standby / ISR.
 
+mod healing;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -27,7 +29,19 @@ fn servers(digits: &str) -> Vec<NodeId> {
 }
 
 fn policy(timeout: std::time::Duration, replace_after: Option<std::time::Duration>) -> Policy {
-    Policy { session_timeout: timeout, leaders_return: false, moves_at_once: 1, offline_retry: timeout, replace_after }
+    Policy {
+        session_timeout: timeout,
+        leaders_return: false,
+        moves_at_once: 1,
+        offline_retry: timeout,
+        replace_after,
+        fills_new_servers: true,
+    }
+}
+
+fn usual() -> Policy {
+    let minute = std::time::Duration::from_secs(60);
+    Policy { leaders_return: true, moves_at_once: 2, ..policy(minute, Some(minute)) }
 }
 
 fn intact(order: &BucketState, last_epoch: u64, end: u64) -> LogReport {
@@ -137,6 +151,9 @@ impl Scene {
     /// What obedient servers would report.
     fn reports(&self) -> Reports {
         let mut reports = Reports::default();
+        reports
+            .0
+            .extend(self.cluster.servers.values().filter_map(|server| Some((server.session?, Default::default()))));
         for (id, bucket) in &self.cluster.buckets {
             let state = &bucket.state;
             for (server, status) in
@@ -144,7 +161,7 @@ impl Scene {
             {
                 let Some(session) = server.and_then(|server| self.cluster.session(server)) else { continue };
                 let report = ReplicaReport { leader_epoch: state.leader_epoch, status, ..Default::default() };
-                reports.0.entry(session).or_default().insert(*id, report);
+                reports.0.entry(session).or_default().replicas.insert(*id, report);
             }
         }
         reports
@@ -161,15 +178,9 @@ impl Scene {
             }
             self.id = first;
             let (cluster, reports) = (&self.cluster, &self.reports());
-            let plan = Situation {
-                cluster,
-                reports,
-                stepped_down: &|_| true,
-                may_retry: &|_, _| false,
-                leaders_return: true,
-                moves_at_once: 2,
-            }
-            .plan();
+            let plan =
+                Situation { cluster, reports, stepped_down: &|_| true, may_retry: &|_, _| false, policy: usual() }
+                    .plan();
             if plan.is_empty() {
                 return;
             }
@@ -486,7 +497,7 @@ fn a_restore_raises_every_epoch_and_spares_what_it_does_not_know() {
 #[test]
 fn health_counters_follow_the_table() {
     let counted = |scene: &Scene, reports: &Reports| {
-        let health = Health::of_cluster(&scene.cluster, reports, true);
+        let health = Health::of_cluster(&scene.cluster, reports, usual());
         assert_eq!(health.servers.values().all(|server| server.green), health.status() == HealthStatus::Green);
         assert_eq!(health.reasons.is_empty(), health.status() == HealthStatus::Green);
         let server = |s: &ServerHealth| {
@@ -511,8 +522,10 @@ fn health_counters_follow_the_table() {
     assert_eq!(counted(&scene, &Reports::default()), "3310 Red 11100 11000 11000");
     scene.kill("3");
     assert_eq!(counted(&scene, &confirmed), "3211 Yellow 11110 11000 10000", "an ISR change never unconfirms");
+    scene.kill("2");
+    assert_eq!(counted(&scene, &confirmed), "3111 Red 11110 10000 10000", "it refuses writes");
     scene.bucket_mut().state.leader_epoch.0 += 1;
-    assert_eq!(counted(&scene, &confirmed), "3210 Red 11100 11000 10000", "a confirmation is for one epoch");
+    assert_eq!(counted(&scene, &confirmed), "3110 Red 11100 10000 10000", "a confirmation is for one epoch");
 
     let mut scene = Scene::new("1/-/1");
     scene.kill("1");
@@ -530,10 +543,11 @@ fn a_heartbeat_that_was_overtaken_changes_no_report() {
     for (numbers, expected) in [([2, 1], Following), ([1, 2], Damaged), ([0, 0], Damaged)] {
         let (mut office, session) = (Office::take(&scene.cluster, policy, now), scene.cluster.session(3).unwrap());
         for (number, status) in numbers.into_iter().zip([Following, Damaged]) {
-            let report =
-                ReplicaReport { leader_epoch: LeaderEpoch::ZERO, status, reason: String::new(), broken_snapshot: None };
-            let heartbeat =
-                Heartbeat { server: 3, session, number, wanted_lease: None, reports: vec![(scene.id, report)] };
+            let news = News {
+                replicas: vec![(scene.id, ReplicaReport { status, ..Default::default() })],
+                ..Default::default()
+            };
+            let heartbeat = Heartbeat { server: 3, session, number, wanted_lease: None, time_ms: None, news };
             office.on_heartbeat(&scene.cluster, heartbeat, now).unwrap();
         }
         assert_eq!(office.reports().of(&scene.cluster, 3, scene.id).unwrap().status, expected, "{numbers:?}");
@@ -598,84 +612,4 @@ fn a_link_looks_only_at_what_has_changed_and_sends_large_tables_apart() {
     }
     (2000..2005).for_each(|number| create(&mut scene, number, 1_000_000));
     assert_eq!(sizes(orders.due(&scene.cluster)), [2, 2, 1]);
-}
-
-/// One bucket on [1, 2, 3] among so many servers, of which these have been given up.
-fn deserted(server_count: NodeId, lost: &str) -> Scene {
-    let mut scene = Scene::new("1/2/123");
-    (4..=server_count).for_each(|id| scene.register(id, |_| {}));
-    scene.kill(lost);
-    servers(lost).into_iter().for_each(|id| _ = scene.run(Command::GiveUp(id)));
-    scene
-}
-
-#[test]
-fn lost_servers_are_replaced_as_far_as_is_possible_and_safe() {
-    for (server_count, lost, is_active, target, outlook) in [
-        (4, "3", true, Some("124"), "will be rebuilt"),
-        (4, "3", false, None, "will be rebuilt"),
-        (3, "3", true, None, "none is spare"),
-        (4, "23", true, Some("142"), "will be rebuilt"),
-        (5, "23", true, Some("145"), "will be rebuilt"),
-        (3, "23", true, None, "Most servers are down"),
-        (7, "123", true, None, "start it"),
-    ] {
-        let scene = deserted(server_count, lost);
-        let moved = planner::wanted_moves(&scene.cluster, 9, |_| is_active).pop().map(|(_, target)| digits(target));
-        assert_eq!(moved.as_deref(), target, "{server_count} servers without {lost}");
-        assert!(scene.cluster.outlook(3, scene.bucket()).contains(outlook), "{server_count} servers without {lost}");
-    }
-}
-
-#[test]
-fn a_server_that_returns_with_its_disk_before_it_is_replaced_keeps_its_place() {
-    for (directory, replicas) in [("", "123"), ("new", "1234")] {
-        let mut scene = deserted(4, "3");
-        scene.order(BucketCommand::Move { target: servers("124") });
-        scene.register(3, |registration| registration.directory_id = directory.into());
-        assert_eq!(digits(scene.bucket().state.replicas.clone()), replicas);
-        scene.run(Command::GiveUp(3));
-        assert!(scene.cluster.lost_servers().is_empty());
-    }
-}
-
-#[test]
-fn a_server_is_given_up_after_its_time_and_only_if_the_settings_and_the_format_allow() {
-    let (start, minute) = (std::time::Instant::now(), std::time::Duration::from_secs(60));
-    for (replace_after, level, minutes, expected) in
-        [(Some(5), 2, 5, true), (Some(5), 2, 4, false), (None, 2, 99, false), (Some(5), 1, 99, false)]
-    {
-        let mut scene = Scene::new("1/2/123");
-        scene.kill("3");
-        scene.cluster.format_level = FormatLevel(level);
-        let replace_after = replace_after.map(|minutes| minute * minutes);
-        let policy = policy(minute, replace_after);
-        let planned = Office::take(&scene.cluster, policy, start).plan(&scene.cluster, start + minute * minutes);
-        assert_eq!(matches!(planned, Some(Command::GiveUp(3))), expected, "{replace_after:?}, {level}, {minutes}");
-    }
-}
-
-#[test]
-fn the_time_while_most_servers_are_down_counts_against_none() {
-    let (mut scene, start, minute) =
-        (Scene::new("1/2/123"), std::time::Instant::now(), std::time::Duration::from_secs(60));
-    let replace_after = Some(minute * 5);
-    let policy = policy(minute, replace_after);
-    scene.kill("23");
-    let mut office = Office::take(&scene.cluster, policy, start);
-    assert!(office.plan(&scene.cluster, start + minute * 60).is_none());
-    scene.register(2, |_| {});
-    office.on_state(&scene.cluster, start + minute * 60);
-    assert!(office.plan(&scene.cluster, start + minute * 64).is_none());
-    assert!(matches!(office.plan(&scene.cluster, start + minute * 65), Some(Command::GiveUp(3))));
-}
-
-#[test]
-fn a_replacement_whose_new_server_dies_is_begun_again() {
-    let mut scene = deserted(4, "23");
-    scene.order(BucketCommand::Move { target: servers("142") });
-    scene.kill("4");
-    assert_eq!((digits(scene.bucket().state.replicas.clone()), &scene.bucket().target), ("123".into(), &None));
-    scene.register(4, |_| {});
-    assert_eq!(planner::wanted_moves(&scene.cluster, 9, |_| true), [(scene.id, servers("142"))]);
 }

@@ -364,7 +364,9 @@ impl<S: Store> LogKeeper<S> {
     pub fn on_tick(&mut self, cx: &mut Context<S>) {
         self.roll_failure = None;
         if let Some(log) = self.settled_mut() {
-            log.expire_writers(cx.env.wall_ms - cx.settings.writer_expiry.as_millis() as i64);
+            if cx.env.is_time_confirmed {
+                log.expire_writers(cx.env.wall_ms - cx.settings.writer_expiry.as_millis() as i64);
+            }
             self.sync(cx);
             if self.durable_watermark() > self.recorded_watermark {
                 self.record(self.durable_watermark(), cx);

@@ -290,11 +290,11 @@ impl<S: Store> Machine<S> {
         self.note_backlog(cx);
     }
 
-    /// `None` while rows that are on their way may need any of the log.
+    /// `None` while rows that are on their way may need any of the log, or the clock may be wrong.
     fn retention(&self, cx: &Context<S>) -> Option<Retention> {
         let Base { assignment, rows, .. } = &self.base;
-        let is_loading = rows.is_busy(cx) || (assignment.is_standby() && assignment.has_rows() && rows.is_closed());
-        if is_loading || matches!(self.role, Role::Promoting(_)) {
+        let is_awaited = assignment.is_standby() && assignment.has_rows() && rows.is_closed() && !rows.lacks_room();
+        if rows.is_busy(cx) || is_awaited || matches!(self.role, Role::Promoting(_)) || !cx.env.is_time_confirmed {
             return None;
         }
         Retention::of(&assignment.order, assignment.table()?, cx.env.wall_ms)

@@ -88,6 +88,7 @@ impl<S: Store> Role<S> {
             status,
             reason: trouble.map(|error| error.message.clone()).unwrap_or_default(),
             broken_snapshot: kept.rev().find(|id| rows.broken_snapshots.contains(id)),
+            lacks_room: status == ReplicaStatus::StandbyLoading && rows.lacks_room(),
         }
     }
 }

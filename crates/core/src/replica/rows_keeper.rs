@@ -12,9 +12,9 @@ use super::jobs::{Job, Outcome, Source, Unflushed};
 use super::log_keeper::LogKeeper;
 use super::messages::Effect;
 use super::open_rows::{Notes, OpenRows};
-use super::store::{LogRead, Memtables, Store};
+use super::store::{LogRead, Memtables, SpaceFor, Store};
 use crate::log::{LogOps, Outline};
-use crate::model::{BucketState, Error, Offset, Result, SnapshotRef, error};
+use crate::model::{BucketState, Error, ErrorCode, Offset, Result, SnapshotRef, error};
 use crate::rows::{Applied, RowOps};
 use crate::{Fault, FaultKind};
 
@@ -139,6 +139,10 @@ impl<S: Store> RowsKeeper<S> {
 
     pub fn is_busy(&self, cx: &Context<S>) -> bool {
         matches!(self.slot, Slot::Changing | Slot::Lent { .. }) || cx.runs_any(is_fetching)
+    }
+
+    pub fn lacks_room(&self) -> bool {
+        self.trouble.as_ref().is_some_and(|trouble| trouble.code == ErrorCode::DiskFull)
     }
 
     pub fn is_closed(&self) -> bool {
@@ -279,7 +283,9 @@ impl<S: Store> RowsKeeper<S> {
     pub fn discard_if_useless(&mut self, log_start: Offset, cx: &mut Context<S>) {
         let is_useless = match self.files {
             Files::Absent => false,
-            Files::Present(reach) => reach.is_some_and(|offset| offset < log_start) || cx.is_disk_full(),
+            Files::Present(reach) => {
+                reach.is_some_and(|offset| offset < log_start) || cx.check_space(SpaceFor::Standby).is_err()
+            }
             Files::Suspect => true,
         };
         if is_useless && self.is_closed() && !self.is_busy(cx) {
@@ -321,10 +327,7 @@ impl<S: Store> RowsKeeper<S> {
         }
         match self.slot {
             Slot::Closed => self.load(log.held(), assignment, cx),
-            Slot::Open(_) => {
-                self.catch_up(need, log, assignment, cx);
-                Ok(())
-            }
+            Slot::Open(_) => self.catch_up(need, log, assignment, cx),
             _ => Ok(()),
         }
     }
@@ -396,17 +399,26 @@ impl<S: Store> RowsKeeper<S> {
         Ok(())
     }
 
-    fn catch_up(&mut self, need: Need, keeper: &LogKeeper<S>, assignment: &Assignment, cx: &mut Context<S>) {
+    fn catch_up(
+        &mut self,
+        need: Need,
+        keeper: &LogKeeper<S>,
+        assignment: &Assignment,
+        cx: &mut Context<S>,
+    ) -> Result<(), Fault> {
         let (log, end) = (keeper.held(), keeper.committed_end());
         let owes_recount = self.owes_recount(log, assignment);
         let Slot::Open(rows) = &mut self.slot else { unreachable!("only open rows catch up") };
         if rows.applied_offset() < end {
             if cx.env.memtables == Memtables::OverBudget {
                 cx.start(Task::Rows(RowsTask::Pause), Job::Wait(PAUSE_WHILE_OVER_BUDGET));
-                return;
+                return Ok(());
             }
             let read = log.plan_read(rows.applied_offset(), end);
             self.is_caught_up &= S::Log::backlog_bytes(&read) <= 4 * REPLAY_BYTES as u64;
+            if need != Need::Promotion && !self.is_caught_up {
+                cx.check_space(SpaceFor::Standby)?;
+            }
             let cached = self.is_caught_up.then(|| log.read_cached(&read, INLINE_REPLAY_BYTES)).flatten();
             // A failure is met again, and dealt with, by the job.
             if cached.is_some_and(|batches| rows.apply(&batches).is_ok()) {
@@ -422,6 +434,7 @@ impl<S: Store> RowsKeeper<S> {
         } else {
             self.is_caught_up |= need == Need::Standby { heard: true };
         }
+        Ok(())
     }
 
     fn replay(&mut self, read: LogRead<S>, cx: &mut Context<S>) {

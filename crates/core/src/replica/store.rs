@@ -57,6 +57,8 @@ pub struct Settings {
 pub struct Env<'a> {
     pub now: Instant,
     pub wall_ms: i64,
+    /// Whether other clocks bear it out. Until then, nothing expires.
+    pub is_time_confirmed: bool,
     pub lease: Lease,
     pub format_level: FormatLevel,
     pub disk_free_bytes: u64,
@@ -78,15 +80,25 @@ pub enum SpaceFor {
     NewWrites,
     /// They get more room, so that a follower can store whatever a leader as full as it is has taken.
     Copies,
+    /// A standby's rows can be done without, so they stop well before writes would.
+    Standby,
 }
 
 impl SpaceFor {
-    pub fn check(self, free_bytes: u64, min_free_bytes: u64) -> Result<()> {
-        let needed_bytes = if self == Self::Copies { min_free_bytes / 2 } else { min_free_bytes };
-        if free_bytes < needed_bytes {
-            let limit = bytesize::ByteSize(min_free_bytes);
-            bail!(DiskFull, "the server's disk has less than {limit} free; writes resume when space is freed");
+    pub fn needed_bytes(self, min_free_bytes: u64) -> u64 {
+        match self {
+            Self::NewWrites => min_free_bytes,
+            Self::Copies => min_free_bytes / 2,
+            Self::Standby => min_free_bytes.saturating_mul(2),
         }
-        Ok(())
+    }
+
+    pub fn check(self, free_bytes: u64, min_free_bytes: u64) -> Result<()> {
+        let limit = bytesize::ByteSize(min_free_bytes);
+        match self {
+            _ if free_bytes >= self.needed_bytes(min_free_bytes) => Ok(()),
+            Self::Standby => bail!(DiskFull, "the server's disk has no room for a standby's rows"),
+            _ => bail!(DiskFull, "the server's disk has less than {limit} free; writes resume when space is freed"),
+        }
     }
 }

@@ -78,6 +78,7 @@ impl Driver {
         let env = Env {
             now: instant(),
             wall_ms: wall_ms(),
+            is_time_confirmed: true,
             lease,
             format_level: FormatLevel::NEWEST,
             disk_free_bytes: u64::MAX,

@@ -296,6 +296,9 @@ pub fn relieve(world: &Rc<World>, party: NodeId) {
 pub fn set_replicas(world: &World, count: u32) -> Command {
     let mut change = TableChange::default();
     change.options.set.insert(TableOptions::REPLICATION_FACTOR.into(), count.to_string());
+    if world.setup.needs_all_in_sync {
+        change.options.set.insert(TableOptions::MIN_IN_SYNC.into(), pick(&[1, count]).to_string());
+    }
     Command::AlterTable { path: world.setup.shape.table().path.clone(), change, now_ms: runtime::wall_ms() }
 }
 

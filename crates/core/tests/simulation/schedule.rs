@@ -82,6 +82,7 @@ pub async fn found(world: &Rc<World>) {
         (TableOptions::REPLICATION_FACTOR, setup.replicas.to_string()),
         ("table.log.ttl", format!("{}ms", setup.log_ttl)),
     ];
+    options.extend(setup.needs_all_in_sync.then(|| (TableOptions::MIN_IN_SYNC, setup.replicas.to_string())));
     options.extend((setup.shape != Shape::Log).then(|| (TableOptions::STANDBY, setup.has_standby.to_string())));
     let (path, descriptor) = (setup.shape.table().path.clone(), setup.shape.descriptor(&options));
     raft::propose(

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use futures::channel::oneshot;
 use futures::future::{join_all, try_join_all};
-use tabletd_core::cluster::{Command, Heartbeat, Outcome, Registration};
+use tabletd_core::cluster::{Command, Heartbeat, News, Outcome, Registration};
 use tabletd_core::control::{Damage, Description};
 use tabletd_core::replica::ledger::Line;
 use tabletd_core::replica::{Answer, Input, Lease, Request, SyncPolicy, fencing};
@@ -138,7 +138,8 @@ async fn send_heartbeats(world: &Rc<World>, server: NodeId, session: SessionId) 
         let heartbeat = async move {
             let coordinator = &mut *shared.coordinator.borrow_mut();
             let office = coordinator.office.as_mut().ok_or_else(|| error!(NotCoordinator, "the office is vacant"))?;
-            let heartbeat = Heartbeat { server, session, number, wanted_lease: shared.setup.wanted_lease, reports };
+            let (wanted_lease, news) = (shared.setup.wanted_lease, News { replicas: reports, ..News::default() });
+            let heartbeat = Heartbeat { server, session, number, wanted_lease, time_ms: None, news };
             let lease = office.on_heartbeat(&coordinator.cluster, heartbeat, instant())?;
             coordinator.cluster.check_session(server, session)?;
             let expiry = coordinator.cluster.tables.values().next().map(|entry| &entry.expiry);

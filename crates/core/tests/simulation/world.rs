@@ -25,6 +25,7 @@ use crate::table::{KeyedRows, Shape};
 pub struct Setup {
     pub shape: Shape,
     pub replicas: usize,
+    pub needs_all_in_sync: bool,
     pub has_standby: bool,
     pub sync: SyncPolicy,
     pub policy: Policy,
@@ -42,6 +43,7 @@ impl Setup {
         Self {
             shape: Shape::Keyed,
             replicas: 3,
+            needs_all_in_sync: false,
             has_standby: true,
             sync: SyncPolicy::Always,
             policy: Policy {
@@ -50,6 +52,7 @@ impl Setup {
                 moves_at_once: 1,
                 offline_retry,
                 replace_after: None,
+                fills_new_servers: false,
             },
             wanted_lease: None,
             lag_limit: 4000,
@@ -72,6 +75,7 @@ impl Setup {
                 Shape::Retiring,
             ]),
             replicas: pick(&[1, 2, 3, 3, 3]),
+            needs_all_in_sync: percent(15),
             has_standby: percent(75),
             sync: if percent(65) { SyncPolicy::Always } else { SyncPolicy::Interval },
             policy: Policy {

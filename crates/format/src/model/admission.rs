@@ -24,6 +24,7 @@ impl TableDescriptor {
     pub fn admitted(mut self, replication_factor: u32, level: FormatLevel) -> Result<Self> {
         check_paimon_options(&self.custom_properties)?;
         check_comments(&self.schema.columns)?;
+        check_level(&self.options, level)?;
         if let Some(zone) = self.options.get_mut(AutoPartition::TIME_ZONE)
             && let Some(respelled) = time_zone::respelled(zone.trim())
         {
@@ -54,6 +55,7 @@ impl TableChange {
             check_comments(table.columns().iter().chain(&self.add_columns))?;
         }
         let Edits { set, reset } = &self.options;
+        check_level(set, level)?;
         if set.keys().chain(reset).any(|key| key == TableOptions::DELETE_BEHAVIOR) {
             level.require(FormatLevel::SECOND, "altering table.delete.behavior")?;
         }
@@ -62,6 +64,13 @@ impl TableChange {
         }
         Ok(self)
     }
+}
+
+fn check_level(options: &Options, level: FormatLevel) -> Result<()> {
+    if options.contains_key(TableOptions::MIN_IN_SYNC) {
+        level.require(FormatLevel::SECOND, TableOptions::MIN_IN_SYNC)?;
+    }
+    Ok(())
 }
 
 /// A stored table is held only to the limit on its outermost comments, because release 0.1 counted no others.

@@ -115,4 +115,6 @@ pub struct ReplicaReport {
     pub reason: String,
     /// A snapshot that turned out to be incomplete or corrupt.
     pub broken_snapshot: Option<u64>,
+    /// A standby whose rows would fill its disk.
+    pub lacks_room: bool,
 }

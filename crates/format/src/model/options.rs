@@ -86,6 +86,8 @@ pub struct TableOptions {
     /// `None` keeps the log for ever.
     pub log_ttl: Option<Duration>,
     pub replication_factor: Option<u32>,
+    /// It counts only where it is more than half of the replicas.
+    pub min_in_sync: u32,
     pub standby: bool,
     pub compression: ArrowCompression,
     /// How many auto-increment values a bucket reserves at a time.
@@ -100,12 +102,14 @@ pub(super) type Options = BTreeMap<String, String>;
 
 impl TableOptions {
     pub const REPLICATION_FACTOR: &str = "table.replication.factor";
+    pub const MIN_IN_SYNC: &str = "table.min-in-sync-replicas";
     pub const STANDBY: &str = "table.kv.standby-replica.enabled";
     pub const LAKE: &str = "table.datalake.enabled";
     pub const HISTORICAL: &str = "table.datalake.historical-partition.enabled";
     pub const DELETE_BEHAVIOR: &str = "table.delete.behavior";
-    pub(super) const ALTERABLE: [&str; 12] = [
+    pub(super) const ALTERABLE: [&str; 13] = [
         Self::REPLICATION_FACTOR,
+        Self::MIN_IN_SYNC,
         Self::STANDBY,
         LOG_TTL,
         Self::DELETE_BEHAVIOR,
@@ -209,14 +213,19 @@ impl TableOptions {
                 AutoPartition::ENABLED
             );
         }
+        let replication_factor = number(options, Self::REPLICATION_FACTOR, 1..=64)
+            .map_err(|e| e.with_code(super::ErrorCode::InvalidReplicationFactor))?;
+        let min_in_sync = number(options, Self::MIN_IN_SYNC, 1..=64)?.unwrap_or(1);
+        if let Some(replicas) = replication_factor.filter(|replicas| *replicas < min_in_sync) {
+            bail!(InvalidConfig, "{}={min_in_sync} is more than the replica count, {replicas}", Self::MIN_IN_SYNC);
+        }
         Ok(Self {
             merge_engine,
             delete_behavior,
             full_image,
             log_ttl: log_ttl.filter(|ttl| !ttl.is_zero()),
-            replication_factor: number(options, Self::REPLICATION_FACTOR, 1..=64)
-                .map_err(|e| e.with_code(super::ErrorCode::InvalidReplicationFactor))?
-                .map(|count| count as u32),
+            replication_factor: replication_factor.map(|count| count as u32),
+            min_in_sync: min_in_sync as u32,
             standby: flag(options, Self::STANDBY)?,
             compression: choice(options, COMPRESSION, &codecs)?.unwrap_or(ArrowCompression::None),
             id_cache: number(options, ID_CACHE, 1..=1_000_000_000)?.unwrap_or(100_000) as u32,

@@ -284,6 +284,10 @@ impl ChangeBatchBuilder {
         self.bytes.len() - row.len()..self.bytes.len()
     }
 
+    pub fn count(&self) -> u32 {
+        self.count
+    }
+
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
