@@ -14,7 +14,7 @@ use crate::kv::snapshot;
 use crate::model::{BucketId, CoordinatorEpoch, ErrorCode, Result, SnapshotRef};
 use crate::quorum::Quorum;
 use crate::remote::Remote;
-use crate::runtime::{clock, now_ms};
+use crate::runtime::clock;
 
 const PAUSE: Duration = Duration::from_millis(500);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
@@ -56,10 +56,8 @@ pub async fn run(overview: Overview, epoch: CoordinatorEpoch, backup_interval: D
 }
 
 async fn follow_clock(quorum: &Quorum) -> Result<()> {
-    if !clock::is_confirmed() {
-        return Ok(());
-    }
-    let (cluster, now_ms, mut outcome) = (quorum.state(), now_ms(), Ok(()));
+    let Some(now_ms) = clock::confirmed_ms() else { return Ok(()) };
+    let (cluster, mut outcome) = (quorum.state(), Ok(()));
     let partitions =
         cluster.tables_to_advance(now_ms).into_iter().map(|table| Command::AdvancePartitions { table, now_ms });
     for command in partitions.chain(cluster.has_expired_leases(now_ms).then_some(Command::ExpireLeases { now_ms })) {

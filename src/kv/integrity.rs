@@ -8,11 +8,6 @@ use tabletd_core::rows::RowOps;
 
 use super::{Engine, Tablet};
 use crate::model::{IoContext, Result};
-use crate::runtime::files;
-
-pub fn check_whole(engine: &Engine, checkpoint: &Path) -> Result<(), Fault> {
-    check_files(engine, checkpoint, &files::list(checkpoint)?)
-}
 
 /// Costs only as much as the named files are large, unless one of them is damaged.
 pub fn check_files(engine: &Engine, checkpoint: &Path, names: &[String]) -> Result<(), Fault> {
@@ -41,7 +36,7 @@ mod tests {
 
     use super::*;
     use crate::record::{ChangeBatchBuilder, Op};
-    use crate::runtime::MemoryBudget;
+    use crate::runtime::{MemoryBudget, files};
 
     #[test]
     fn rot_is_found_in_the_named_files_and_no_others_are_read() {
@@ -56,7 +51,8 @@ mod tests {
             .unwrap();
         let checkpoint = root.path().join("checkpoint");
         tablet.reader().checkpoint(&checkpoint).unwrap();
-        assert_eq!(check_whole(&engine, &checkpoint), Ok(()));
+        let check_whole = || check_files(&engine, &checkpoint, &files::list(&checkpoint).unwrap());
+        assert_eq!(check_whole(), Ok(()));
 
         let mut names = files::list(&checkpoint).unwrap();
         names.sort_by_key(|name| (name.ends_with(".sst"), checkpoint.join(name).metadata().unwrap().len()));
@@ -65,6 +61,6 @@ mod tests {
         bytes[20_000] ^= 1;
         std::fs::write(rows, bytes).unwrap();
         assert_eq!(check_files(&engine, &checkpoint, &names), Ok(()));
-        assert_eq!(check_whole(&engine, &checkpoint).unwrap_err().kind, FaultKind::RowsCorrupt);
+        assert_eq!(check_whole().unwrap_err().kind, FaultKind::RowsCorrupt);
     }
 }

@@ -25,15 +25,15 @@ pub struct Manifest {
     pub log: LogSummary,
     /// Names the RocksDB instance. Only within one does a file's name fix its contents.
     lineage: String,
-    files: Vec<SnapshotFile>,
+    pub files: Vec<SnapshotFile>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct SnapshotFile {
-    name: String,
+pub struct SnapshotFile {
+    pub name: String,
     /// In this snapshot's directory or, if shared, in an earlier one's.
-    path: String,
-    fingerprint: Fingerprint,
+    pub path: String,
+    pub fingerprint: Fingerprint,
 }
 
 /// A local checkpoint, ready to upload.

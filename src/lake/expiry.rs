@@ -11,7 +11,7 @@ use super::store::{Store, intended_snapshot};
 use super::view::{Lists, View};
 use super::{manifest, snapshots};
 use crate::model::Result;
-use crate::runtime::now_ms;
+use crate::runtime::clock;
 
 /// Keeps one call short after a long backlog.
 const SNAPSHOTS_PER_RUN: usize = 32;
@@ -44,7 +44,8 @@ impl Expiry {
 
     pub async fn run(&mut self, store: &Store, head: &View) -> Result<()> {
         self.ids.extend(self.ids.back().map_or(1, |id| id + 1)..=head.id());
-        let cutoff_ms = (now_ms() as u64).saturating_sub(self.retention.grace.as_millis() as u64);
+        let Some(now_ms) = clock::confirmed_ms() else { return Ok(()) };
+        let cutoff_ms = (now_ms as u64).saturating_sub(self.retention.grace.as_millis() as u64);
         // The newest snapshot is believed only while its parent exists.
         let surplus = self.ids.len().saturating_sub(self.retention.snapshots.max(2));
         for _ in 0..surplus.min(SNAPSHOTS_PER_RUN) {

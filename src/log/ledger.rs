@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 
 use crate::model::{BucketId, CoordinatorEpoch, IoContext, Result, error};
 use crate::record::crc32c;
-use crate::runtime::{Disk, files, now_ms};
+use crate::runtime::{Disk, clock, files};
 
 /// How long a deleted replica still fences late orders.
 const TOMBSTONE_MS: i64 = 7 * 24 * 3600 * 1000;
@@ -142,7 +142,8 @@ impl Scribe {
 
     fn rewrite(&mut self) -> Result<()> {
         let mut contents = self.contents.lock();
-        contents.replicas.retain(|_, entry| entry.deleted_at_ms.is_none_or(|at| now_ms() < at + TOMBSTONE_MS));
+        let now_ms = clock::confirmed_ms().unwrap_or(0);
+        contents.replicas.retain(|_, entry| entry.deleted_at_ms.is_none_or(|at| now_ms < at + TOMBSTONE_MS));
         let mut lines = vec![Line::Coordinator(contents.coordinator_epoch)];
         lines.extend(contents.replicas.iter().map(|(id, entry)| Line::Replica(*id, Box::new(entry.clone()))));
         drop(contents);

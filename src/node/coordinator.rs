@@ -11,7 +11,7 @@ use crate::client::Coordinators;
 use crate::model::{Error, Result};
 use crate::quorum::Quorum;
 use crate::rpc::{Access, Node};
-use crate::runtime::{DataDir, Role};
+use crate::runtime::{DataDir, Role, clock};
 use crate::service::CoordinatorHandle;
 
 pub struct CoordinatorNode {
@@ -29,6 +29,7 @@ impl CoordinatorNode {
             settings.duration("controller.quorum.fetch.timeout")?,
             settings.count("controller.quorum.snapshot-entries")?,
         );
+        clock::await_agreement();
         let dir = Arc::new(DataDir::open(Path::new(settings.required("dir")?), Role::Coordinator, settings.id()?)?);
         let (ports, remote) = (Ports::bind(settings, 9130)?, open_remote(settings).await?);
         let (address, mut join) = (ports.addresses.for_peers.clone(), settings.list("join"));

@@ -12,7 +12,7 @@ use crate::client::Coordinators;
 use crate::model::{Error, Result, bail};
 use crate::peers::Membership;
 use crate::rpc::{Access, Node};
-use crate::runtime::{DataDir, Role};
+use crate::runtime::{DataDir, Role, clock};
 use crate::service::Server;
 
 pub struct ServerNode {
@@ -35,6 +35,9 @@ impl ServerNode {
         }
         let (server_settings, coordinators) =
             (settings.server()?, Arc::new(Coordinators::new(&settings.list("coordinator"))?));
+        if !coordinators.is_empty() {
+            clock::await_agreement();
+        }
         let dir = Arc::new(DataDir::open(Path::new(settings.required("dir")?), Role::Server, settings.id()?)?);
         let (ports, remote) = (Ports::bind(settings, 9120)?, open_remote(settings).await?);
         let remote = remote.tending_uploads_of(dir.directory_id);

@@ -108,7 +108,6 @@ impl Session {
     /// Keeps a session. It ends only if the cluster will never have this server.
     pub async fn keep(&mut self) -> Error {
         if self.membership.coordinators.is_empty() {
-            clock::trust_own();
             return std::future::pending().await;
         }
         let (mut last_refusal, started) = (None, Instant::now());

@@ -31,8 +31,8 @@ use crate::runtime::{DataDir, clock};
 /// A reading is forgotten once its coordinator has been silent for this long.
 const READING_LIFE: Duration = Duration::from_secs(3);
 
-/// The other coordinators' clocks, from their last answers.
-pub type Readings = Arc<Mutex<HashMap<NodeId, Reading>>>;
+/// The other coordinators' addresses and clocks, from their last answers.
+pub type Readings = Arc<Mutex<HashMap<NodeId, (String, Reading)>>>;
 
 pub struct Network {
     pub dir: Arc<DataDir>,
@@ -43,6 +43,7 @@ pub struct Peer {
     dir: Arc<DataDir>,
     readings: Readings,
     target: Voter,
+    address: String,
     channel: Result<Channel>,
 }
 
@@ -50,7 +51,13 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Peer;
 
     async fn new_client(&mut self, target: Voter, node: &BasicNode) -> Peer {
-        Peer { dir: self.dir.clone(), readings: self.readings.clone(), target, channel: transport::channel(&node.addr) }
+        Peer {
+            dir: self.dir.clone(),
+            readings: self.readings.clone(),
+            target,
+            address: node.addr.clone(),
+            channel: transport::channel(&node.addr),
+        }
     }
 }
 
@@ -66,7 +73,7 @@ impl Peer {
         let mut client = QuorumClient::new(self.channel.clone().map_err(|e| Unreachable::new(&e))?);
         let reply =
             transport::within(option.hard_ttl(), client.raft(request)).await.map_err(|e| Unreachable::new(&e))?;
-        let reading = |time_ms| (self.target.id, Reading { time_ms, heard_at: Instant::now() });
+        let reading = |time_ms| (self.target.id, (self.address.clone(), Reading { time_ms, heard_at: Instant::now() }));
         self.readings.lock().extend(reply.time_ms.map(reading));
         decode(&reply.json).map_err(|e| Unreachable::new(&e))
     }
@@ -125,11 +132,12 @@ impl RaftNetworkV2<Types> for Peer {
 
 impl Quorum {
     /// This coordinator's clock and, if it leads, those of the others that are live.
-    pub fn clock_readings(&self) -> Vec<(NodeId, Reading)> {
+    pub fn clock_readings(&self) -> Vec<(NodeId, String, Reading)> {
         let mut readings = self.readings.lock();
-        readings.retain(|_, reading| reading.heard_at.elapsed() < READING_LIFE);
-        readings.insert(self.me.id, Reading { time_ms: clock::own_ms(), heard_at: Instant::now() });
-        readings.iter().map(|(id, reading)| (*id, *reading)).collect()
+        readings.retain(|_, (_, reading)| reading.heard_at.elapsed() < READING_LIFE);
+        readings
+            .insert(self.me.id, (self.address.clone(), Reading { time_ms: clock::own_ms(), heard_at: Instant::now() }));
+        readings.iter().map(|(id, (address, reading))| (*id, address.clone(), *reading)).collect()
     }
 
     pub async fn receive(&self, request: RaftRequest) -> Result<Vec<u8>> {

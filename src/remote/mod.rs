@@ -26,6 +26,7 @@ use crate::model::{Error, IoContext, Result, bail, error};
 use crate::runtime::files;
 
 const CHUNK_BYTES: usize = 8 << 20;
+const DOWNLOAD_CHUNK_BYTES: usize = 4 << 20;
 const IO_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
@@ -212,8 +213,8 @@ impl Remote {
         let size_bytes = self.operator.stat(path).await.map_err(read_failure)?.content_length();
         let mut file = tokio::fs::File::create(local).await.at(local)?;
         let mut digest = new_digest();
-        for start in (0..size_bytes).step_by(CHUNK_BYTES) {
-            let range = start..size_bytes.min(start + CHUNK_BYTES as u64);
+        for start in (0..size_bytes).step_by(DOWNLOAD_CHUNK_BYTES) {
+            let range = start..size_bytes.min(start + DOWNLOAD_CHUNK_BYTES as u64);
             for chunk in self.operator.read_with(path).range(range).await.map_err(read_failure)? {
                 digest.update(&chunk);
                 file.write_all(&chunk).await.at(local)?;

@@ -21,7 +21,7 @@ use uuid::Uuid;
 use super::s3::Bucket;
 use super::{CHUNK_BYTES, Fingerprint, IO_TIMEOUT, Remote, failure, fingerprint, new_digest};
 use crate::model::{IoContext, Result, error};
-use crate::runtime::now_ms;
+use crate::runtime::{clock, now_ms};
 
 const NOTES: &str = "uploads/";
 /// S3's limit for one upload.
@@ -157,7 +157,7 @@ impl Remote {
             return Ok(());
         }
         // Taken before the read, so that a pause of this process cannot age the note.
-        let cutoff_ms = now_ms() - ABANDONED_AFTER_MS;
+        let cutoff_ms = clock::confirmed_ms().unwrap_or(0) - ABANDONED_AFTER_MS;
         let Some(note) = self.read_json::<Note>(note_path).await? else { return Ok(()) };
         if note.directory_id != self.uploads.directory && note.renewed_ms > cutoff_ms {
             return Ok(());

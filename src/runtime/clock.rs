@@ -10,7 +10,7 @@ const UNCONFIRMED: i64 = i64::MIN;
 const UNCONTESTED: i64 = i64::MAX;
 
 /// The agreed time at [`START`], or one of the two above. Setting the machine's clock changes neither.
-static START_MS: AtomicI64 = AtomicI64::new(UNCONFIRMED);
+static START_MS: AtomicI64 = AtomicI64::new(UNCONTESTED);
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 pub fn own_ms() -> i64 {
@@ -28,9 +28,14 @@ pub fn now_ms() -> i64 {
     }
 }
 
-/// Nothing may expire before this holds.
-pub fn is_confirmed() -> bool {
-    START_MS.load(Relaxed) != UNCONFIRMED
+/// Whatever expires goes by this.
+pub fn confirmed_ms() -> Option<i64> {
+    (START_MS.load(Relaxed) != UNCONFIRMED).then(now_ms)
+}
+
+/// For a node that is about to join a cluster.
+pub fn await_agreement() {
+    let _ = START_MS.compare_exchange(UNCONTESTED, UNCONFIRMED, Relaxed, Relaxed);
 }
 
 pub fn follow(agreed_ms: i64) {

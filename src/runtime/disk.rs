@@ -37,6 +37,16 @@ pub struct Disk {
 /// Space for a download that is under way.
 pub struct Claim(Arc<Disk>, u64);
 
+impl Claim {
+    /// So much is on the disk now, and must not count twice.
+    pub fn fill(&mut self, size_bytes: u64) {
+        let size_bytes = size_bytes.min(self.1);
+        self.0.note_written(size_bytes);
+        self.0.claimed_bytes.fetch_sub(size_bytes, Relaxed);
+        self.1 -= size_bytes;
+    }
+}
+
 impl Drop for Claim {
     fn drop(&mut self) {
         self.0.claimed_bytes.fetch_sub(self.1, Relaxed);

@@ -17,7 +17,7 @@ use crate::cluster::health::Health;
 use crate::cluster::{ClusterState, Command, Heartbeat, Outcome, Registration, logs};
 use crate::coordination::{self, Control, Overview};
 use crate::kv::snapshot;
-use crate::model::{BucketId, CoordinatorEpoch, FormatLevel, NodeId, Result, SessionId, Table, TablePath, bail};
+use crate::model::{BucketId, CoordinatorEpoch, FormatLevel, NodeId, Result, SessionId, Table, TablePath, bail, error};
 use crate::quorum::Quorum;
 use crate::remote::Remote;
 use crate::runtime::{clock, now_ms};
@@ -80,19 +80,25 @@ impl CoordinatorHandle {
         let _ = tokio::time::timeout_at(deadline.into(), enough).await;
     }
 
+    /// For a change by which something expires, now or later.
+    pub async fn agreed_ms(&self) -> Result<i64> {
+        self.current().await?;
+        self.overview.agree_on_time();
+        clock::confirmed_ms()
+            .ok_or_else(|| error!(Unavailable, "the nodes have not agreed on the time; see `tabletd status`"))
+    }
+
     /// For a change to this table. One with a calendar may end partitions by it.
-    pub fn time_for(&self, table: &Table) -> Result<i64> {
-        if table.options.auto_partition.is_some() && !clock::is_confirmed() {
-            bail!(Unavailable, "the nodes have not agreed on the time; see `tabletd status`");
-        }
-        Ok(now_ms())
+    pub async fn time_for(&self, table: &Table) -> Result<i64> {
+        if table.options.auto_partition.is_some() { self.agreed_ms().await } else { Ok(now_ms()) }
     }
 
     /// Returns once the servers route by the result, so the caller's next request meets it anywhere.
     pub async fn change_catalogue(&self, command: Command) -> Result<Arc<ClusterState>> {
-        let remembers = self.current().await?.format_level >= FormatLevel::SECOND;
-        let command = match self.request.clone().filter(|_| remembers) {
-            Some(request) => Command::Once { request, now_ms: now_ms(), command: Box::new(command) },
+        let cluster = self.current().await?;
+        let now_ms = clock::confirmed_ms().or(cluster.last_answer_ms()).unwrap_or_else(now_ms);
+        let command = match self.request.clone().filter(|_| cluster.format_level >= FormatLevel::SECOND) {
+            Some(request) => Command::Once { request, now_ms, command: Box::new(command) },
             None => command,
         };
         self.quorum.propose_if_room(command).await?;

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,12 +15,13 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::hosted::{Hosted, PAGE_BYTES};
 use crate::actors::messages::BucketAddress;
 use crate::kv::{TabletReader, integrity};
-use crate::model::{BucketId, BucketState, Error, ErrorCode, IoContext, NodeId, Offset, Result, error};
-use crate::replica::{Input, Inspection, LogView, Opening, Request};
+use crate::model::{BucketId, BucketState, Error, ErrorCode, NodeId, Offset, Result, error};
+use crate::replica::{Input, Inspection, LogView, Request};
 use crate::store::{Disks, OnDisk};
 
-/// Before the first pass, so that a start is left alone, and after one that has left damage.
+/// Before the first pass, so that a start is left alone, and between attempts at a repair.
 const SHORT_PAUSE: Duration = Duration::from_secs(600);
+const SECOND_LOOK: Duration = Duration::from_secs(2);
 /// Checking a file costs some syncs, however small it is.
 const FILE_BYTES_MIN: u64 = 1 << 20;
 
@@ -34,11 +35,12 @@ pub struct ScrubSettings {
 pub struct Scrubber {
     hosted: Arc<Hosted>,
     settings: ScrubSettings,
-    /// Damaged logs that cannot be spared for a repair, with what was found.
+    /// Damaged replicas that cannot be spared for a repair, with what was found.
     unrepaired: Mutex<BTreeMap<BucketId, String>>,
 }
 
-/// A repair discards the whole log and copies another's. Old damage is no reason to stop a bucket for that.
+/// A repair takes the replica out of service, and discards all of its log or rows. Damage that no client has met is no
+/// reason to stop a bucket for that.
 fn can_be_spared(order: &BucketState, server: NodeId) -> bool {
     let others = order.isr.iter().filter(|member| **member != server).count();
     let is_as_good_as_it_gets = others + 1 == order.replicas.len();
@@ -56,7 +58,7 @@ impl Scrubber {
         let explain = |(id, cause): (&BucketId, &String)| {
             let table = self.hosted.membership.routes.table(id.table).map(|routes| routes.table.path.to_string());
             format!(
-                "a log of {} is damaged ({cause}); its repair waits for enough other replicas in sync",
+                "a replica of {} is damaged ({cause}), and too few others are in sync to repair it",
                 table.unwrap_or_default()
             )
         };
@@ -70,89 +72,121 @@ impl Scrubber {
             let (began, mut ids) = (Instant::now(), self.hosted.registry.each(|id, _| id));
             // A server that restarts before a pass has ended would otherwise never get to the last ones.
             ids.shuffle(&mut rand::rng());
-            for id in ids {
-                if let Err(error) = self.check(id).await {
-                    tracing::debug!(bucket = %id, "it is not checked in this pass: {error}");
+            while !ids.is_empty() {
+                for id in ids {
+                    if let Err(error) = self.check(id).await {
+                        tracing::debug!(bucket = %id, "it is not checked in this pass: {error}");
+                    }
                 }
+                sleep_until((began + interval).min(Instant::now() + SHORT_PAUSE)).await;
+                ids = self.unrepaired.lock().keys().copied().filter(|_| began.elapsed() < interval).collect();
             }
-            let is_clean = self.unrepaired.lock().is_empty();
-            sleep_until(began + if is_clean { interval } else { interval.min(SHORT_PAUSE) }).await;
+            sleep_until(began + interval).await;
         }
     }
 
+    /// The log comes first: rows are rebuilt from it, so they must stay while it is damaged.
     async fn check(&self, id: BucketId) -> Result<()> {
-        let bucket = self.hosted.bucket(id)?;
+        let (bucket, server) = (self.hosted.bucket(id)?, self.hosted.membership.id());
         let Inspection::<OnDisk> { log, rows, opening, .. } = bucket.ask(Request::Inspect).await?;
-        if let Some(rows) = rows {
-            self.check_rows(id, &bucket, rows, opening).await?;
-        }
-        let Some((opening, damage)) = self.find_in_log(&bucket, log).await? else {
+        let damage = match (self.find_in_log(&bucket, log).await?, rows) {
+            (None, Some(rows)) => self.find_in_rows(rows).await?,
+            (damage, _) => damage,
+        };
+        let now: Inspection<OnDisk> = bucket.ask(Request::Inspect).await?;
+        let Some(damage) = damage.filter(|_| now.opening == opening) else {
             self.unrepaired.lock().remove(&id);
             return Ok(());
         };
-        let now: Inspection<OnDisk> = bucket.ask(Request::Inspect).await?;
-        if now.opening == opening {
-            self.note_finding(id, &damage);
-            if can_be_spared(&now.order, self.hosted.membership.id()) {
-                self.unrepaired.lock().remove(&id);
-                bucket.tell(Input::Fault(opening, damage));
-            } else {
-                self.unrepaired.lock().insert(id, damage.cause.message);
-            }
+        let mut unrepaired = self.unrepaired.lock();
+        if unrepaired.remove(&id).is_none() {
+            tracing::error!(bucket = %id, "the background check has found damage: {damage}");
+            self.hosted.metrics.scrub_findings.inc();
+        }
+        let is_of_a_standby = !damage.ruins_log() && now.order.leader != Some(server);
+        if is_of_a_standby || can_be_spared(&now.order, server) {
+            bucket.tell(Input::Fault(opening, damage));
+        } else {
+            unrepaired.insert(id, damage.cause.message);
         }
         Ok(())
     }
 
-    async fn find_in_log(&self, bucket: &BucketAddress, mut span: Range<Offset>) -> Result<Option<(Opening, Fault)>> {
+    /// A segment that is missing or cannot be read is damaged too, if it fails twice and has not been trimmed.
+    async fn find_in_log(&self, bucket: &BucketAddress, mut span: Range<Offset>) -> Result<Option<Fault>> {
+        let mut failed_at = None;
         while !span.is_empty() {
-            let LogView::<OnDisk> { read, opening, .. } = bucket.ask(Request::InspectLog(span.clone())).await?;
-            let (Some(read), mut permit) = (read, self.hosted.budget.reads.charge(PAGE_BYTES)) else { break };
-            let page = self.hosted.disks.scanners.run(move || {
-                let batches = read.run_charged(PAGE_BYTES, |size_bytes| permit.try_resize(size_bytes))?;
-                let size_bytes = batches.iter().map(|batch| batch.stored().len() as u64).sum::<u64>();
-                Ok::<_, Error>((batches.last().map(|batch| batch.header.end_offset()), size_bytes))
-            });
-            match page.await {
-                Ok((end, size_bytes)) => {
-                    span.start = end.unwrap_or(span.end);
-                    self.pace(size_bytes, size_bytes).await;
+            let cause = match self.read_page(bucket, span.clone()).await {
+                Ok(end) => {
+                    span.start = end;
+                    continue;
                 }
-                Err(cause) if cause.code == ErrorCode::Damaged => {
-                    return Ok(Some((opening, Fault::new(FaultKind::LogCorrupt, cause))));
-                }
-                Err(error) => return Err(error),
+                Err(cause) => cause,
+            };
+            let now: Inspection<OnDisk> = bucket.ask(Request::Inspect).await?;
+            let is_of_the_file =
+                matches!(cause.code, ErrorCode::Damaged | ErrorCode::Storage | ErrorCode::OffsetOutOfRange);
+            if now.log.start > span.start || now.log.end < span.end {
+                span = span.start.max(now.log.start)..span.end.min(now.log.end);
+            } else if !is_of_the_file || is_hard_pressed(&self.hosted.disks) {
+                return Err(cause);
+            } else if failed_at.replace(span.start) == Some(span.start) {
+                let cause = error!(Damaged, "the log cannot be read from offset {}: {cause}", span.start);
+                return Ok(Some(Fault::new(FaultKind::LogCorrupt, cause)));
+            } else {
+                sleep(SECOND_LOOK).await;
             }
         }
         Ok(None)
     }
 
-    async fn check_rows(
-        &self,
-        id: BucketId,
-        bucket: &BucketAddress,
-        rows: TabletReader,
-        opening: Opening,
-    ) -> Result<()> {
-        let (scanners, listed) = (&self.hosted.disks.scanners, rows.clone());
-        for file in scanners.run(move || listed.table_files()).await? {
-            let (disks, rows) = (self.hosted.disks.clone(), rows.clone());
-            match scanners.run(move || check_file(&disks, &rows, file)).await {
-                Ok(size_bytes) => self.pace(size_bytes, size_bytes.max(FILE_BYTES_MIN)).await,
-                Err(damage) if damage.kind == FaultKind::RowsCorrupt => {
-                    self.note_finding(id, &damage);
-                    bucket.tell(Input::Fault(opening, damage));
-                    break;
-                }
-                // A compaction has replaced it, most likely.
-                Err(_) => {}
-            }
-        }
-        Ok(())
+    /// Gives where it ends.
+    async fn read_page(&self, bucket: &BucketAddress, span: Range<Offset>) -> Result<Offset> {
+        let LogView::<OnDisk> { read, .. } = bucket.ask(Request::InspectLog(span.clone())).await?;
+        let (Some(read), mut permit) = (read, self.hosted.budget.reads.charge(PAGE_BYTES)) else { return Ok(span.end) };
+        let page = self.hosted.disks.scanners.run(move || {
+            let batches = read.run_charged(PAGE_BYTES, |size_bytes| permit.try_resize(size_bytes))?;
+            let size_bytes = batches.iter().map(|batch| batch.stored().len() as u64).sum::<u64>();
+            Ok::<_, Error>((batches.last().map(|batch| batch.header.end_offset()), size_bytes))
+        });
+        let (end, size_bytes) = page.await?;
+        self.pace(size_bytes, size_bytes).await;
+        Ok(end.unwrap_or(span.end))
     }
 
-    fn note_finding(&self, id: BucketId, damage: &Fault) {
-        tracing::error!(bucket = %id, "the background check has found damage: {damage}");
-        self.hosted.metrics.scrub_findings.inc();
+    /// The check does not say why it fails, so a file counts as damaged only if it fails twice and is still in use.
+    async fn find_in_rows(&self, rows: TabletReader) -> Result<Option<Fault>> {
+        let disks = &self.hosted.disks;
+        let table_files = || {
+            let rows = rows.clone();
+            disks.scanners.run(move || rows.table_files())
+        };
+        for file in table_files().await? {
+            if self.is_sound(&file).await? {
+                continue;
+            }
+            sleep(SECOND_LOOK).await;
+            if !self.is_sound(&file).await? && !is_hard_pressed(disks) && table_files().await?.contains(&file) {
+                let cause = error!(Damaged, "{} is missing or fails its checksums", file.display());
+                return Ok(Some(Fault::new(FaultKind::RowsCorrupt, cause)));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn is_sound(&self, file: &Path) -> Result<bool> {
+        let (disks, file) = (self.hosted.disks.clone(), file.to_owned());
+        let check = move || {
+            let (size_bytes, scratch) = (file.metadata().map_or(0, |facts| facts.len()), disks.scratch()?);
+            let is_sound = match integrity::are_sound(std::slice::from_ref(&file), scratch.path()) {
+                Err(_) if !file.exists() => false,
+                outcome => outcome?,
+            };
+            Ok::<_, Error>((is_sound, size_bytes))
+        };
+        let (is_sound, size_bytes) = self.hosted.disks.scanners.run(check).await?;
+        self.pace(size_bytes, size_bytes.max(FILE_BYTES_MIN)).await;
+        Ok(is_sound)
     }
 
     async fn pace(&self, read_bytes: u64, charged_bytes: u64) {
@@ -161,16 +195,9 @@ impl Scrubber {
     }
 }
 
-/// Gives its size. The check does not say why it fails, so a file counts as damaged only if it fails twice, on a server
-/// that lacks neither space nor descriptors, and is still in use.
-fn check_file(disks: &Disks, rows: &TabletReader, file: PathBuf) -> Result<u64, Fault> {
-    let (size_bytes, scratch) = (file.metadata().at(&file)?.len(), disks.scratch()?);
-    let is_sound = || integrity::are_sound(std::slice::from_ref(&file), scratch.path());
-    let is_in_doubt = || disks.disk.is_full() || disks.open_files.is_exhausted();
-    if is_sound()? || is_in_doubt() || is_sound()? || is_in_doubt() || !rows.table_files()?.contains(&file) {
-        return Ok(size_bytes);
-    }
-    Err(Fault::new(FaultKind::RowsCorrupt, error!(Damaged, "{} fails its checksums", file.display())))
+/// Then a read may fail whatever the file holds.
+fn is_hard_pressed(disks: &Disks) -> bool {
+    disks.disk.is_full() || disks.open_files.is_exhausted()
 }
 
 #[cfg(test)]
@@ -178,7 +205,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_log_is_repaired_only_if_the_bucket_can_do_without_it_or_never_could() {
+    fn a_replica_is_repaired_only_if_the_bucket_can_do_without_it_or_never_could() {
         for (replicas, isr, min_in_sync, expected) in [
             (3, &[1, 2, 3][..], 2, true),
             (3, &[1, 2], 2, false),

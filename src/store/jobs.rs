@@ -61,12 +61,11 @@ impl JobRunner {
             engine if engine.is_over_budget() => Memtables::OverBudget,
             _ => Memtables::WantFlushes,
         };
-        let lease = *self.membership.lease.borrow();
+        let (lease, confirmed_ms) = (*self.membership.lease.borrow(), clock::confirmed_ms());
         use_it(&Env {
             now: Instant::now(),
-            // In this order, so that a time from before the confirmation never passes for confirmed.
-            is_time_confirmed: clock::is_confirmed(),
-            wall_ms: now_ms(),
+            wall_ms: confirmed_ms.unwrap_or_else(now_ms),
+            is_time_confirmed: confirmed_ms.is_some(),
             lease,
             format_level: self.disks.dir.format_level(),
             disk_free_bytes: self.disks.disk.free_bytes(),

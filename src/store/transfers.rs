@@ -1,20 +1,25 @@
 //! Snapshots on their way to and from remote storage, under the server's limits.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use futures::{StreamExt, TryStreamExt, stream};
 use tabletd_core::log::LogSummary;
 use tabletd_core::rows::Applied;
 use tabletd_core::{Fault, FaultKind};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::disks::{Disks, Scratch};
+use crate::kv::snapshot::SnapshotFile;
 use crate::kv::{Downloads, TabletReader, integrity, snapshot};
 use crate::model::{BucketId, Error, Result, SnapshotRef};
 use crate::remote::Remote;
 use crate::replica::{SnapshotPoint, SpaceFor, Uploaded};
 
 const UPLOADS_AT_ONCE: usize = 2;
+const FILES_AT_ONCE: usize = 3;
+const LARGE_FILE_BYTES: u64 = 8 << 20;
 
 pub struct Transfers {
     pub remote: Remote,
@@ -54,17 +59,31 @@ impl Transfers {
     ) -> Result<Scratch, Fault> {
         let (_turn, disks) = (self.downloads.turn(urgent.clone()).await, self.disks.clone());
         let manifest = snapshot::manifest(&self.remote, id, &wanted).await.map_err(of_snapshot)?;
-        let (_claim, left_bytes) = disks.disk.claim(manifest.snapshot.size_bytes);
-        let purpose = if urgent.load(Relaxed) { SpaceFor::Copies } else { SpaceFor::Standby };
+        let (mut claim, left_bytes) = disks.disk.claim(manifest.snapshot.size_bytes);
+        let purpose =
+            if urgent.load(Relaxed) { SpaceFor::Copies } else { SpaceFor::standby_at(disks.dir.format_level()) };
         purpose.check(left_bytes, disks.disk.min_free_bytes())?;
         tracing::info!(bucket = %id, bytes = manifest.snapshot.size_bytes, "downloading snapshot {}", wanted.id);
-        let files = disks.scratch()?;
-        snapshot::download(&self.remote, &manifest, files.path()).await.map_err(of_snapshot)?;
-        let check = move || {
-            disks.disk.measure();
-            integrity::check_whole(&disks.engine, files.path()).map(|()| files)
-        };
+        let (files, mut unproven) = (disks.scratch()?, Vec::new());
+        let fetches = Vec::from_iter(manifest.files.iter().map(|file| self.fetch(file, files.path())));
+        let mut fetched = stream::iter(fetches).buffer_unordered(FILES_AT_ONCE);
+        while let Some((file, is_proven)) = fetched.try_next().await.map_err(of_snapshot)? {
+            claim.fill(file.fingerprint.size_bytes);
+            unproven.extend((!is_proven).then(|| file.name.clone()));
+        }
+        drop(fetched);
+        let check = move || integrity::check_files(&disks.engine, files.path(), &unproven).map(|()| files);
         self.disks.loaders.run(check).await.map_err(|fault| of_snapshot(fault.cause))
+    }
+
+    /// Says whether its blocks are known to be sound. A large table file is checked while others are downloaded.
+    async fn fetch<'a>(&self, file: &'a SnapshotFile, dir: &Path) -> Result<(&'a SnapshotFile, bool)> {
+        let (dir, local) = (dir.to_owned(), dir.join(&file.name));
+        self.remote.download(&file.path, file.fingerprint, &local).await?;
+        if file.fingerprint.size_bytes < LARGE_FILE_BYTES || !file.name.ends_with(".sst") {
+            return Ok((file, false));
+        }
+        Ok((file, self.disks.loaders.run(move || integrity::are_sound(&[local], &dir)).await?))
     }
 
     pub(super) async fn checkpoint(&self, id: BucketId, reader: TabletReader) -> Result<(Checkpoint, Applied), Fault> {

@@ -33,7 +33,8 @@ async fn four_servers_lose_one_for_good_and_turn_green_with_no_command() {
     cluster.define(5).start();
     wait_until("the new server to take its place", || counts(&cluster, "id") == [3, 4, 5]);
     cluster.node(2).start();
-    wait_until("its old copies to go", || cluster.nodes[&2].logs().is_empty());
+    wait_until("it to get a share again", || counts(&cluster, "in_sync_replicas") == [3; 4]);
+    wait_until("its other copy to go", || cluster.nodes[&2].logs().len() == 3);
     workload.finish(&cluster).await;
 }
 
@@ -140,7 +141,10 @@ async fn rot_that_nobody_reads_is_found_and_repaired_from_another_copy() {
     for (server, suffix) in [(1, ".sst"), (3, ".segment"), (2, ".segment")] {
         let node = &cluster.nodes[&server];
         assert_eq!(node.metric("scrub_findings_total"), 0);
-        rot(node, suffix);
+        match server {
+            2 => std::fs::remove_file(&files(&node.data(), suffix)[1]).unwrap(),
+            _ => rot(node, suffix),
+        }
         wait_until("the damage to be found", || node.metric("scrub_findings_total") > 0);
         cluster.wait_for_equal_logs();
         wait_until("the replica to be whole", || cluster.cli("verify sums --timeout 5s").status == 0);
@@ -150,12 +154,17 @@ async fn rot_that_nobody_reads_is_found_and_repaired_from_another_copy() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn rot_in_the_only_log_is_named_and_stops_nothing() {
+async fn rot_in_the_only_copy_is_named_and_stops_nothing() {
     let cluster = settled_with_scrubbing(1).await;
-    rot(&cluster.nodes[&1], ".segment");
-    cluster.wait_for_reason("server 1: a log of fluss.sums is damaged");
-    add(&cluster.table("sums").await, -1, 1).await.unwrap();
+    let epoch = || cluster.cli("buckets sums").json()["leader_epoch"].clone();
+    let before = epoch();
+    for suffix in [".sst", ".segment"] {
+        rot(&cluster.nodes[&1], suffix);
+        cluster.wait_for_reason(suffix);
+    }
+    cluster.wait_for_reason("server 1: a replica of fluss.sums is damaged");
     cluster.wait_green();
+    assert_eq!(epoch(), before);
 }
 
 #[tokio::test(flavor = "multi_thread")]

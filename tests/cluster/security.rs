@@ -22,6 +22,7 @@ const GRPC: [(&str, &str); 4] = [
         "reader",
         "Admin/GetMetadata Admin/ListDatabases Admin/DescribeDatabase Admin/ListTables Admin/DescribeTable \
         Admin/DescribeTabletServers Admin/GetClusterHealth Admin/DescribeBuckets Admin/DescribeMoves Admin/DescribeQuorum \
+        Admin/WatchMetadata Admin/DescribeTableStats \
         Admin/LeaseSnapshots Admin/ReleaseSnapshots Admin/DescribeProducer Tables/Lookup Tables/PrefixLookup Tables/Scan \
         Tables/Count Tables/Changes Tablet/Lookup Tablet/ScanKv Tablet/CountRows Tablet/FetchLog Tablet/ListOffsets \
         Tablet/ListOriginalPartitions",

@@ -79,7 +79,7 @@ pub async fn create_table(coordinator: Coordinator, request: CreateTableRequest)
         lake::check_table(&planned)?;
     }
     coordinator.await_servers(planned.options.replication_factor.unwrap_or(1) as usize).await;
-    let (if_not_exists, now_ms) = (request.if_not_exists, coordinator.time_for(&planned)?);
+    let (if_not_exists, now_ms) = (request.if_not_exists, coordinator.time_for(&planned).await?);
     let command = Command::CreateTable { path: path.clone(), descriptor, if_not_exists, now_ms };
     Ok(named(&*coordinator.change_catalogue(command).await?, &path))
 }
@@ -114,7 +114,7 @@ pub async fn alter_table(coordinator: Coordinator, request: AlterTableRequest) -
     if planned.options.lake || before.table.options.historical || !before.expiry.frozen.is_empty() {
         lake::check_table(&planned)?;
     }
-    let now_ms = coordinator.time_for(&planned)?;
+    let now_ms = coordinator.time_for(&planned).await?;
     let cluster = coordinator.change_catalogue(Command::AlterTable { path: path.clone(), change, now_ms }).await?;
     if adds_columns {
         // Rows are about to be written that a restore from any earlier backup could not read.
@@ -194,11 +194,9 @@ pub async fn drop_partition(coordinator: Coordinator, request: DropPartitionRequ
 }
 
 pub async fn retire_partition(coordinator: Coordinator, request: RetirePartitionRequest) -> Result<Done> {
-    change(
-        coordinator,
-        Command::RetirePartition { path: request.table.parse()?, name: request.partition, now_ms: now_ms() },
-    )
-    .await
+    let now_ms = coordinator.agreed_ms().await?;
+    change(coordinator, Command::RetirePartition { path: request.table.parse()?, name: request.partition, now_ms })
+        .await
 }
 
 pub async fn sync_lake(coordinator: Coordinator, request: SyncLakeRequest) -> Result<Done> {

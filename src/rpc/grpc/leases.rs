@@ -3,18 +3,17 @@
 use crate::cluster::{Command, Outcome};
 use crate::model::{Result, bail, limits};
 use crate::proto::*;
-use crate::runtime::now_ms;
 use crate::service::CoordinatorHandle as Coordinator;
 use crate::wire;
 
 const DAY_MS: u64 = 24 * 3600 * 1000;
 
 /// A lease keeps logs from being trimmed, and any reader may take one.
-fn expiry(duration_ms: u64) -> Result<i64> {
+async fn expiry(coordinator: &Coordinator, duration_ms: u64) -> Result<i64> {
     if duration_ms > 30 * DAY_MS {
         bail!(InvalidRequest, "a lease or a producer's record lasts at most 30 days; renew it instead");
     }
-    Ok(now_ms() + duration_ms as i64)
+    Ok(coordinator.agreed_ms().await? + duration_ms as i64)
 }
 
 fn check_size(buckets: usize) -> Result<()> {
@@ -31,8 +30,11 @@ pub async fn lease_snapshots(
     check_size(request.snapshots.len())?;
     let snapshots =
         request.snapshots.iter().map(|wanted| (wire::bucket_id(wanted.bucket), wanted.snapshot_id)).collect();
-    let command =
-        Command::LeaseSnapshots { lease: request.lease_id, expires_ms: expiry(request.duration_ms)?, snapshots };
+    let command = Command::LeaseSnapshots {
+        lease: request.lease_id,
+        expires_ms: expiry(&coordinator, request.duration_ms).await?,
+        snapshots,
+    };
     let Outcome::Each(results) = coordinator.execute(command).await? else {
         bail!(Internal, "the lease got no results")
     };
@@ -53,7 +55,7 @@ pub async fn register_producer(
 ) -> Result<RegisterProducerResponse> {
     check_size(request.offsets.len())?;
     let offsets = request.offsets.iter().map(|at| (wire::bucket_id(at.bucket), at.offset)).collect();
-    let expires_ms = expiry(if request.ttl_ms == 0 { DAY_MS } else { request.ttl_ms })?;
+    let expires_ms = expiry(&coordinator, if request.ttl_ms == 0 { DAY_MS } else { request.ttl_ms }).await?;
     let outcome =
         coordinator.execute(Command::RegisterProducer { producer: request.producer_id, expires_ms, offsets }).await?;
     Ok(RegisterProducerResponse { existed: matches!(outcome, Outcome::Existed) })

@@ -23,7 +23,7 @@ fn batches(mut log: &[u8]) -> BTreeMap<u64, &[u8]> {
 pub fn first_fork(cluster: &Cluster) -> Option<String> {
     let look = || {
         let logs = Vec::from_iter(
-            (1..=super::SERVERS).flat_map(|id| cluster.nodes[&id].logs().into_iter().map(move |log| (id, log))),
+            cluster.nodes.range(..C1).flat_map(|(&id, node)| node.logs().into_iter().map(move |log| (id, log))),
         );
         let logs = Vec::from_iter(logs.iter().map(|(id, (bucket, log))| (id, bucket, batches(log))));
         let pairs =

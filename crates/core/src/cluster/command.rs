@@ -201,6 +201,8 @@ pub enum BucketCommand {
     Move {
         target: Vec<NodeId>,
     },
+    /// From format level 2.
+    CancelMove,
     /// No replica is known to be complete, and comparing their logs has chosen this one.
     Appoint {
         leader: NodeId,

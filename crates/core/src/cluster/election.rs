@@ -325,6 +325,7 @@ impl Bucket {
                 self.target = Some(target);
             }
             BucketCommand::Move { .. } => {}
+            BucketCommand::CancelMove => self.cancel_move(),
             BucketCommand::Appoint { leader, replicas, accept_loss, forced_epoch } => {
                 if self.state.leader.is_some() || !roster.is_staying(leader) {
                     bail!(IneligibleReplica, "the bucket has a leader, or server {leader} has gone");

@@ -4,7 +4,7 @@
 
 use super::placement::Loads;
 use super::space::{Space, has_room_for_rows};
-use super::{Bucket, BucketCommand, ClusterState, Policy, Reports};
+use super::{Bucket, BucketCommand, ClusterState, Policy, Reports, Vitals};
 use crate::model::{BucketEpoch, BucketId, FormatLevel, NodeId, ReplicaStatus};
 
 const HANDOVERS_AT_ONCE: usize = 64;
@@ -83,10 +83,21 @@ impl Situation<'_> {
 
     fn on_room(&self, id: BucketId, bucket: &Bucket) -> Option<BucketCommand> {
         let Self { cluster, reports, .. } = *self;
-        let lacks_room = |server: &NodeId| reports.of(cluster, *server, id).is_some_and(|report| report.lacks_room);
-        if let Some(server) = bucket.state.standby.filter(lacks_room) {
-            return (cluster.format_level >= FormatLevel::SECOND)
-                .then_some(BucketCommand::NoteRoom { server, is_cramped: true });
+        let state = &bucket.state;
+        if cluster.format_level < FormatLevel::SECOND {
+            return None;
+        }
+        let is_full = |server: &NodeId| reports.vitals(cluster, *server).is_some_and(Vitals::is_disk_full);
+        if state.joining.iter().any(|server| is_full(server) || bucket.cramped.contains(server)) {
+            return Some(BucketCommand::CancelMove);
+        }
+        // A standby judges for itself, since its download is in no figure until it has ended.
+        let lacks_room = |server: &&NodeId| match Some(**server) {
+            own if own == state.standby => reports.of(cluster, **server, id).is_some_and(|report| report.lacks_room),
+            own => own != state.leader && !has_room_for_rows(cluster, reports, id, **server),
+        };
+        if let Some(server) = state.isr.iter().filter(|server| !bucket.cramped.contains(server)).find(lacks_room) {
+            return Some(BucketCommand::NoteRoom { server: *server, is_cramped: true });
         }
         let has_room =
             |server: &&NodeId| (self.may_retry)(id, **server) && has_room_for_rows(cluster, reports, id, **server);
@@ -135,7 +146,13 @@ pub fn wanted_leader(cluster: &ClusterState, bucket: &Bucket, leaders_return: bo
     let is_fit = |id: &&NodeId| !cluster.servers[id].draining && !cluster.servers[id].is_short_of_disk;
     let wanted = match &bucket.target {
         Some(_) => bucket.ready_target().filter(|target| !target.contains(&leader))?.iter().find(could_lead),
-        None => state.replicas.first().filter(|_| leaders_return).filter(could_lead).filter(is_fit),
+        // Below the minimum, a new leader could not be sure of its rows.
+        None => state
+            .replicas
+            .first()
+            .filter(|_| leaders_return && !state.below_min_in_sync())
+            .filter(could_lead)
+            .filter(is_fit),
     };
     wanted.copied().filter(|wanted| *wanted != leader)
 }

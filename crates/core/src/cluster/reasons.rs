@@ -134,7 +134,9 @@ impl<'a> Advisor<'a> {
             Trouble::OutOfSync => each(&mut absent, "not all replicas are in sync", "is catching up; wait"),
             Trouble::ColdStandby => each(&mut state.standby.iter(), "the standby is not ready", "is loading; wait"),
             Trouble::Handover => vec!["leadership is being handed over; wait".into()],
-            Trouble::Cramped if state.standby.is_some() => Vec::new(),
+            Trouble::Cramped if state.standby.is_some() || !self.cluster.tables[&id.table].table.options.standby => {
+                Vec::new()
+            }
             Trouble::Cramped => each(&mut bucket.cramped.iter(), "there is no standby", "has no room for the rows"),
         }
     }

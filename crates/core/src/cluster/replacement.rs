@@ -44,6 +44,8 @@ impl ClusterState {
     /// Whether a server waits for its share. That is put off while another is expected back.
     pub(super) fn is_share_due(&self) -> bool {
         let is_expected = |id: &NodeId| self.may_give_up(*id) && self.tally.updated(&self.buckets).replicas(*id) > 0;
-        self.placeable_servers().any(|id| self.servers[&id].lacks_share) && !self.servers.keys().any(is_expected)
+        !self.rebalancing
+            && self.placeable_servers().any(|id| self.servers[&id].lacks_share)
+            && !self.servers.keys().any(is_expected)
     }
 }

@@ -29,6 +29,11 @@ impl ClusterState {
         Some(answer.refusal.clone().map_or(Ok(()), Err))
     }
 
+    /// A time that ages no answer, for a coordinator whose clock may be wrong.
+    pub fn last_answer_ms(&self) -> Option<i64> {
+        self.answers.back().map(|answer| answer.at_ms)
+    }
+
     pub(super) fn perform_once(&mut self, request: String, now_ms: i64, command: Command) -> Result<Outcome> {
         if let Some(answer) = self.answer_to(&request) {
             return answer.map(|()| Outcome::Done);

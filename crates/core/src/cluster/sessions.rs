@@ -127,10 +127,9 @@ impl ClusterState {
             self.change_each(|_, bucket| bucket.target.is_some(), Bucket::cancel_move);
         }
         self.rebalancing = on;
-        self.servers
-            .values_mut()
-            .filter(|server| on && server.session.is_some())
-            .for_each(|server| server.lacks_share = false);
+        let served =
+            self.servers.values_mut().filter(|server| !on && server.session.is_some() && !server.shutting_down);
+        served.for_each(|server| server.lacks_share = false);
     }
 }
 

@@ -6,7 +6,8 @@ use super::{Bucket, ClusterState, Command, Reports, Usage, Vitals};
 use crate::model::{BucketId, NodeId};
 use crate::replica::SpaceFor;
 
-/// What each server can take besides the replicas that are on their way to it.
+/// What each server can take besides the replicas that are on their way to it, and the rows that its followers would
+/// need in order to lead.
 #[derive(Clone)]
 pub(super) struct Space<'a> {
     cluster: &'a ClusterState,
@@ -23,9 +24,10 @@ impl<'a> Space<'a> {
         let spare = |id: &NodeId| Some((*id, spare_bytes(reports.vitals(cluster, *id)?)));
         let mut space = Self { cluster, reports, spare_bytes: cluster.servers.keys().filter_map(spare).collect() };
         for (id, bucket) in &cluster.buckets {
-            for server in &bucket.state.joining {
-                let copied_bytes = reports.usage(cluster, *server, *id).map_or(0, Usage::size_bytes);
-                space.take(*server, space.size_bytes(*id, bucket).saturating_sub(copied_bytes));
+            let size_bytes = space.size_bytes(*id, bucket);
+            for server in &bucket.state.replicas {
+                let stored_bytes = reports.usage(cluster, *server, *id).map_or(0, Usage::size_bytes);
+                space.take(*server, size_bytes.saturating_sub(stored_bytes));
             }
         }
         space
@@ -48,9 +50,9 @@ impl<'a> Space<'a> {
 
 /// Whether the rows that the leader has would fit beside this replica's log.
 pub(super) fn has_room_for_rows(cluster: &ClusterState, reports: &Reports, id: BucketId, server: NodeId) -> bool {
-    let leader = cluster.buckets[&id].state.leader;
-    let rows_bytes = leader.and_then(|leader| reports.usage(cluster, leader, id)).map_or(0, |usage| usage.rows_bytes);
-    reports.vitals(cluster, server).is_none_or(|vitals| spare_bytes(vitals) >= rows_bytes.into())
+    let rows_bytes = |server| reports.usage(cluster, server, id).map_or(0, |usage| usage.rows_bytes);
+    let missing_bytes = cluster.buckets[&id].state.leader.map_or(0, rows_bytes).saturating_sub(rows_bytes(server));
+    reports.vitals(cluster, server).is_none_or(|vitals| spare_bytes(vitals) >= missing_bytes.into())
 }
 
 /// Placement is replayed from the log, so it can go only by what has been written there.

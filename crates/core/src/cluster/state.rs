@@ -113,7 +113,7 @@ pub struct ServerEntry {
     /// It is the last choice for new replicas, standbys and leaders.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_short_of_disk: bool,
-    /// It is new or has been replaced, and no rebalance has begun since.
+    /// It is new or has been replaced, and has yet to be there at the end of a rebalance.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub lacks_share: bool,
 }

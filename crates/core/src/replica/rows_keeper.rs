@@ -417,7 +417,7 @@ impl<S: Store> RowsKeeper<S> {
             let read = log.plan_read(rows.applied_offset(), end);
             self.is_caught_up &= S::Log::backlog_bytes(&read) <= 4 * REPLAY_BYTES as u64;
             if need != Need::Promotion && !self.is_caught_up {
-                cx.check_space(SpaceFor::Standby)?;
+                cx.check_space(SpaceFor::standby_at(cx.env.format_level))?;
             }
             let cached = self.is_caught_up.then(|| log.read_cached(&read, INLINE_REPLAY_BYTES)).flatten();
             // A failure is met again, and dealt with, by the job.

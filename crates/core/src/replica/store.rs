@@ -85,6 +85,11 @@ pub enum SpaceFor {
 }
 
 impl SpaceFor {
+    /// Below level 2 no coordinator would choose another standby.
+    pub fn standby_at(level: FormatLevel) -> Self {
+        if level >= FormatLevel::SECOND { Self::Standby } else { Self::Copies }
+    }
+
     pub fn needed_bytes(self, min_free_bytes: u64) -> u64 {
         match self {
             Self::NewWrites => min_free_bytes,

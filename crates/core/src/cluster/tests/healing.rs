@@ -114,6 +114,17 @@ impl Scene {
         digits(self.cluster.servers.iter().filter(|(_, server)| server.is_short_of_disk).map(|(id, _)| *id))
     }
 
+    fn follow_plan(&mut self, reports: &Reports) {
+        let situation = Situation {
+            cluster: &self.cluster,
+            reports,
+            stepped_down: &|_| true,
+            may_retry: &|_, _| true,
+            policy: usual(),
+        };
+        self.run(Command::Buckets(situation.plan()));
+    }
+
     fn reasons(&self, reports: &Reports) -> String {
         Health::of_cluster(&self.cluster, reports, usual()).reasons.join("\n")
     }
@@ -148,6 +159,13 @@ fn a_replacement_takes_only_as_much_as_fits() {
         scene.order(BucketCommand::Move { target });
     }
     assert_eq!(moves(&scene), [], "those that are on their way count");
+    for id in
+        Vec::from_iter(scene.cluster.buckets.iter().filter(|(_, bucket)| bucket.target.is_some()).map(|(id, _)| *id))
+    {
+        scene.id = id;
+        assert_eq!(scene.adjust("124", |_| {}), None);
+    }
+    assert_eq!(moves(&scene), [], "and so do the rows that a follower may come to need");
     assert!(scene.reasons(&scene.reports_with_disks(10, &[50, 50, 0, 25])).contains("no other has room on its disk"));
 }
 
@@ -159,14 +177,7 @@ fn a_standby_without_room_is_passed_over_until_it_has_some() {
         if let Some(heard) = lacking.and_then(|server| reports.0.get_mut(&scene.member(server).1)) {
             heard.replicas.insert(scene.id, ReplicaReport { lacks_room: true, ..Default::default() });
         }
-        let situation = Situation {
-            cluster: &scene.cluster,
-            reports: &reports,
-            stepped_down: &|_| true,
-            may_retry: &|_, _| true,
-            policy: usual(),
-        };
-        scene.run(Command::Buckets(situation.plan()));
+        scene.follow_plan(&reports);
         scene.shown()
     };
     assert_eq!(plan(&mut scene, &[50, 5, 5], Some(2)), "1/3/123");
@@ -193,6 +204,10 @@ fn a_new_server_starts_a_rebalance_unless_that_is_off_or_another_is_expected_bac
         assert_eq!(matches!(planned, Some(Command::Rebalance { on: true })), expected, "{is_on}, {level}, {down:?}");
         scene.run(Command::Rebalance { on: true });
         assert!(!scene.cluster.is_share_due());
+        scene.kill("4");
+        scene.run(Command::Rebalance { on: false });
+        scene.register(4, |_| {});
+        assert_eq!(scene.cluster.is_share_due(), level == 2 && down.is_empty(), "it was down when its turn ended");
     }
 }
 
@@ -245,4 +260,45 @@ fn a_leader_with_a_full_disk_is_red() {
         let counted = health.servers.values().map(|server| (server.refusing_leader_replicas, server.green));
         assert!(counted.eq(refusing.map(|count| (count, count == 0))));
     }
+}
+
+#[test]
+fn nodes_on_one_machine_have_one_vote_on_the_time() {
+    let (now, day_ms) = (std::time::Instant::now(), 86_400_000);
+    for (hosts, down, agreed) in
+        [("aab", "", None), ("aab", "3", None), ("abc", "", Some(0)), ("aaa", "", Some(day_ms))]
+    {
+        let (mut scene, mut reports) = (Scene::empty(0), Reports::default());
+        let reading = |host| Reading { time_ms: if host == 'a' { day_ms } else { 0 }, heard_at: now };
+        for (server, host) in (1..).zip(hosts.chars()) {
+            scene.register(server, |registration| registration.address = format!("{host}:{server}"));
+            reports.0.entry(scene.member(server).1).or_default().clock = Some(reading(host));
+        }
+        scene.kill(down);
+        let clocks = clocks::Clocks::poll(&scene.cluster, &reports, &[(1, "a:9130".into(), reading('a'))], now);
+        assert_eq!(
+            (clocks.agreed_ms(), clocks.troubles().is_empty()),
+            (agreed, hosts == "aaa"),
+            "{hosts} without {down:?}"
+        );
+    }
+}
+
+#[test]
+fn a_move_onto_a_disk_that_fills_goes_elsewhere() {
+    let mut scene = deserted(5, "3");
+    scene.order(BucketCommand::Move { target: servers("124") });
+    for _ in 0..2 {
+        scene.follow_plan(&scene.reports_with_disks(0, &[50, 50, 0, 0, 50]));
+    }
+    assert_eq!(scene.bucket().target, Some(servers("125")));
+}
+
+#[test]
+fn a_follower_without_room_for_the_rows_is_the_last_to_be_elected() {
+    let mut scene = Scene::new("1/2/123");
+    scene.alter(TableOptions::STANDBY, "false");
+    scene.follow_plan(&scene.reports_with_disks(10, &[50, 11, 50]));
+    scene.kill("1");
+    assert_eq!(scene.shown(), "3/-/23");
 }
