@@ -67,17 +67,21 @@ impl Readers {
 }
 
 pub async fn lookups() {
-    println!("| Data | Fault | Lookups in the next second | Longest pause |\n|---|---|---|---|");
+    println!("| Data | Fault | Lookups in the next second, % | Longest pause |\n|---|---|---|---|");
     for megabytes in [10, 2000] {
         let mut cluster = Cluster::empty(false, &["memory.budget=2GiB"]).with_nodes(3, 3);
         let (table, keys) = filled(&cluster, megabytes, "").await;
-        // A follower has rows only once it has been the standby.
+        // A follower has rows only once it has been the standby, and compacts them only while it is.
+        let settle = |cluster: &Cluster| {
+            cluster.wait_green();
+            wait_until_quiet(&Vec::from_iter(cluster.nodes.values().map(Node::pid)));
+        };
+        settle(&cluster);
         for _ in 0..2 {
             let standby = server(&cluster, "standby");
             cluster.node(standby).terminate().start();
-            cluster.wait_green();
+            settle(&cluster);
         }
-        wait_until_quiet(&Vec::from_iter(cluster.nodes.values().map(Node::pid)));
         let mut readers = Readers::start(&table, keys);
         for (is_handover, fault) in
             [(true, "A handover"), (false, "`kill -9` of a follower and the active coordinator")]
@@ -94,13 +98,13 @@ pub async fn lookups() {
                 struck.iter().for_each(|id| cluster.node(*id).start());
                 cluster.wait_green();
             }
-            println!("| {megabytes} MB | {fault} | {:.0}% | {} |", Spread::from_iter(shares), median(pauses));
+            println!("| {megabytes} MB | {fault} | {:.0} | {} |", Spread::from_iter(shares), median(pauses));
         }
     }
 }
 
-/// With `curl`, one file after another, and synced. Gives the bytes.
-fn copy_snapshot(cluster: &Cluster) -> u64 {
+/// With `curl`, one file after another, and synced. Gives the bytes and the seconds.
+fn copy_snapshot(cluster: &Cluster) -> (u64, f64) {
     let (stored, copy) = (cluster.path("s3"), tempfile::tempdir_in(cluster.root.path()).unwrap());
     let manifests = files(&stored.join("bucket"), "manifest.json/xl.meta");
     let url = |path: &str| format!("http://{}/{path}", cluster.address(51));
@@ -126,10 +130,11 @@ fn copy_snapshot(cluster: &Cluster) -> u64 {
         let [path, name] = ["path", "name"].map(|key| file[key].as_str().unwrap());
         command.arg(url(&format!("bucket/cluster/{path}"))).arg("--output").arg(copy.path().join(name));
     }
+    let began = Instant::now();
     Outcome::of(&mut command).ok();
     let sync =
         |path| std::fs::File::open(path).and_then(|file| file.sync_all().and_then(|()| file.metadata())).unwrap().len();
-    files(copy.path(), "").into_iter().map(sync).sum()
+    (files(copy.path(), "").into_iter().map(sync).sum(), began.elapsed().as_secs_f64())
 }
 
 pub async fn rebuild() {
@@ -146,9 +151,9 @@ pub async fn rebuild() {
     let (mut copies, mut rebuilds, mut cpu, mut size_bytes) = (Vec::new(), Vec::new(), Vec::new(), 0);
     for _ in 0..5 {
         cluster.node(2).terminate().wipe();
-        let began = Instant::now();
-        size_bytes = copy_snapshot(&cluster);
-        copies.push(began.elapsed().as_secs_f64());
+        let (copied_bytes, seconds) = copy_snapshot(&cluster);
+        size_bytes = copied_bytes;
+        copies.push(seconds);
         let began = Instant::now();
         cluster.node(2).start();
         wait_until("its rows to be ready", || cluster.nodes[&2].metric("ready_standby_replicas") == 1);
