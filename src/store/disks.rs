@@ -184,6 +184,17 @@ impl Disks {
         files::remove(&dir)
     }
 
+    /// By way of a rename, so that a crash never leaves a log with holes. That needs no new directory, for which a full
+    /// disk would have no room.
+    pub(super) fn delete_bucket(&self, id: BucketId) -> Result<()> {
+        let (dir, aside) = (self.bucket_dir(id), self.dir.path.join("scratch").join(id.to_string()));
+        if dir.exists() {
+            files::remove(&aside)?;
+            std::fs::rename(&dir, &aside).at(&dir)?;
+        }
+        files::remove(&aside)
+    }
+
     fn set_rows_aside(&self, id: BucketId) -> Result<()> {
         let dir = self.rows_dir(id);
         if dir.exists() {

@@ -22,7 +22,7 @@ use crate::model::{BucketId, Error, Result, error};
 use crate::peers::{Membership, Peers};
 use crate::proto::{CommitSnapshotRequest, ReserveIdsRequest, coordinator_client::CoordinatorClient};
 use crate::replica::{Env, Job, Memtables, Outcome, RowsFor, Source, Unflushed, Uploaded};
-use crate::runtime::{Background, FilesFor, MemoryBudget, Permit, Workers, clock, files, now_ms};
+use crate::runtime::{Background, FilesFor, MemoryBudget, Permit, Workers, clock, now_ms};
 
 const FETCH_PATIENCE: Duration = Duration::from_secs(20);
 const SCAN_BYTES: usize = 256 << 10;
@@ -190,7 +190,7 @@ impl JobRunner {
             Job::ReserveIds(count) => {
                 in_time(reserve_ids(self.membership.clone(), id, count)).map(Outcome::Ids).boxed_local()
             }
-            Job::Delete(_) => self.on(loaders, move |disks| done(files::remove(&disks.bucket_dir(id)))),
+            Job::Delete(_) => self.on(loaders, move |disks| done(disks.delete_bucket(id))),
         }
     }
 

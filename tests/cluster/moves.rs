@@ -66,3 +66,23 @@ async fn the_standby_can_be_switched_without_an_election() {
     workload.finish(&cluster).await;
     assert_eq!(counts(&cluster, "ready_standby_replicas").iter().filter_map(Json::as_u64).sum::<u64>(), 1);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_crash_while_a_moved_replica_is_deleted_leaves_no_part_of_its_log() {
+    let mut cluster = Cluster::start(2, &["log.segment-size=1KiB"]);
+    let table = cluster.create_sums("--replicas 1").await;
+    for id in 0..60 {
+        add(&table, id, 1).await.unwrap();
+    }
+    let crash = format!("4:scratch/{}-0-0/log", cluster.cli("table describe sums").json()["id"]);
+    cluster.node(1).terminate().env.insert("FAULTS_CRASH", crash);
+    cluster.node(1).start();
+    cluster.cli("drain 1 --no-wait").ok();
+    cluster.node(1).wait_exit();
+    assert!(cluster.nodes[&1].logs().is_empty());
+    assert!(!files(&cluster.nodes[&1].data(), ".segment").is_empty(), "it has crashed halfway");
+    cluster.node(1).env.remove("FAULTS_CRASH");
+    cluster.node(1).start();
+    assert!(files(&cluster.nodes[&1].data(), ".segment").is_empty());
+    assert_eq!(cluster.check().await.len(), 60);
+}
