@@ -2,7 +2,7 @@
 //! another, or an election.
 
 use std::collections::HashMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tabletd_core::control::Damage;
 use tokio::time::sleep;
@@ -17,23 +17,12 @@ use crate::remote::Remote;
 use crate::runtime::clock;
 
 const PAUSE: Duration = Duration::from_millis(500);
+const BACKUP_PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 
 pub async fn run(overview: Overview, epoch: CoordinatorEpoch, backup_interval: Duration) {
     let (quorum, remote) = (overview.quorum.clone(), overview.remote.clone());
-    let (mut backed_up, mut collected) = (None, HashMap::new());
-    let backups = async {
-        loop {
-            let cluster = quorum.state();
-            let saved = if backed_up == Some(cluster.version) && overview.backups().failure.is_none() {
-                Ok(())
-            } else {
-                overview.back_up(&cluster).await.map(drop)
-            };
-            backed_up = saved.is_ok().then_some(cluster.version);
-            rest("the metadata backup", saved, backup_interval).await;
-        }
-    };
+    let mut collected = HashMap::new();
     let deletions = async {
         loop {
             rest("deleting dropped data", delete_dropped(&quorum, &remote).await, PAUSE).await;
@@ -52,7 +41,36 @@ pub async fn run(overview: Overview, epoch: CoordinatorEpoch, backup_interval: D
             rest("following the clock", follow_clock(&quorum).await, PAUSE * 2).await;
         }
     };
-    tokio::join!(backups, deletions, elections, calendar, super::retirement::run(&quorum));
+    tokio::join!(
+        keep_backed_up(&overview, backup_interval),
+        deletions,
+        elections,
+        calendar,
+        super::retirement::run(&quorum)
+    );
+}
+
+/// A change to the catalogue is saved at once, since a restore would hide the rows of a table that it does not know.
+async fn keep_backed_up(overview: &Overview, interval: Duration) {
+    let mut states = overview.quorum.subscribe();
+    loop {
+        let (saved, began) = (overview.quorum.state(), Instant::now());
+        let outcome = overview.back_up(&saved).await.map(drop);
+        let has_failed = outcome.is_err();
+        // A large catalogue that keeps changing must leave the coordinator most of its time.
+        rest("the metadata backup", outcome, BACKUP_PAUSE.max(3 * began.elapsed()).min(interval)).await;
+        let is_stale = || overview.quorum.state().version != saved.version || overview.backups().failure.is_some();
+        let regular = async {
+            sleep(interval).await;
+            while !is_stale() {
+                sleep(interval).await;
+            }
+        };
+        tokio::select! {
+            () = async { drop(states.wait_for(|cluster| has_failed || !cluster.has_catalogue_of(&saved)).await) } => {}
+            () = regular => {}
+        }
+    }
 }
 
 async fn follow_clock(quorum: &Quorum) -> Result<()> {

@@ -15,7 +15,7 @@ use super::control::{Control, PATIENCE};
 use crate::client::transport::Backoff;
 use crate::cluster::ClusterState;
 use crate::cluster::orders::{Call, Orders, Receipt};
-use crate::model::{BucketEpoch, BucketId, CoordinatorEpoch, SessionId};
+use crate::model::{BucketEpoch, BucketId, CoordinatorEpoch, ErrorCode, SessionId};
 use crate::proto::{self, assign_tiering_request::Assignment};
 use crate::quorum::Quorum;
 use crate::remote::Remote;
@@ -80,7 +80,8 @@ impl Link {
             if let Some(update) = wire::routes_since(&cluster, sent.as_deref())
                 && let Err(error) = control.clone().update_routes(update).await
             {
-                if !error.code.is_retriable() {
+                // A server that has only just registered may not have its session yet.
+                if !error.code.is_retriable() && error.code != ErrorCode::UnknownSession {
                     tracing::warn!("server {} has refused its routes: {error}", self.server.id);
                 }
                 // It may or may not have arrived, so there is no known state to send a difference from.

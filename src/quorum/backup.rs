@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::founding;
@@ -26,8 +27,15 @@ struct Backup<S> {
 /// Returns the new backup's path. Names sort by coordinator epoch first, so that a deposed
 /// coordinator's late backup never passes for the newest.
 pub async fn save(remote: &Remote, state: &ClusterState) -> Result<String> {
+    // Nor may an earlier one of this process, when the clock has been set back since.
+    static LAST_RANK: Mutex<i64> = Mutex::new(0);
     let time_ms = now_ms();
-    let path = format!("{BACKUPS}{:020}-{time_ms:015}.json", state.coordinator_epoch);
+    let rank = {
+        let mut last = LAST_RANK.lock();
+        *last = time_ms.max(*last + 1);
+        *last
+    };
+    let path = format!("{BACKUPS}{:020}-{rank:015}.json", state.coordinator_epoch);
     if !remote.create_json(&path, &Backup { format_version: state.format_level, time_ms, state }).await? {
         bail!(Overloaded, "another backup is being taken");
     }

@@ -1,12 +1,10 @@
 //! The lake loses rows only to a delete or to a command that says so, and misses no delete.
 
-use std::path::Path;
-
 use serde_json::Value as Json;
 
 use crate::historical::{COLUMNS, get, put};
 use crate::lake::paimon_rows;
-use crate::restore::restore;
+use crate::restore::{back_up, lose_backups_after, restore};
 use crate::snapshots::wait_trimmed;
 use crate::support::*;
 
@@ -78,7 +76,7 @@ fn a_restore_retires_a_sealed_partition_and_knows_those_that_only_the_lake_has()
     cluster.cli("lake sync sums").ok();
     wait_trimmed(&cluster, 1);
     // As if the backup had been taken in the last moment of the partition's retirement.
-    let path = Path::new(&cluster.remote).join(cluster.cli("backup").json()["path"].as_str().unwrap());
+    let path = back_up(&cluster);
     let mut backup: Json = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
     for (_, bucket) in backup["state"]["buckets"].as_object_mut().unwrap() {
         bucket["state"]["lifecycle"]["stage"] = "Sealed".into();
@@ -90,6 +88,7 @@ fn a_restore_retires_a_sealed_partition_and_knows_those_that_only_the_lake_has()
     put(&cluster, "sums", 2, 2, "later");
     cluster.cli("lake sync sums").ok();
 
+    lose_backups_after(&mut cluster, &path);
     cluster.node(1).wipe();
     restore(&mut cluster, &["--servers-lost"]);
     cluster.node(1).start();

@@ -1,5 +1,7 @@
 //! After the loss of every coordinator.
 
+use std::path::{Path, PathBuf};
+
 use crate::snapshots::wait_trimmed;
 use crate::support::*;
 
@@ -17,11 +19,44 @@ pub fn restore(cluster: &mut Cluster, flags: &[&str]) -> String {
     said
 }
 
+/// Stops the coordinator, and leaves remote storage as if every backup after this one had failed.
+pub fn lose_backups_after(cluster: &mut Cluster, kept: &Path) {
+    cluster.node(C1).kill();
+    for later in files(kept.parent().unwrap(), ".json").into_iter().filter(|path| path.as_path() > kept) {
+        std::fs::remove_file(later).unwrap();
+    }
+}
+
+pub fn back_up(cluster: &Cluster) -> PathBuf {
+    Path::new(&cluster.remote).join(cluster.cli("backup").json()["path"].as_str().unwrap())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_new_table_and_partition_are_backed_up_unasked_even_after_the_clock_is_corrected() {
+    let mut cluster = Cluster::start(3, &["metadata.backup-interval=1h"]);
+    // Its first backup is made before any server has told it the time.
+    (1..=3).for_each(|id| _ = cluster.node(id).terminate());
+    cluster.node(C1).terminate().env.insert("FAULTS_SKEW", "86400".into());
+    cluster.node(C1).start();
+    wait_until("a backup", || cluster.cli("status").json()["last_backup_ms"].is_i64());
+    (1..=3).for_each(|id| cluster.node(id).start());
+    cluster.wait_for_reason("the clock of coordinator 1 is 24 hours ahead");
+
+    cluster.create("young", "id INT, city STRING", "--key id,city --partition-by city");
+    cluster.cli(r#"put young {"id":1,"city":"Oslo"}"#).ok();
+    wait_until("the newest backup to have the partition", || {
+        let newest = files(&Path::new(&cluster.remote).join("metadata"), ".json").pop();
+        newest.and_then(|path| std::fs::read_to_string(path).ok()).is_some_and(|backup| backup.contains("Oslo"))
+    });
+    restore(&mut cluster, &[]);
+    assert_eq!(cluster.cli("scan young --count").json(), 1);
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn surviving_servers_keep_every_write_although_the_backup_is_stale() {
     let mut cluster = Cluster::start(4, &["metadata.backup-interval=1h"]);
     let workload = Workload::start(&cluster.create_sums("").await);
-    cluster.cli("backup").ok();
+    let backup = back_up(&cluster);
     // The backup has server 1 leading [1, 2, 3]. Then 3 is replaced by 4, and 1 falls behind.
     cluster.cli("drain 3").ok();
     cluster.create("later", "id INT", "--key id");
@@ -31,6 +66,7 @@ async fn surviving_servers_keep_every_write_although_the_backup_is_stale() {
     let (epoch, later_logs) =
         (cluster.cli("buckets sums").json()["leader_epoch"].as_u64(), cluster.nodes[&2].logs().len());
 
+    lose_backups_after(&mut cluster, &backup);
     assert!(restore(&mut cluster, &[]).contains("Restored 1 tables"));
     cluster.wait_for_reason("server 1 is down");
     cluster.node(1).start();

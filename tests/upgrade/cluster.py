@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -162,19 +163,25 @@ class Cluster:
         return self.coordinators[int(self.operator.run("quorum")[0]["leader"]) - 1]
 
     def give_coordination_to(self, build: Build) -> None:
-        """An election is a matter of chance, so it is repeated until the right build wins."""
-        for _ in range(40):
+        """A coordinator that stops hands over to a live one, so the rivals are stopped first."""
+        for _ in range(10):
             active = self.active_coordinator()
             if active.build == build:
                 return
-            # Stopped cleanly, it would always hand over to the same peer.
-            active.kill()
-            self.wait_for_successor(active)
-            self.start(active, active.build)
+            rivals = [node for node in self.coordinators if node.build != build and node is not active]
+            for node in rivals:
+                node.terminate()
+            wait_until("the rivals to be missed", partial(self.has_live_voters, len(self.coordinators) - len(rivals)))
+            active.terminate()
+            for node in [*rivals, active]:
+                self.spawn(node, node.build)
+            for node in [*rivals, active]:
+                self.wait_ready(node)
+            self.wait_green()
         raise AssertionError(f"no coordinator of the {build.name} build gets elected")
 
-    def wait_for_successor(self, coordinator: Node) -> None:
-        wait_until("another active coordinator", lambda: self.active_coordinator() is not coordinator)
+    def has_live_voters(self, count: int) -> bool:
+        return sum(voter["live"] for voter in self.operator.run("quorum")[0]["voters"]) == count
 
     def give_tiering_to(self, build: Build, tables: list[str]) -> None:
         """A table stays with the server that took it over while the others were away."""

@@ -90,7 +90,7 @@ impl PartialEq for TableEntry {
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Database {
     pub comment: String,
@@ -289,6 +289,11 @@ impl ClusterState {
     pub(super) fn next_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id
+    }
+
+    /// Whether its databases, tables and partitions are those of an earlier copy.
+    pub fn has_catalogue_of(&self, earlier: &Self) -> bool {
+        self.databases == earlier.databases && differences(&earlier.tables, &self.tables).next().is_none()
     }
 
     /// Whether the bucket is known to have been dropped, as opposed to never heard of.
