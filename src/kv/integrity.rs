@@ -7,13 +7,13 @@ use tabletd_core::Fault;
 use tabletd_core::rows::RowOps;
 
 use super::{Engine, Tablet};
-use crate::model::{IoContext, Result};
+use crate::model::{IoContext, Result, error};
 
 /// Costs only as much as the named files are large, unless one of them is damaged.
 pub fn check_files(engine: &Engine, checkpoint: &Path, names: &[String]) -> Result<(), Fault> {
     let tablet = Tablet::open_read_only(engine, checkpoint)?;
     let tables = Vec::from_iter(names.iter().filter(|name| name.ends_with(".sst")).map(|name| checkpoint.join(name)));
-    if tables.is_empty() || are_sound(&tables, checkpoint)? {
+    if tables.is_empty() || are_sound(&tables, checkpoint) == Ok(true) {
         return Ok(());
     }
     // This tells damage from a passing failure to read.
@@ -26,7 +26,10 @@ pub fn are_sound(tables: &[PathBuf], scratch: &Path) -> Result<bool> {
     let trial = tempfile::tempdir_in(scratch).at(scratch)?;
     let link = |table: &PathBuf| trial.path().join(table.file_name().unwrap_or_default());
     tables.iter().try_for_each(|table| std::fs::hard_link(table, link(table)).at(table))?;
-    Ok(DB::repair(&Options::default(), trial.path()).is_ok() && tables.iter().all(|table| link(table).exists()))
+    // It writes too. Where it cannot, what it has moved says nothing about the files.
+    DB::repair(&Options::default(), trial.path())
+        .map_err(|cause| error!(Storage, "files cannot be checked: {cause}"))?;
+    Ok(tables.iter().all(|table| link(table).exists()))
 }
 
 #[cfg(test)]

@@ -83,7 +83,7 @@ impl Transfers {
         if file.fingerprint.size_bytes < LARGE_FILE_BYTES || !file.name.ends_with(".sst") {
             return Ok((file, false));
         }
-        Ok((file, self.disks.loaders.run(move || integrity::are_sound(&[local], &dir)).await?))
+        Ok((file, self.disks.loaders.run(move || integrity::are_sound(&[local], &dir)).await == Ok(true)))
     }
 
     pub(super) async fn checkpoint(&self, id: BucketId, reader: TabletReader) -> Result<(Checkpoint, Applied), Fault> {

@@ -168,6 +168,18 @@ async fn rot_in_the_only_copy_is_named_and_stops_nothing() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_disk_that_takes_no_writes_is_not_taken_for_rot() {
+    let mut cluster = settled_with_scrubbing(1).await;
+    cluster.node(1).terminate().env.insert("TABLETD_LOG", "tabletd::service::scrub=debug".into());
+    cluster.node(1).start();
+    cluster.wait_green();
+    let node = &cluster.nodes[&1];
+    std::fs::write(node.home.join("full"), "/scratch/").unwrap();
+    wait_until("a check to give up", || node.output().contains("files cannot be checked"));
+    assert_eq!(node.metric("scrub_findings_total"), 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn wrong_clocks_are_named_and_expire_nothing() {
     let mut cluster = Cluster::start(4, &["log.segment-size=1KiB"]);
     cluster.create("days", "id INT, day STRING", "--partition-by day --option table.auto-partition.enabled=true");

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use tabletd::ErrorCode;
 
 use crate::moves::counts;
@@ -34,12 +35,11 @@ async fn lost_remote_storage_is_told_of_and_holds_up_no_restart() {
         .create_sums("--replicas 1 --option table.datalake.enabled=true --option table.datalake.freshness=1s")
         .await;
     wait_until("a backup", || cluster.cli("status").lines()[0]["last_backup_ms"].is_i64());
+    // A file takes the folder's place in one step, so that no write can make the folder again.
     let aside = cluster.path("aside");
-    std::fs::rename(&cluster.remote, &aside).unwrap();
-    // A write that was under way may have made the folder again.
-    wait_until("a file to take its place", || {
-        (std::fs::remove_dir_all(&cluster.remote), std::fs::write(&cluster.remote, "")).1.is_ok()
-    });
+    let swap = || renameat_with(CWD, &cluster.remote, CWD, &aside, RenameFlags::EXCHANGE).unwrap();
+    std::fs::write(&aside, "").unwrap();
+    swap();
     add(&table, 1, 1).await.unwrap();
     cluster.cli("database create changed").ok();
     for reason in [
@@ -53,7 +53,7 @@ async fn lost_remote_storage_is_told_of_and_holds_up_no_restart() {
     assert!(cluster.cli("table stats sums").json()["lake_lag_ms"].as_u64() > Some(10_000));
     cluster.wait_green();
 
-    std::fs::remove_file(&cluster.remote).and_then(|()| std::fs::rename(aside, &cluster.remote)).unwrap();
+    swap();
     wait_until("the reasons to go", || cluster.cli("status").lines()[0]["reasons"] == serde_json::json!([]));
     wait_until("the lake to have everything", || cluster.cli("table stats sums").json()["lake_lag_ms"] == 0);
 }

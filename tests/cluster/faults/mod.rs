@@ -122,10 +122,10 @@ impl Run {
             );
         }
         self.cluster.wait_for_equal_logs();
+        self.violation().inspect(|violation| panic!("{violation}"));
         let logged = |text| self.cluster.nodes.values().map(|node| node.output().matches(text).count()).sum::<usize>();
         println!("{} servers replaced, {} rebalances", logged("is being replaced"), logged("gets its share"));
         assert_eq!(logged("the background check has found damage"), 0, "no fault rots a file");
-        self.violation().inspect(|violation| panic!("{violation}"));
     }
 }
 
