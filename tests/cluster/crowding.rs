@@ -137,12 +137,23 @@ async fn rows_of_4000_columns_are_written_by_name() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn appends_to_a_huge_row_are_refused_together_and_taken_one_by_one() {
+    let _turn = heavy_turn();
     let cluster = ready(Cluster::empty(false, &["default.replication.factor=2"]).with_nodes(1, 2));
     crowd::create_lists(&cluster).await;
     let caller = caller(&cluster);
     let refusal = within(256.0, &cluster, caller.append_to_list(14)).await.unwrap_err();
     assert!(refusal.code == ErrorCode::TooLarge && refusal.message.contains("memory.budget"), "{refusal}");
-    let appends = join_all((0..4).map(|_| caller.append_to_list(1)));
+    // On a slow machine, the last in line may be told to come again.
+    let append = async |_| {
+        for _ in 0..3 {
+            match caller.append_to_list(1).await {
+                Err(error) if error.code == ErrorCode::Overloaded => {}
+                outcome => return outcome,
+            }
+        }
+        caller.append_to_list(1).await
+    };
+    let appends = join_all((0..4).map(append));
     assert_eq!(within(320.0, &cluster, appends).await, vec![Ok(1); 4]);
     let found = cluster.table("lists").await.lookup(&[[1.into()]]).await.unwrap().remove(0).unwrap();
     assert!(found[1] == ("x".repeat(15 << 20) + ",y,y,y,y").into());

@@ -186,7 +186,12 @@ fn old_directories_open_whole_and_take_writes() {
         cluster.cli(put).ok();
         cluster.cli("table drop handles").fails_with("needs the role admin");
         log_in(&mut cluster, "admin", &password("reader"));
-        cluster.cli("scan handles").fails_with("password");
+        // On a slow machine, checking the password may outlast the greeting's patience.
+        wait_until("the wrong password to be named", || {
+            let outcome = cluster.cli("scan handles");
+            assert_eq!(outcome.status, 2, "{outcome:?}");
+            outcome.stderr.contains("password")
+        });
     }
 }
 

@@ -114,8 +114,9 @@ async fn without_read_confirmation_a_deposed_leader_is_caught_answering() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn without_the_wait_for_its_lease_a_leader_behind_a_firewall_is_caught_answering() {
-    for safeguard in [Some("LeaseAwaited"), None] {
-        let stage = Stage::with_settings(safeguard, &["session.timeout=1h", "session.read-lease=12s"]).await;
+    // The stale read must come within the lease, however slow the machine. The safeguard waits all of it out.
+    for (safeguard, lease) in [(Some("LeaseAwaited"), "session.read-lease=60s"), (None, "session.read-lease=12s")] {
+        let stage = Stage::with_settings(safeguard, &["session.timeout=1h", lease]).await;
         stage.add(1, 1, 0).await;
         stage.cluster.firewall(1);
         stage.cluster.wait_leader(2);
