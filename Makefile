@@ -56,8 +56,8 @@ lint:
 
 faults:
 	@scripts/setup.sh test
-	FAULTS_SEED=$(or $(SEED),$$(date +%s)) FAULTS_DURATION=$(or $(DURATION),5m) \
-		$(CARGO) test --release --locked --test cluster promises_hold_under_random_faults -- --nocapture
+	FAULTS_SEED=$(or $(SEED),$$(date +%s)) FAULTS_DURATION=$(or $(DURATION),5m) FAULTS_WITHOUT=$(WITHOUT) \
+		$(CARGO) test --release --locked --features sabotage --test cluster promises_hold_under_random_faults -- --nocapture
 
 upgrade-test:
 	@scripts/setup.sh build python

@@ -39,7 +39,6 @@ pub enum Event {
 }
 
 pub struct Coordinator {
-    quorum: Arc<Quorum>,
     overview: Overview,
     settings: CoordinatorSettings,
     tenure: Option<Tenure>,
@@ -66,7 +65,7 @@ impl Actor for Coordinator {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         ctx.run_interval(TICK, Self::on_tick);
-        ctx.add_stream(futures::stream::unfold(self.quorum.subscribe(), |mut state| async move {
+        ctx.add_stream(futures::stream::unfold(self.overview.quorum.subscribe(), |mut state| async move {
             state.changed().await.ok()?;
             let current = state.borrow_and_update().clone();
             Some((current, state))
@@ -107,19 +106,19 @@ impl Handler<Event> for Coordinator {
 
 impl Coordinator {
     pub fn new(overview: Overview, settings: CoordinatorSettings) -> Self {
-        Self { quorum: overview.quorum.clone(), overview, settings, tenure: None, is_taking_office: false }
+        Self { overview, settings, tenure: None, is_taking_office: false }
     }
 
     fn tenure(&mut self) -> Result<&mut Tenure> {
-        let term = self.quorum.leading_term();
+        let term = self.overview.quorum.leading_term();
         if self.tenure.take_if(|tenure| Some(tenure.raft_term) != term).is_some() {
             tracing::info!("no longer the active coordinator");
         }
-        self.tenure.as_mut().ok_or_else(|| self.quorum.not_leader())
+        self.tenure.as_mut().ok_or_else(|| self.overview.quorum.not_leader())
     }
 
     fn on_tick(&mut self, ctx: &mut Context<Self>) {
-        let quorum = self.quorum.clone();
+        let quorum = self.overview.quorum.clone();
         let Ok(tenure) = self.tenure() else { return self.take_office(ctx) };
         if let Some(end_sessions) = tenure.office.on_tick(Instant::now()) {
             let term = Some(tenure.raft_term);
@@ -134,6 +133,8 @@ impl Coordinator {
                 propose.retry(ConstantBuilder::new().with_delay(TICK).without_max_times()).await
             });
         }
+        let reports = tenure.office.reports().clone();
+        self.overview.note_reports(reports);
         self.dial_overdue(ctx);
         self.plan(ctx);
     }
@@ -152,9 +153,9 @@ impl Coordinator {
     }
 
     fn take_office(&mut self, ctx: &mut Context<Self>) {
-        let Some(raft_term) = self.quorum.leading_term().filter(|_| !self.is_taking_office) else { return };
+        let Some(raft_term) = self.overview.quorum.leading_term().filter(|_| !self.is_taking_office) else { return };
         self.is_taking_office = true;
-        ctx.spawn(activate(self.quorum.clone()).into_actor(self).map(move |activated, this, ctx| {
+        ctx.spawn(activate(self.overview.quorum.clone()).into_actor(self).map(move |activated, this, ctx| {
             this.is_taking_office = false;
             let Ok(cluster) = activated.inspect_err(|error| tracing::debug!("not taking office: {error}")) else {
                 return;
@@ -170,7 +171,8 @@ impl Coordinator {
     }
 
     fn follow_state(&mut self, ctx: &mut Context<Self>) {
-        let (quorum, remote, cluster) = (self.quorum.clone(), self.overview.remote.clone(), self.quorum.state());
+        let (quorum, remote, cluster) =
+            (self.overview.quorum.clone(), self.overview.remote.clone(), self.overview.quorum.state());
         let Ok(Tenure { office, links, .. }) = self.tenure() else { return };
         office.on_state(&cluster, Instant::now());
         links.retain(|session, link| cluster.session(link.server) == Some(*session));
@@ -186,16 +188,14 @@ impl Coordinator {
     }
 
     fn on_heartbeat(&mut self, heartbeat: Heartbeat) -> Result<(CoordinatorEpoch, Duration)> {
-        let cluster = self.quorum.state();
+        let cluster = self.overview.quorum.state();
         let office = &mut self.tenure()?.office;
         let lease = office.on_heartbeat(&cluster, heartbeat, Instant::now())?;
-        let (epoch, reports) = (office.epoch, office.reports().clone());
-        self.overview.note_reports(reports);
-        Ok((epoch, lease))
+        Ok((office.epoch, lease))
     }
 
     fn plan(&mut self, ctx: &mut Context<Self>) {
-        let quorum = self.quorum.clone();
+        let quorum = self.overview.quorum.clone();
         let planned = self.tenure().ok().and_then(|tenure| tenure.office.plan(&quorum.state(), Instant::now()));
         let Some(command) = planned else { return };
         ctx.spawn(async move { quorum.propose(command).await }.into_actor(self).map(|_, this, ctx| {

@@ -126,20 +126,23 @@ impl Instance {
         }
     }
 
+    fn home_if_open(&self) -> Result<&Home, Fault> {
+        let home = self.home.as_ref().filter(|_| !self.is_closed());
+        home.ok_or_else(|| error!(NotLeaderOrFollower, "the tablet is closing").into())
+    }
+
     /// It may wait for the disk.
     pub fn wake(self: &Arc<Self>) -> Result<Arc<Database>, Fault> {
         if let Some(database) = self.if_awake() {
             return Ok(database);
         }
-        // Before the lock, which the tablets that are put to sleep take too.
-        self.home.iter().for_each(|home| home.tablets.make_room());
+        // Both come before the lock. `close` holds it until queued reads let go, and tablets that doze off take it too.
+        self.home_if_open()?.tablets.make_room();
         let _changing = self.changing.lock();
         if let Some(database) = self.if_awake() {
             return Ok(database);
         }
-        let Some(Home { tablets, .. }) = self.home.as_ref().filter(|_| !self.is_closed()) else {
-            return Err(error!(NotLeaderOrFollower, "the tablet is closing").into());
-        };
+        let Home { tablets, .. } = self.home_if_open()?;
         OpenFiles::check_room_now(USUAL_OPEN_FILES, FilesFor::Leader)?;
         let stored = self.state.lock().stored;
         let changed = || {

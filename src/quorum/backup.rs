@@ -37,7 +37,7 @@ pub async fn save(remote: &Remote, state: &ClusterState) -> Result<String> {
     };
     let path = format!("{BACKUPS}{:020}-{rank:015}.json", state.coordinator_epoch);
     if !remote.create_json(&path, &Backup { format_version: state.format_level, time_ms, state }).await? {
-        bail!(Overloaded, "another backup is being taken");
+        bail!(Storage, "the backup {path} exists already");
     }
     delete_old(remote).await?;
     Ok(path)

@@ -83,7 +83,6 @@ impl CoordinatorHandle {
     /// For a change by which something expires, now or later.
     pub async fn agreed_ms(&self) -> Result<i64> {
         self.current().await?;
-        self.overview.agree_on_time();
         clock::confirmed_ms()
             .ok_or_else(|| error!(Unavailable, "the nodes have not agreed on the time; see `tabletd status`"))
     }

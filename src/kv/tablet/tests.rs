@@ -221,3 +221,22 @@ async fn a_large_row_is_charged_until_it_has_been_flushed() {
     tokio::time::timeout(AMPLE, given_back).await.unwrap();
     assert_eq!(tablet.reader().flushed_offset(), Ok(1));
 }
+
+#[tokio::test]
+async fn a_read_that_was_queued_before_a_close_is_refused_and_lets_it_end() {
+    let (budget, root) = (MemoryBudget::new(64 << 20), tempfile::tempdir().unwrap());
+    let tablet = Tablet::open(&tablets(&budget), root.path()).unwrap();
+    let (reader, (answer, answered)) = (tablet.reader(), std::sync::mpsc::channel());
+    let ready = reader.ready().await.unwrap();
+    let closing = std::thread::spawn(|| tablet.close(Instant::now()));
+    std::thread::spawn(move || {
+        let _ready = ready;
+        while reader.0.peek().is_ok() {
+            std::thread::yield_now();
+        }
+        answer.send(reader.values(&[Bytes::from("key")], usize::MAX, &mut budget.reads.charge(0)))
+    });
+    let refusal = answered.recv_timeout(AMPLE).expect("the read and the close wait for each other").unwrap_err();
+    assert_eq!(refusal.cause.code, crate::model::ErrorCode::NotLeaderOrFollower);
+    assert_eq!(closing.join().unwrap(), Ok(0));
+}

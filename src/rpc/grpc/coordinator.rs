@@ -85,7 +85,7 @@ impl Coordinator for CoordinatorDoor {
             coordinator_epoch: coordinator_epoch.0,
             read_lease_ms: lease.as_millis() as u32,
             coordinators: self.0.quorum.voter_addresses(),
-            agreed_time_ms: Some(self.0.overview.agree_on_time().unwrap_or(0)),
+            agreed_time_ms: Some(self.0.overview.agreed_ms().unwrap_or(0)),
         })
     }
 

@@ -7,9 +7,12 @@ use std::time::{Duration, Instant};
 
 use rand::prelude::*;
 use tabletd::{Change, ChangesFrom, Error, TableClient, Value};
+use tabletd_format::record::{Cells, KeyEncoder, decode_stored_value, encode_row};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::history::{Action, History};
+use super::nemesis::SERVERS;
 use crate::support::*;
 
 /// So that the bits of a total do not run out, and each key's history stays short.
@@ -39,6 +42,7 @@ pub struct Subject {
     pub refusals: Mutex<Vec<Error>>,
     /// The keys being written, each with its number of writes so far.
     keys: Mutex<[(i32, u32); KEYS_AT_ONCE]>,
+    last_acknowledged_key: watch::Sender<i32>,
 }
 
 impl Subject {
@@ -57,9 +61,9 @@ impl Subject {
         };
         cluster.create(&name, &format!("id INT, value BIGINT{day}"), &format!("{flags} --buckets 3"));
         let (table, history) = (cluster.table(&name).await, History::since(origin));
-        let (followed, refusals) = Default::default();
+        let (followed, refusals, last_acknowledged_key) = Default::default();
         let keys = Mutex::new(std::array::from_fn(|slot| (slot as i32, 0)));
-        Arc::new(Self { kind, name, table, history, followed, refusals, keys })
+        Arc::new(Self { kind, name, table, history, followed, refusals, keys, last_acknowledged_key })
     }
 
     /// Half of the writers outlast any failover, so they retry; the others give up, leaving outcomes unknown.
@@ -71,6 +75,7 @@ impl Subject {
         }
         if self.has_whole_changelog() {
             tasks.spawn(self.clone().follow(connect(PATIENCE).await));
+            (1..=SERVERS).for_each(|server| _ = tasks.spawn(self.clone().read_back(cluster.address(server))));
         }
     }
 
@@ -119,7 +124,10 @@ impl Subject {
                 writer.flush().await
             };
             match round.await {
-                Ok(()) => sent.into_iter().for_each(|write| self.history.acknowledge(write)),
+                Ok(()) => {
+                    sent.iter().for_each(|write| self.history.acknowledge(*write));
+                    self.last_acknowledged_key.send_replace(sent[0].0);
+                }
                 Err(error) => {
                     self.note_error(error);
                     writer = table.writer();
@@ -135,6 +143,34 @@ impl Subject {
             let key = if random.random_ratio(1, 8) { random.random_range(0..=recent) } else { recent };
             self.look_up(&table, &[key]).await.unwrap_or_else(|error| self.note_error(error));
             tokio::time::sleep(PAUSE).await;
+        }
+    }
+
+    /// Asks one server for each row that has just been written, whether it leads or not. The other readers follow the
+    /// routes, so they leave a deposed leader before it can give them a stale row.
+    async fn read_back(self: Arc<Self>, address: String) {
+        let channel = tonic::transport::Endpoint::from_shared(format!("http://{address}")).unwrap().connect_lazy();
+        let (mut server, mut written) =
+            (proto::tablet_client::TabletClient::new(channel), self.last_acknowledged_key.subscribe());
+        let (table, mut cells, mut encoder) = (&self.table.table, Cells::default(), KeyEncoder::default());
+        while written.changed().await.is_ok() {
+            let (key, mut row) = (*written.borrow_and_update(), Vec::new());
+            let id = Value::from(key);
+            encode_row(table.columns(), |column| (column == 0).then_some(&id), &mut row, &mut cells).unwrap();
+            let (stored_key, bucket) = encoder.key(table, &row, &cells).unwrap();
+            let wanted = proto::bucket_lookup_request::Bucket {
+                bucket: Some(proto::BucketId { table_id: table.id, bucket, ..Default::default() }),
+                keys: vec![stored_key.to_vec().into()],
+                ..Default::default()
+            };
+            let (began, request) =
+                (self.history.now(), proto::BucketLookupRequest { buckets: vec![wanted], forward: false });
+            if let Ok(Ok(reply)) = tokio::time::timeout(Duration::from_secs(2), server.lookup(request)).await
+                && let Some(value) = reply.into_inner().buckets.pop().and_then(|mut found| found.values.pop())
+            {
+                let seen = (!value.is_empty()).then(|| number(&decode_stored_value(table, &value).unwrap()[1]));
+                self.history.note_read(key, began, seen);
+            }
         }
     }
 

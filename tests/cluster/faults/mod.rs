@@ -44,8 +44,9 @@ struct Run {
 }
 
 impl Run {
-    async fn start(kinds: &[Kind], random: &mut StdRng) -> Self {
-        let (cluster, _minio) = Cluster::empty(true, SETTINGS).refusing_for_the_dead().with_s3();
+    async fn start(kinds: &[Kind], without: Option<&str>, random: &mut StdRng) -> Self {
+        let (mut cluster, _minio) = Cluster::empty(true, SETTINGS).refusing_for_the_dead().with_s3();
+        cluster.node_env.extend(without.map(|safeguard| ("SABOTAGE", safeguard.into())));
         let (cluster, began) = (cluster.with_nodes(3, SERVERS), Instant::now());
         let (mut subjects, mut clients) = (Vec::new(), JoinSet::new());
         for kind in kinds {
@@ -136,7 +137,9 @@ async fn promises_hold_under_random_faults() {
     let duration = std::env::var("FAULTS_DURATION").map_or(Ok(Duration::ZERO), |time| humantime::parse_duration(&time));
     let (duration, mut random) = (duration.expect("FAULTS_DURATION is like 30m"), StdRng::seed_from_u64(seed));
     println!("FAULTS_SEED={seed}");
-    let mut run = Run::start(&[Kind::Sums, Kind::Registers, Kind::Trimmed, Kind::Expired], &mut random).await;
+    let without = std::env::var("FAULTS_WITHOUT").ok().filter(|safeguard| !safeguard.is_empty());
+    let kinds = [Kind::Sums, Kind::Registers, Kind::Trimmed, Kind::Expired];
+    let mut run = Run::start(&kinds, without.as_deref(), &mut random).await;
     hogs::start(&run.cluster, &mut random, &mut run.clients).await;
     let (mut deck, mut count) = (Vec::new(), 0);
     while count < nemesis::KINDS || run.began.elapsed() < duration {
@@ -158,7 +161,9 @@ async fn promises_hold_under_random_faults() {
         run.inflict(&faults).await;
         count += faults.len();
         run.assert_no_refusals();
-        checks::first_fork(&run.cluster).inspect(|fork| panic!("{fork}"));
+        // Searching all histories each time is slow, and worth it only where a violation is expected.
+        let violation = if without.is_some() { run.violation() } else { checks::first_fork(&run.cluster) };
+        violation.inspect(|violation| panic!("{violation}"));
     }
     println!("{count} faults in {:.0?}", run.began.elapsed());
     run.finish().await;

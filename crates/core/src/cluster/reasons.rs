@@ -1,5 +1,6 @@
 //! Why a cluster is not well, in one line for each cause, with advice only where it would work.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::election::Phase;
@@ -56,7 +57,8 @@ impl<T: Copy, Rank: Ord> Causes<T, Rank> {
 pub(super) struct Advisor<'a> {
     cluster: &'a ClusterState,
     reports: &'a Reports,
-    space: Space<'a>,
+    /// It takes a walk over every replica, which a healthy cluster is spared.
+    space: OnceCell<Space<'a>>,
     placeable: Vec<NodeId>,
     replaces_servers: bool,
     are_most_servers_down: bool,
@@ -69,7 +71,7 @@ impl<'a> Advisor<'a> {
         let mut advisor = Self {
             cluster,
             reports,
-            space: Space::new(cluster, reports),
+            space: OnceCell::new(),
             placeable: cluster.placeable_servers().collect(),
             replaces_servers: policy.replace_after.is_some() && cluster.format_level >= FormatLevel::SECOND,
             are_most_servers_down: cluster.are_most_servers_down(),
@@ -80,12 +82,16 @@ impl<'a> Advisor<'a> {
         advisor
     }
 
+    fn space(&self) -> &Space<'a> {
+        self.space.get_or_init(|| Space::new(self.cluster, self.reports))
+    }
+
     fn spares(&self, bucket: &'a Bucket) -> impl Iterator<Item = NodeId> {
         self.placeable.iter().copied().filter(|id| !bucket.state.replicas.contains(id))
     }
 
     fn would_drain(&self, server: NodeId) -> bool {
-        let mut space = self.space.clone();
+        let mut space = self.space().clone();
         let mut staying =
             self.cluster.buckets.iter().filter(|(_, b)| b.state.replicas.contains(&server) && !b.is_moving_off(server));
         self.cluster.check_drain(server).is_ok()
@@ -158,7 +164,7 @@ impl<'a> Advisor<'a> {
     fn outlook(&self, server: NodeId, id: BucketId, bucket: &'a Bucket) -> String {
         let (drains, is_given_up) =
             self.cluster.servers.get(&server).map_or((false, false), |s| (s.draining, s.given_up));
-        let size_bytes = self.space.size_bytes(id, bucket);
+        let size_bytes = self.space().size_bytes(id, bucket);
         if bucket.state.leader.is_none() {
             "start it".into()
         } else if bucket.is_moving_off(server) {
@@ -167,7 +173,7 @@ impl<'a> Advisor<'a> {
             "start it. Most servers are down, so none is replaced".into()
         } else if self.spares(bucket).next().is_none() {
             "start it, or add a server, since none is spare".into()
-        } else if !self.spares(bucket).any(|spare| self.space.fits(spare, size_bytes)) {
+        } else if !self.spares(bucket).any(|spare| self.space().fits(spare, size_bytes)) {
             "start it, or add a server, since no other has room on its disk".into()
         } else if drains || (is_given_up && self.replaces_servers) {
             "its replica will be rebuilt elsewhere; wait".into()
