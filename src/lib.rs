@@ -3,6 +3,7 @@
 //! The names here are those of `tabletd-client`, which builds without the server.
 
 mod actors;
+mod archive;
 mod cli;
 mod coordination;
 mod follow_pieces;

@@ -2,10 +2,11 @@
 
 mod health;
 
+use tabletd_core::archive::{Commit, Span};
 use tabletd_core::control::{Description, Frozen, LogDescription, Stop, StopReason};
 use tabletd_core::log::EpochEnd;
 
-use crate::cluster::{ClusterState, differences};
+use crate::cluster::{Bucket, ClusterState, TableEntry, differences};
 use crate::model::{BucketEpoch, BucketId, ErrorCode, LeaderEpoch, Remains, Result, bail, error};
 use crate::proto::follow_response::update::Kind;
 use crate::proto::stop_replica_request::{self, Reason};
@@ -93,6 +94,27 @@ pub fn writers(batches: Vec<proto::WriterBatch>) -> Vec<WriterSequence> {
     batches.into_iter().map(writer).collect()
 }
 
+pub fn sent_commit(id: BucketId, commit: Commit) -> proto::CommitSegmentRequest {
+    let Span { start, end, epoch, era, last_time_ms } = commit.span;
+    proto::CommitSegmentRequest {
+        bucket: Some(id.into()),
+        leader_epoch: commit.leader_epoch.0,
+        start,
+        end,
+        epoch: epoch.0,
+        era: era.0,
+        last_time_ms,
+        restart_after_ms: commit.restart_after_ms,
+        flushed: commit.flushed.0,
+    }
+}
+
+pub fn commit(sent: proto::CommitSegmentRequest) -> Commit {
+    let proto::CommitSegmentRequest { start, end, last_time_ms, restart_after_ms, .. } = sent;
+    let span = Span { start, end, epoch: LeaderEpoch(sent.epoch), era: LeaderEpoch(sent.era), last_time_ms };
+    Commit { leader_epoch: LeaderEpoch(sent.leader_epoch), span, restart_after_ms, flushed: BucketEpoch(sent.flushed) }
+}
+
 pub fn frozen(reply: proto::FreezeBucketResponse) -> Frozen {
     Frozen { final_offset: reply.final_offset, sealed: reply.sealed, writers: writers(reply.writers) }
 }
@@ -175,30 +197,53 @@ pub fn metadata_of_no_table(cluster: &ClusterState) -> proto::ClusterMetadata {
     }
 }
 
+/// A table's buckets as clients know them.
+pub fn public_buckets<'a>(
+    cluster: &'a ClusterState,
+    entry: &TableEntry,
+) -> impl Iterator<Item = (BucketId, &'a Bucket)> {
+    let table = entry.table.public_id();
+    let open = cluster.buckets_of(entry.table.id).filter(|(_, bucket)| !bucket.state.is_closing());
+    open.map(move |(id, bucket)| (BucketId { table, ..*id }, &**bucket))
+}
+
+/// All that routes say of one table.
+pub fn add_routes(metadata: &mut proto::ClusterMetadata, cluster: &ClusterState, entry: &TableEntry) {
+    metadata.tables.push(public_table(&entry.table));
+    metadata.expiries.push(expiry(entry.table.public_id(), &entry.expiry));
+    metadata.partitions.extend(partitions(entry.table.public_id(), &entry.partitions));
+    metadata.leaders.extend(public_buckets(cluster, entry).map(|(id, bucket)| leader(id, &bucket.state)));
+}
+
 /// The update that takes a server's routes from `sent` to `cluster`; `None` if none is needed.
 pub fn routes_since(cluster: &ClusterState, sent: Option<&ClusterState>) -> Option<proto::UpdateMetadataRequest> {
     let nothing = ClusterState::default();
     let before = sent.unwrap_or(&nothing);
     let mut update = proto::UpdateMetadataRequest { replace: sent.is_none(), ..Default::default() };
     let mut metadata = metadata_of_no_table(cluster);
-    for (ref id, old, new) in differences(&before.tables, &cluster.tables) {
-        let Some(entry) = new else {
-            update.dropped_tables.push(*id);
+    let public_id = |state: &ClusterState, table| state.tables.get(&table).map(|entry| entry.table.public_id());
+    for (table, old, new) in differences(&before.tables, &cluster.tables) {
+        let id = public_id(cluster, table);
+        let Some(((old, new), id)) = old.zip(new).zip(id).filter(|_| public_id(before, table) == id) else {
+            update.dropped_tables.extend(public_id(before, table));
+            new.inspect(|new| add_routes(&mut metadata, cluster, new));
             continue;
         };
-        let had = |partition: &proto::Partition| {
-            old.is_some_and(|old| old.partitions.get(&partition.name) == Some(&partition.id))
+        let is_in = |entry: &TableEntry, partition: &proto::Partition| {
+            entry.partitions.get(&partition.name) == Some(&partition.id)
         };
-        metadata.tables.push((&*entry.table).into());
-        metadata.expiries.push(expiry(*id, &entry.expiry));
-        metadata.partitions.extend(partitions(*id, &entry.partitions).filter(|partition| !had(partition)));
-        let gone = old.into_iter().flat_map(|old| partitions(*id, &old.partitions));
-        update
-            .dropped_partitions
-            .extend(gone.filter(|partition| entry.partitions.get(&partition.name) != Some(&partition.id)));
+        metadata.tables.push(public_table(&new.table));
+        metadata.expiries.push(expiry(id, &new.expiry));
+        metadata.partitions.extend(partitions(id, &new.partitions).filter(|partition| !is_in(old, partition)));
+        update.dropped_partitions.extend(partitions(id, &old.partitions).filter(|partition| !is_in(new, partition)));
     }
     for (id, old, new) in differences(&before.buckets, &cluster.buckets) {
-        let [old, new] = [old, new].map(|bucket| bucket.map(|bucket| leader(id, &bucket.state)));
+        let Some(table) = public_id(cluster, id.table).filter(|table| public_id(before, id.table) == Some(*table))
+        else {
+            continue;
+        };
+        let open = [old, new].map(|bucket| bucket.filter(|bucket| !bucket.state.is_closing()));
+        let [old, new] = open.map(|bucket| bucket.map(|bucket| leader(BucketId { table, ..id }, &bucket.state)));
         metadata.leaders.extend(new.filter(|_| new != old));
     }
     let unchanged = update == Default::default() && metadata == metadata_of_no_table(before);

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use foldhash::HashMap;
-use tabletd_core::log::LogOps;
 use tabletd_core::rows::RowOps;
 use tokio::sync::mpsc;
 
@@ -164,10 +163,10 @@ impl Bucket {
 
     fn publish_counts(&mut self) {
         let (replica, high_watermark) = (&self.replica, self.replica.high_watermark());
-        let rows = match (replica.rows(), replica.log()) {
+        let rows = match (replica.rows(), replica.log_start()) {
             _ if !replica.is_leading() || replica.order().lifecycle.historical => 0,
             (Some(rows), _) => rows.applied().rows,
-            (None, log) => log.map_or(0, |log| high_watermark.saturating_sub(log.start())),
+            (None, start) => start.map_or(0, |start| high_watermark.saturating_sub(start)),
         };
         let (log_bytes, has_rows_open) = (replica.log().map_or(0, Log::size_bytes), replica.rows().is_some());
         let counts = Counts { log_bytes, rows, high_watermark, has_rows_open, ..self.counts };

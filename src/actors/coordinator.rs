@@ -25,6 +25,7 @@ pub struct CoordinatorSettings {
     pub policy: Policy,
     pub default_replicas: u32,
     pub backup_interval: Duration,
+    pub trash_retention: Duration,
 }
 
 #[derive(Message)]
@@ -163,7 +164,12 @@ impl Coordinator {
             let office = Office::take(&cluster, this.settings.policy, Instant::now());
             tracing::info!(epoch = office.epoch.0, "this is the active coordinator");
             this.overview.note_reports(Reports::default());
-            let chores = chores::run(this.overview.clone(), office.epoch, this.settings.backup_interval);
+            let chores = chores::run(
+                this.overview.clone(),
+                office.epoch,
+                this.settings.backup_interval,
+                this.settings.trash_retention,
+            );
             let _chores = AbortOnDropHandle::new(tokio::spawn(chores));
             this.tenure = Some(Tenure { raft_term, office, links: HashMap::new(), _chores });
             this.follow_state(ctx);

@@ -11,8 +11,8 @@ use tabletd_core::control::{Description, Frozen};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use crate::model::{BucketId, Error, LeaderEpoch, Offset, Result, Table, error};
-use crate::replica::{Answer, Backlog, Input, Inspection, Lane, LogView, Request, RowsView, Update};
+use crate::model::{BucketId, Error, LeaderEpoch, Offset, Result, Table, TableId, error};
+use crate::replica::{Answer, Backlog, Input, Inspection, Lane, LogView, Opening, Request, RowsView, Tail, Update};
 use crate::runtime::Permit;
 use crate::store::{Caller, OnDisk};
 
@@ -74,6 +74,7 @@ answered! {
     Answer::Rows(view) => view, RowsView<OnDisk>;
     Answer::Log(view) => *view, LogView<OnDisk>;
     Answer::Update(update) => update, Option<Update>;
+    Answer::Tail(tail) => tail, Option<(Tail<OnDisk>, Opening)>;
 }
 
 /// Each method sends its message at once, so calls keep their order.
@@ -143,6 +144,13 @@ pub struct Registry(pub(super) Arc<DashMap<BucketId, Listing>>);
 impl Registry {
     pub fn get(&self, id: BucketId) -> Option<BucketAddress> {
         self.0.get(&id).map(|listing| listing.address.clone())
+    }
+
+    /// `None` too if the table has had a later id for clients than this.
+    pub fn for_clients(&self, id: BucketId, public_id: TableId) -> Option<(BucketAddress, Option<Arc<Table>>)> {
+        let listing = self.0.get(&id)?;
+        let is_current = listing.table.as_ref().is_none_or(|table| table.public_id() <= public_id);
+        is_current.then(|| (listing.address.clone(), listing.table.clone()))
     }
 
     pub fn with_table(&self, id: BucketId) -> Option<(BucketAddress, Arc<Table>)> {

@@ -4,6 +4,7 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::input::find_column;
+use super::undo::{self, Trash};
 use super::{Output, describe, key_value, stats};
 use crate::client::{Client, admin};
 use crate::model::{Field, Result, Schema, TableDescriptor, TableOptions, bail};
@@ -11,10 +12,10 @@ use crate::proto;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Create, list, describe, measure, alter or drop tables
+    /// Create, list, describe, measure, alter, rename, drop or restore tables
     #[command(subcommand)]
     Table(TableCommand),
-    /// List, create, drop or retire a table's partitions
+    /// List, create, drop, bring back or retire a table's partitions
     #[command(subcommand)]
     Partition(PartitionCommand),
     /// List, create or drop databases
@@ -34,7 +35,12 @@ pub enum TableCommand {
         if_not_exists: bool,
     },
     /// List the tables of one database, or of all
-    List { database: Option<String> },
+    List {
+        database: Option<String>,
+        /// Those that have been dropped, and can be brought back
+        #[arg(long)]
+        dropped: bool,
+    },
     /// Show a table's columns, keys and options, and how long it keeps its data
     Describe { name: String },
     /// Show how big and how busy tables are, and how far their lakes are behind
@@ -61,22 +67,49 @@ pub enum TableCommand {
         #[arg(long, value_name = "COLUMNS")]
         add_column: Vec<String>,
     },
-    /// Drop a table and delete its data, but not its lake
+    /// Drop a table. It can be brought back for a while, and its lake stays
     Drop {
         name: String,
         /// Do nothing if it is missing
         #[arg(long)]
         if_exists: bool,
+        /// Delete it at once and for good. Without a table of that name, delete the dropped ones that had it
+        #[arg(long)]
+        purge: bool,
+    },
+    /// Bring back the table that was last dropped under this name
+    Undrop {
+        name: String,
+        /// Give it another name
+        #[arg(long = "as", value_name = "NEW")]
+        new_name: Option<String>,
+    },
+    /// Give a table another name. Clients that have it open must open it again
+    Rename { name: String, new_name: String },
+    /// Make a new table with the rows that this one had at an earlier time
+    Restore {
+        name: String,
+        /// ISO 8601 (UTC unless it has a zone), milliseconds since 1970, `now`, or an age like 5m
+        #[arg(long, value_name = "TIME", value_parser = super::rows::time)]
+        at: i64,
+        /// The new table's name
+        #[arg(long = "as", value_name = "NEW")]
+        new_name: String,
     },
 }
 
 #[derive(Subcommand)]
 pub enum PartitionCommand {
     /// List a table's partitions
-    List { name: String },
+    List {
+        name: String,
+        /// Those that have been dropped or have expired, and are still kept
+        #[arg(long)]
+        dropped: bool,
+    },
     /// Create a partition, named by its columns' values joined with $
     Create { name: String, partition: String },
-    /// Drop a partition. A lake keeps its rows; without one they are deleted
+    /// Drop a partition. It can be brought back for a while, and a lake keeps its rows
     Drop {
         name: String,
         partition: String,
@@ -84,6 +117,8 @@ pub enum PartitionCommand {
         #[arg(long)]
         from_lake: bool,
     },
+    /// Bring back a partition that was dropped, or has expired
+    Undrop { name: String, partition: String },
     /// Move a past partition to the lake now, and wait for that
     Retire { name: String, partition: String },
 }
@@ -178,7 +213,10 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Resu
 
             client.create_table(&name, &shape.descriptor(Field::parse_list(columns)?), if_not_exists).await?;
         }
-        Command::Table(TableCommand::List { database }) => {
+        Command::Table(TableCommand::List { database, dropped: true }) => {
+            undo::list_tables(client, database, output).await?
+        }
+        Command::Table(TableCommand::List { database, dropped: false }) => {
             output.records(named(client.list_tables(database.as_deref()).await?))
         }
         Command::Table(TableCommand::Describe { name }) => {
@@ -192,16 +230,41 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Resu
             let columns = add_column.iter().map(|list| Field::parse_list(list)).collect::<Result<Vec<_>>>()?;
             let add_columns = columns.into_iter().flatten().map(Into::into).collect();
             let request = proto::AlterTableRequest {
-                table: name,
+                table: name.clone(),
                 set_options: options(&option, replicas),
                 reset_options: reset,
                 add_columns,
                 ..Default::default()
             };
+            let has_options = !request.set_options.is_empty() || !request.reset_options.is_empty();
+            let before = if has_options { Some((client.table(&name).await?, Trash::look(client).await?)) } else { None };
             admin!(client.router, alter_table, request).await?;
+            if let Some((table, trash)) = before {
+                trash.tell_of_alter(client, &table).await?;
+            }
         }
-        Command::Table(TableCommand::Drop { name, if_exists }) => client.drop_table(&name, if_exists).await?,
-        Command::Partition(PartitionCommand::List { name }) => {
+        Command::Table(TableCommand::Drop { name, if_exists, purge: true }) => {
+            client.purge_table(&name, if_exists).await?
+        }
+        Command::Table(TableCommand::Drop { name, if_exists, purge: false }) => {
+            Trash::tell_of_drop(client, client.drop_table(&name, if_exists)).await?
+        }
+        Command::Table(TableCommand::Undrop { name, new_name }) => {
+            client.undrop_table(&name, new_name.as_deref()).await?;
+            undo::await_rows(client, new_name.as_ref().unwrap_or(&name)).await?
+        }
+        Command::Table(TableCommand::Rename { name, new_name }) => client.rename_table(&name, &new_name).await?,
+        Command::Table(TableCommand::Restore { name, at, new_name }) => {
+            undo::restore(client, &name, at, &new_name, output).await?
+        }
+        Command::Partition(PartitionCommand::Undrop { name, partition }) => {
+            client.table(&name).await?.undrop_partition(&partition).await?;
+            undo::await_rows(client, &name).await?
+        }
+        Command::Partition(PartitionCommand::List { name, dropped: true }) => {
+            undo::list_partitions(client, &name, output).await?
+        }
+        Command::Partition(PartitionCommand::List { name, dropped: false }) => {
             let table = client.table(&name).await?;
             let (names, routes) = (table.list_partitions().await?, client.router.fresh(&table.table).await?);
             let state = |name: &String| match routes.partitions.get(name) {
@@ -218,15 +281,18 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Resu
             client.table(&name).await?.create_partition(&partition, false).await?
         }
         Command::Partition(PartitionCommand::Drop { name, partition, from_lake: true }) => {
-            client.table(&name).await?.drop_partition_from_lake(&partition, false).await?
+            Trash::tell_of_drop(client, client.table(&name).await?.drop_partition_from_lake(&partition, false)).await?
         }
         Command::Partition(PartitionCommand::Drop { name, partition, from_lake: false }) => {
-            client.table(&name).await?.drop_partition(&partition, false).await?
+            Trash::tell_of_drop(client, client.table(&name).await?.drop_partition(&partition, false)).await?
         }
         Command::Database(DatabaseCommand::List) => output.records(named(client.list_databases().await?)),
         Command::Database(DatabaseCommand::Create { name }) => client.create_database(&name, false).await?,
-        Command::Database(DatabaseCommand::Drop { name, cascade }) => {
-            client.drop_database(&name, false, cascade).await?
+        Command::Database(DatabaseCommand::Drop { name, cascade: false }) => {
+            client.drop_database(&name, false, false).await?
+        }
+        Command::Database(DatabaseCommand::Drop { name, cascade: true }) => {
+            Trash::tell_of_drop(client, client.drop_database(&name, false, true)).await?
         }
     }
     Ok(())

@@ -13,6 +13,7 @@ mod operate;
 mod output;
 mod rows;
 mod stats;
+mod undo;
 mod verify;
 
 use std::path::PathBuf;

@@ -8,8 +8,8 @@ use clap::{Args, Subcommand};
 use super::key_value;
 use crate::client::transport::Credentials;
 use crate::client::{Client, Router};
-use crate::model::text::{date_time, format_local, quote};
-use crate::model::{ErrorCode, Field, Result, Schema, TableDescriptor, Value};
+use crate::model::text::{quote, utc};
+use crate::model::{ErrorCode, Field, FormatLevel, Result, Schema, TableDescriptor, Value};
 use crate::node::dev::DevCluster;
 use crate::node::{self, CoordinatorNode, ServerNode, Settings, first_admin};
 use crate::quorum::backup::{self, Restored};
@@ -65,7 +65,7 @@ pub enum Command {
         /// The number of the coordinator that will use the directory
         #[arg(long, value_name = "N")]
         id: Option<String>,
-        /// The tablet servers' disks are lost too: bring tables back from their snapshots
+        /// The tablet servers' disks are lost too: bring tables back from remote storage
         #[arg(long)]
         servers_lost: bool,
         #[command(flatten)]
@@ -246,27 +246,37 @@ async fn restore(settings: &Settings, servers_lost: bool) -> Result<()> {
     let dir = DataDir::open(Path::new(settings.required("dir")?), Role::Coordinator, settings.id()?)?;
     let Restored { state, backup_time_ms, unknown_tables } =
         backup::restore(&dir, &node::open_remote(settings).await?, servers_lost).await?;
-    let time = |ms: i64| date_time(ms, 0).map_or_else(String::new, |time| format_local(time) + "Z");
     println!(
         "Restored {} tables of cluster {} as generation {}.",
         state.tables.len(),
         state.cluster_id,
         state.generation
     );
-    println!(
-        "Tables and partitions created after the backup of {} are not among them; their data is left alone.",
-        time(backup_time_ms)
-    );
-    unknown_tables.iter().for_each(|prefix| println!("Not in the backup: the snapshots under {prefix}"));
+    let fate = if servers_lost || state.format_level < FormatLevel::SECOND {
+        "not among them"
+    } else {
+        "taken from the servers"
+    };
+    println!("Tables and partitions created after the backup of {} are {fate}.", utc(backup_time_ms));
+    unknown_tables
+        .iter()
+        .for_each(|prefix| println!("Not in the backup: the files under {prefix}, which are left alone"));
     for (id, bucket) in state.buckets.iter().filter(|_| servers_lost) {
-        match bucket.state.snapshots.last() {
-            Some(kept) => println!(
-                "Lost: {}: changes from offset {} on, made after {}",
-                state.bucket_name(*id),
-                kept.offset,
-                time(kept.id as i64)
-            ),
-            None => println!("Lost: {}: all rows, as it has no snapshot", state.bucket_name(*id)),
+        let (name, archive) = (state.bucket_name(*id), bucket.state.lifecycle.archive.unwrap_or_default());
+        let lost = |offset, time_ms| {
+            println!("Lost: {name}: changes from offset {offset} on, if any were made after {}", utc(time_ms))
+        };
+        match bucket.state.snapshots.last().filter(|kept| kept.offset > archive.end) {
+            Some(kept) => {
+                lost(kept.offset, kept.id as i64);
+                println!(
+                    "Lost: {name}: the changelog from offset {} to {}, but not its rows",
+                    archive.end,
+                    kept.offset - 1
+                );
+            }
+            None if archive.end > 0 => lost(archive.end, archive.last_time_ms),
+            None => println!("Lost: {name}: all rows, if it had any, since remote storage has none"),
         }
     }
     println!(

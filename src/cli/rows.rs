@@ -64,7 +64,7 @@ pub enum Command {
     },
 }
 
-fn time(text: &str) -> Result<i64, &'static str> {
+pub fn time(text: &str) -> Result<i64, &'static str> {
     // From 2001 to 2286. A number of another length is far more likely to be in another unit, or a date.
     const MILLISECONDS: Range<i64> = 1_000_000_000_000..10_000_000_000_000;
     if let Ok(number) = text.parse() {

@@ -7,29 +7,21 @@ use std::time::{Duration, Instant};
 use tabletd_core::control::Damage;
 use tokio::time::sleep;
 
-use super::Overview;
+use super::collection::{Bundles, Segments, collect_snapshots};
 use super::control::survey;
-use crate::cluster::{ClusterState, Command, logs};
-use crate::kv::snapshot;
-use crate::model::{BucketId, CoordinatorEpoch, ErrorCode, Result, SnapshotRef};
+use super::{Overview, restoration};
+use crate::cluster::{Command, logs};
+use crate::model::{CoordinatorEpoch, Result, millis};
 use crate::quorum::Quorum;
-use crate::remote::Remote;
 use crate::runtime::clock;
 
 const PAUSE: Duration = Duration::from_millis(500);
 const BACKUP_PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 
-pub async fn run(overview: Overview, epoch: CoordinatorEpoch, backup_interval: Duration) {
-    let (quorum, remote) = (overview.quorum.clone(), overview.remote.clone());
-    let mut collected = HashMap::new();
-    let deletions = async {
-        loop {
-            rest("deleting dropped data", delete_dropped(&quorum, &remote).await, PAUSE).await;
-            rest("deleting old snapshots", collect_snapshots(&quorum.state(), &remote, &mut collected).await, PAUSE)
-                .await;
-        }
-    };
+pub async fn run(overview: Overview, epoch: CoordinatorEpoch, backup_interval: Duration, trash_retention: Duration) {
+    let (quorum, trash_ms) = (overview.quorum.clone(), millis(trash_retention));
+    let in_storage = overview.threads.run(tend_storage(overview.clone(), trash_ms));
     let elections = async {
         loop {
             rest("finishing a quorum change", quorum.finish_change().await, Duration::ZERO).await;
@@ -38,16 +30,40 @@ pub async fn run(overview: Overview, epoch: CoordinatorEpoch, backup_interval: D
     };
     let calendar = async {
         loop {
-            rest("following the clock", follow_clock(&quorum).await, PAUSE * 2).await;
+            rest("following the clock", follow_clock(&quorum, trash_ms).await, PAUSE * 2).await;
         }
     };
-    tokio::join!(
-        keep_backed_up(&overview, backup_interval),
-        deletions,
-        elections,
-        calendar,
-        super::retirement::run(&quorum)
-    );
+    let retirements = super::retirement::run(&quorum);
+    let _ = tokio::join!(keep_backed_up(&overview, backup_interval), in_storage, elections, calendar, retirements);
+}
+
+async fn tend_storage(overview: Overview, trash_ms: i64) -> Result<()> {
+    let (quorum, remote) = (&*overview.quorum, &overview.remote);
+    let shared = async {
+        let mut bundles = Bundles::default();
+        loop {
+            rest("deleting dropped data", bundles.collect(quorum, remote).await, PAUSE / 5).await;
+        }
+    };
+    let snapshots = async {
+        let mut collected = HashMap::new();
+        loop {
+            rest("deleting old snapshots", collect_snapshots(&quorum.state(), remote, &mut collected).await, PAUSE * 2)
+                .await;
+        }
+    };
+    let logs = async {
+        let mut segments = Segments::default();
+        loop {
+            rest("deleting old changes", segments.collect(quorum, remote, trash_ms).await, PAUSE).await;
+        }
+    };
+    let restorations = async {
+        loop {
+            rest("restoring a table", restoration::advance(&overview).await, PAUSE / 5).await;
+        }
+    };
+    tokio::join!(shared, snapshots, logs, restorations).0
 }
 
 /// A change to the catalogue is saved at once, since a restore would hide the rows of a table that it does not know.
@@ -73,12 +89,14 @@ async fn keep_backed_up(overview: &Overview, interval: Duration) {
     }
 }
 
-async fn follow_clock(quorum: &Quorum) -> Result<()> {
+async fn follow_clock(quorum: &Quorum, trash_ms: i64) -> Result<()> {
     let Some(now_ms) = clock::confirmed_ms() else { return Ok(()) };
     let (cluster, mut outcome) = (quorum.state(), Ok(()));
     let partitions =
         cluster.tables_to_advance(now_ms).into_iter().map(|table| Command::AdvancePartitions { table, now_ms });
-    for command in partitions.chain(cluster.has_expired_leases(now_ms).then_some(Command::ExpireLeases { now_ms })) {
+    let leases = cluster.has_expired_leases(now_ms).then_some(Command::ExpireLeases { now_ms });
+    let discards = Some(cluster.due_discards(now_ms, trash_ms)).filter(|due| !due.is_empty()).map(Command::Discard);
+    for command in partitions.chain(leases).chain(discards) {
         outcome = outcome.and(quorum.propose_if_room(command).await.map(drop));
     }
     outcome
@@ -89,40 +107,6 @@ async fn rest(chore: &str, outcome: Result<()>, pause: Duration) {
         tracing::warn!("{chore} failed, and will be tried again: {error}");
     }
     sleep(if outcome.is_ok() { pause } else { PAUSE_AFTER_FAILURE }).await;
-}
-
-async fn delete_dropped(quorum: &Quorum, remote: &Remote) -> Result<()> {
-    let prefixes: Vec<_> = quorum.state().garbage.iter().take(1024).cloned().collect();
-    for prefix in &prefixes {
-        remote.delete(prefix).await?;
-    }
-    if !prefixes.is_empty() {
-        quorum.propose(Command::Collected(prefixes)).await?;
-    }
-    Ok(())
-}
-
-/// `collected` holds each bucket's kept snapshots as of its last collection.
-async fn collect_snapshots(
-    cluster: &ClusterState,
-    remote: &Remote,
-    collected: &mut HashMap<BucketId, Vec<SnapshotRef>>,
-) -> Result<()> {
-    collected.retain(|id, _| cluster.buckets.contains_key(id));
-    for (id, _) in
-        cluster.buckets.iter().filter(|(_, bucket)| bucket.has_orders() && !bucket.state.snapshots.is_empty())
-    {
-        let kept = cluster.kept_snapshots(*id);
-        if collected.get(id) == Some(&kept) {
-            continue;
-        }
-        match snapshot::collect_garbage(remote, *id, &kept).await {
-            // Without a kept snapshot's manifest, nothing is known to be unused.
-            Err(error) if error.code != ErrorCode::Damaged => return Err(error),
-            _ => collected.insert(*id, kept),
-        };
-    }
-    Ok(())
 }
 
 async fn elect_by_logs(quorum: &Quorum, epoch: CoordinatorEpoch) -> Result<()> {

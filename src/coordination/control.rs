@@ -52,10 +52,13 @@ impl Control {
         orders: &[(BucketId, BucketEpoch)],
     ) -> impl Future<Output = BTreeSet<BucketId>> + use<> {
         let Self { mut client, coordinator_epoch, addressee } = self;
-        let tables = BTreeMap::from_iter(orders.iter().map(|(id, _)| (id.table, &*cluster.tables[&id.table].table)));
-        let tables = tables.into_values().map(Into::into).collect();
+        let owners = BTreeSet::from_iter(orders.iter().map(|(id, _)| (id.table, id.partition)));
+        let entries = BTreeMap::from_iter(owners.iter().map(|(table, _)| (*table, cluster.entry(*table))));
+        let tables = entries.values().map(|entry| (&*entry.table).into()).collect();
+        let partitions = entries.iter().flat_map(|(table, entry)| wire::partitions(*table, &entry.partitions));
+        let partitions = partitions.filter(|named| owners.contains(&(named.table_id, named.id))).collect();
         let buckets = orders.iter().map(|(id, _)| wire::bucket_state(*id, &cluster.buckets[id].state)).collect();
-        let request = proto::NotifyLeaderAndIsrRequest { coordinator_epoch, addressee, tables, buckets };
+        let request = proto::NotifyLeaderAndIsrRequest { coordinator_epoch, addressee, tables, buckets, partitions };
         async move {
             succeeded(within(ORDER_PATIENCE, client.notify_leader_and_isr(request)).await.map(|reply| reply.results))
         }
@@ -99,10 +102,25 @@ impl Control {
         within(RETIRING_PATIENCE, client.adopt_writers(request)).await.map(drop)
     }
 
+    pub(super) async fn definitions(self) -> Result<proto::DescribeReplicasResponse> {
+        let Self { mut client, coordinator_epoch, addressee } = self;
+        let request = proto::DescribeReplicasRequest {
+            coordinator_epoch,
+            addressee,
+            survey_damage: false,
+            with_definitions: true,
+        };
+        within(PATIENCE, client.describe_replicas(request)).await
+    }
+
     pub async fn describe(self, patience: Duration, damage: Damage) -> Result<Vec<(BucketId, Description)>> {
         let Self { mut client, coordinator_epoch, addressee } = self;
-        let request =
-            proto::DescribeReplicasRequest { coordinator_epoch, addressee, survey_damage: damage == Damage::Survey };
+        let request = proto::DescribeReplicasRequest {
+            coordinator_epoch,
+            addressee,
+            survey_damage: damage == Damage::Survey,
+            with_definitions: false,
+        };
         within(patience, client.describe_replicas(request)).await?.replicas.into_iter().map(wire::description).collect()
     }
 }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder, Retryable};
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, OptionFuture};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tabletd_core::control::{Damage, Stop, StopReason};
 use tokio::sync::watch;
 
+use super::adoption::adopt;
 use super::control::{Control, PATIENCE};
 use crate::client::transport::Backoff;
 use crate::cluster::ClusterState;
@@ -20,6 +21,8 @@ use crate::proto::{self, assign_tiering_request::Assignment};
 use crate::quorum::Quorum;
 use crate::remote::Remote;
 use crate::{remote_paths, wire};
+
+const ADOPTION_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Link {
     pub quorum: Arc<Quorum>,
@@ -45,11 +48,22 @@ impl Link {
     /// `routed` follows the version of the state by which the server routes.
     pub async fn run(self, routed: watch::Sender<u64>, on_stepped_down: impl Fn(Vec<(BucketId, BucketEpoch)>)) {
         let Ok(control) = Control::new(&self.quorum.state(), &self.server, self.epoch) else { return };
-        tokio::join!(
-            self.push_tiering(&control),
-            self.push_routes(&control, routed),
-            self.push_orders(&control, on_stepped_down)
-        );
+        let routes = async {
+            // A writer whose partition was missing from the routes would create it anew.
+            let mut adopted = self.adopt(&control).boxed();
+            let rest = tokio::time::timeout(ADOPTION_PATIENCE, &mut adopted).await.is_err().then_some(adopted);
+            tokio::join!(self.push_routes(&control, routed), OptionFuture::from(rest))
+        };
+        tokio::join!(self.push_tiering(&control), routes, self.push_orders(&control, on_stepped_down));
+    }
+
+    async fn adopt(&self, control: &Control) {
+        for pause in pauses().build() {
+            if adopt(&self.quorum, &self.remote, control).await.is_ok() {
+                return;
+            }
+            tokio::time::sleep(pause).await;
+        }
     }
 
     async fn push_tiering(&self, control: &Control) {
@@ -58,8 +72,11 @@ impl Link {
         loop {
             let cluster = state.borrow_and_update().clone();
             let own = cluster.lakes.iter().filter(|(_, lake)| lake.tierer == tierer);
-            let assignments =
-                own.map(|(table, lake)| Assignment { table_id: *table, epoch: lake.epoch.0, nudges: lake.nudges });
+            let assignments = own.map(|(table, lake)| Assignment {
+                table_id: cluster.tables[table].table.public_id(),
+                epoch: lake.epoch.0,
+                nudges: lake.nudges,
+            });
             let assignments = Vec::from_iter(assignments);
             if sent.as_ref() != Some(&assignments) {
                 sent = control.clone().assign_tiering(assignments.clone()).await.ok().map(|()| assignments);

@@ -11,7 +11,7 @@ use crate::cluster::{ClusterState, Reports};
 use crate::model::{Error, Result};
 use crate::quorum::{Quorum, backup};
 use crate::remote::Remote;
-use crate::runtime::{clock, now_ms};
+use crate::runtime::{Background, clock, now_ms};
 
 #[derive(Clone, Default)]
 pub struct Backups {
@@ -24,6 +24,8 @@ pub struct Backups {
 pub struct Overview {
     pub quorum: Arc<Quorum>,
     pub remote: Remote,
+    /// For work on remote storage, which now and then blocks.
+    pub threads: Arc<Background>,
     reports: Arc<Mutex<Arc<Reports>>>,
     /// Whether most clocks agreed when the reports were last noted.
     is_time_agreed: Arc<AtomicBool>,
@@ -31,8 +33,16 @@ pub struct Overview {
 }
 
 impl Overview {
-    pub fn new(quorum: Arc<Quorum>, remote: Remote) -> Self {
-        Self { quorum, remote, reports: Arc::default(), is_time_agreed: Arc::default(), backups: Arc::default() }
+    pub fn new(quorum: Arc<Quorum>, remote: Remote) -> Result<Self> {
+        let threads = Arc::new(Background::new("storage", 2)?);
+        Ok(Self {
+            quorum,
+            remote,
+            threads,
+            reports: Arc::default(),
+            is_time_agreed: Arc::default(),
+            backups: Arc::default(),
+        })
     }
 
     pub fn reports(&self) -> Arc<Reports> {

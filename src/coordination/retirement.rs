@@ -13,6 +13,7 @@ use crate::cluster::{ClusterState, Command};
 use crate::model::{BucketId, PartitionId, Result, SessionId, Stage, TableId, error};
 use crate::proto;
 use crate::quorum::Quorum;
+use crate::runtime::now_ms;
 use crate::wire;
 
 const PAUSE: Duration = Duration::from_millis(100);
@@ -72,9 +73,11 @@ async fn retire(quorum: &Quorum, links: &Links, table: TableId, partition: Parti
 async fn step(quorum: &Quorum, links: &Links, table: TableId, partition: PartitionId) -> Result<()> {
     let cluster = &*quorum.state();
     let entry = cluster.table_by_id(table)?;
-    let buckets = (0..entry.table.descriptor.bucket_count).map(|bucket| BucketId { table, partition, bucket });
+    let buckets = entry.table.buckets_of(partition);
     let finals = try_join_all(buckets.map(|id| async move { links.leader(cluster, id)?.freeze(id).await })).await?;
-    let Some(Step { adoptions, command }) = next_step(cluster, table, partition, finals) else { return Ok(()) };
+    let Some(Step { adoptions, command }) = next_step(cluster, table, partition, finals, now_ms()) else {
+        return Ok(());
+    };
     let adoptions =
         adoptions.into_iter().map(|adoption| async { links.leader(cluster, adoption.heir)?.adopt(adoption).await });
     try_join_all(adoptions).await?;

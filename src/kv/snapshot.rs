@@ -149,6 +149,17 @@ pub async fn upload(
     Ok((snapshot, base))
 }
 
+/// Gives another bucket a snapshot of its own, with these files. It is safe to repeat.
+pub async fn copy(remote: &Remote, mut manifest: Manifest, to: BucketId) -> Result<()> {
+    let directory = directory(to, &manifest.snapshot);
+    for file in &mut manifest.files {
+        let from = std::mem::replace(&mut file.path, format!("{directory}{}", file.name));
+        remote.copy(&from, &file.path).await?;
+    }
+    manifest.log.writers = Default::default();
+    remote.create_json(&format!("{directory}{MANIFEST}"), &manifest).await.map(drop)
+}
+
 /// Fills the empty directory `dir`.
 pub async fn download(remote: &Remote, manifest: &Manifest, dir: &Path) -> Result<()> {
     for file in &manifest.files {
@@ -181,18 +192,16 @@ pub async fn collect_garbage(remote: &Remote, bucket: BucketId, kept: &[Snapshot
     Ok(())
 }
 
-/// The newest two snapshots in storage, oldest first, for when the coordinator's record is lost.
+/// The snapshots in storage, oldest first, for when the coordinator's record is lost.
 /// Even one that was never committed holds only committed rows.
 pub async fn discover(remote: &Remote, bucket: BucketId) -> Result<Vec<SnapshotRef>> {
     let mut found = Vec::new();
-    for directory in remote.list(&remote_paths::bucket_prefix(bucket)).await?.iter().rev() {
+    let directories = remote.list(&remote_paths::bucket_prefix(bucket)).await?;
+    for directory in directories.iter().rev().filter(|directory| **directory != remote_paths::log_prefix(bucket)) {
         match read_manifest(remote, directory).await {
             Ok(manifest) => found.insert(0, manifest.snapshot),
             Err(error) if error.code == ErrorCode::Damaged => {}
             Err(error) => return Err(error),
-        }
-        if found.len() == 2 {
-            break;
         }
     }
     Ok(found)

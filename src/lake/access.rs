@@ -24,7 +24,7 @@ pub struct LakeSettings {
 /// The lake, behind a limit and on threads of its own, so that normal traffic never waits for it.
 pub struct LakeAccess {
     pub store: Arc<Lake>,
-    /// The oldest snapshot that reads of each table may use.
+    /// The oldest snapshot that reads of each table may use, by its stored id.
     floors: DashMap<TableId, u64>,
     requests: Arc<Semaphore>,
     reads: Arc<Semaphore>,
@@ -88,7 +88,7 @@ impl LakeAccess {
         T: Send + 'static,
         R: for<'a> FnOnce(&'a Lake, Slice<'a>) -> BoxFuture<'a, Result<T>> + Send + 'static,
     {
-        let (store, turns, at_least) = (self.store.clone(), self.reads.clone(), self.floor(place.table.id));
+        let (store, turns, at_least) = (self.store.clone(), self.reads.clone(), self.floor(place.table.stored_id()));
         self.run(async move {
             let _turn = turns.acquire().await;
             read(

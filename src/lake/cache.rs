@@ -42,7 +42,7 @@ pub struct RunKey {
 
 impl RunKey {
     pub fn new(table: &Table, file: &DataFileMeta) -> Self {
-        Self { table: table.id, file: file.file_name.clone(), schema_id: table.schema_id }
+        Self { table: table.stored_id(), file: file.file_name.clone(), schema_id: table.schema_id }
     }
 }
 

@@ -54,7 +54,7 @@ impl Committer {
         let mut position = Position::default();
         if let Some(snapshot) = &view.snapshot {
             snapshots::check_epoch(snapshot, epoch)?;
-            position = snapshots::position(snapshot)?;
+            position = snapshots::position(snapshot)?.of_table(store.table.id);
             // Its writer may have crashed before this step, and the caller will trim logs on our word.
             store.sync_directories(&[snapshots::path(view.id())]).await?;
         }
@@ -93,6 +93,11 @@ impl Committer {
             self.flush(excess).await.map_err(outward)?;
         }
         Ok(())
+    }
+
+    /// For files that have been copied from another lake.
+    pub(super) fn add_files(&mut self, entries: impl Iterator<Item = Entry>) {
+        self.uploaded.extend(entries);
     }
 
     /// Commits what has been written. The two maps replace those of the last position.

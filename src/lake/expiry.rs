@@ -45,7 +45,7 @@ impl Expiry {
     pub async fn run(&mut self, store: &Store, head: &View) -> Result<()> {
         self.ids.extend(self.ids.back().map_or(1, |id| id + 1)..=head.id());
         let Some(now_ms) = clock::confirmed_ms() else { return Ok(()) };
-        let cutoff_ms = (now_ms as u64).saturating_sub(self.retention.grace.as_millis() as u64);
+        let cutoff_ms = (now_ms as u64).saturating_sub(crate::model::millis(self.retention.grace) as u64);
         // The newest snapshot is believed only while its parent exists.
         let surplus = self.ids.len().saturating_sub(self.retention.snapshots.max(2));
         for _ in 0..surplus.min(SNAPSHOTS_PER_RUN) {

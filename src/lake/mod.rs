@@ -11,6 +11,7 @@ mod cache;
 mod columns;
 mod committer;
 mod compaction;
+mod copy;
 mod data_file;
 mod expiry;
 mod java_reader;
@@ -35,6 +36,7 @@ use std::sync::Arc;
 pub use access::{LakeAccess, LakeSettings, Place};
 use bytes::Bytes;
 pub use committer::Committer;
+pub use copy::copy_as_of;
 pub use round::Round;
 pub use schema::check_table;
 
@@ -44,6 +46,7 @@ use self::store::Site;
 use crate::kv::Engine;
 use crate::model::{BucketId, Error, ErrorCode, Offset, PartitionId, Result, Table, TableId, TieringEpoch, error};
 use crate::remote::Remote;
+use crate::remote_paths::lake as path;
 
 /// A tablet server's access to every lake table.
 pub struct Lake {
@@ -73,15 +76,17 @@ pub struct Position {
     pub partitions: BTreeMap<PartitionId, String>,
 }
 
-/// Where a table lies under the remote root. The id keeps a re-created name apart.
-pub fn path(table: &Table) -> String {
-    format!("lake/{}.db/{}_{}", table.path.database, table.path.table, table.id)
+impl Position {
+    /// The table may have had another id when it was written down.
+    fn of_table(self, table: TableId) -> Self {
+        let offsets = self.offsets.into_iter().map(|(id, offset)| (BucketId { table, ..id }, offset)).collect();
+        Self { offsets, ..self }
+    }
 }
 
 /// The names of the partitions that have files, for a caller with no [`Lake`].
 pub async fn partition_names(remote: &Remote, table: Arc<Table>) -> Result<Vec<String>> {
-    let site = Site { remote: remote.clone(), local: std::env::temp_dir(), memory_bytes: 0, writers: Arc::new(()) };
-    Ok(view::View::default().latest(&Arc::new(site).store(table)).await.map_err(outward)?.partition_names())
+    Ok(view::View::default().latest(&Site::without_rows(remote).store(table)).await.map_err(outward)?.partition_names())
 }
 
 impl Lake {
@@ -106,7 +111,10 @@ impl Lake {
 
     /// Creates the Paimon table or adds the columns that it lacks, and reads the last position.
     pub async fn committer(&self, table: Arc<Table>, epoch: TieringEpoch) -> Result<Committer> {
-        Committer::open(self.site.store(table), epoch, self.retention).await.map_err(outward)
+        // Only the lake has what expired partitions held at an earlier time.
+        let restorable = table.options.historical.then(|| table.options.log_ttl.unwrap_or(std::time::Duration::MAX));
+        let retention = Retention { grace: self.retention.grace.max(restorable.unwrap_or_default()), ..self.retention };
+        Committer::open(self.site.store(table), epoch, retention).await.map_err(outward)
     }
 
     /// For each stored key, the schema id and row.

@@ -55,12 +55,12 @@ impl Reader {
     }
 
     pub async fn view(self: &Arc<Self>, table: &Arc<Table>, at_least: u64) -> Result<Arc<View>> {
-        if let Some(view) = self.views.read().get(&table.id).filter(|view| view.id() >= at_least) {
+        if let Some(view) = self.views.read().get(&table.stored_id()).filter(|view| view.id() >= at_least) {
             return Ok(view.clone());
         }
         // The first load may be one that began before that snapshot was made.
         for _ in 0..2 {
-            let view = self.view_loads.share(table.id, self.clone().load_view(table.clone())).await?;
+            let view = self.view_loads.share(table.stored_id(), self.clone().load_view(table.clone())).await?;
             if view.id() >= at_least {
                 return Ok(view);
             }
@@ -69,7 +69,7 @@ impl Reader {
     }
 
     async fn load_view(self: Arc<Self>, table: Arc<Table>) -> Result<Arc<View>> {
-        let (id, known) = (table.id, self.views.read().get(&table.id).cloned().unwrap_or_default());
+        let (id, known) = (table.stored_id(), self.views.read().get(&table.stored_id()).cloned().unwrap_or_default());
         let view = Arc::new(known.latest(&self.site.store(table)).await?);
         if view.id() < known.id() {
             return Ok(known);

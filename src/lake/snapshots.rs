@@ -75,7 +75,7 @@ pub async fn mark_earliest(store: &Store, id: u64) -> Result<()> {
     store.replace(EARLIEST, id.to_string()).await
 }
 
-async fn none_has_expired(store: &Store) -> Result<bool> {
+pub async fn none_has_expired(store: &Store) -> Result<bool> {
     Ok(store.read(EARLIEST).await?.is_none())
 }
 

@@ -28,6 +28,11 @@ pub struct Site {
 }
 
 impl Site {
+    /// For a coordinator, which reads and writes no data file.
+    pub fn without_rows(remote: &Remote) -> Arc<Self> {
+        Arc::new(Self { remote: remote.clone(), local: std::env::temp_dir(), memory_bytes: 0, writers: Arc::new(()) })
+    }
+
     pub fn store(self: &Arc<Self>, table: Arc<Table>) -> Store {
         Store { site: self.clone(), root: format!("{}/", super::path(&table)), table }
     }
@@ -107,6 +112,10 @@ impl Store {
 
     pub async fn upload(&self, local: &Path, path: &str) -> Result<()> {
         self.site.remote.upload(local, &self.request("upload", path).await).await.map(drop)
+    }
+
+    pub async fn copy_from(&self, source: &Self, path: &str) -> Result<()> {
+        self.site.remote.copy(&source.request("copy", path).await, &format!("{}{path}", self.root)).await
     }
 
     pub async fn write(&self, path: &str, contents: Bytes) -> Result<()> {

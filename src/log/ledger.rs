@@ -88,6 +88,17 @@ impl Ledger {
         self.contents.lock().replicas.clone()
     }
 
+    pub fn contents(&self) -> Contents {
+        self.contents.lock().clone()
+    }
+
+    /// Records a definition unless it is known. It is durable once any later line is.
+    pub fn define(&self, line: Line) {
+        if self.contents.lock().is_news(&line) {
+            drop(self.record(line));
+        }
+    }
+
     /// Takes effect at once and in call order. The future says when it is durable.
     pub fn record(&self, line: Line) -> impl Future<Output = Result<()>> + use<> {
         let (reply, written) = oneshot::channel();
@@ -143,9 +154,7 @@ impl Scribe {
     fn rewrite(&mut self) -> Result<()> {
         let mut contents = self.contents.lock();
         let now_ms = clock::confirmed_ms().unwrap_or(0);
-        contents.replicas.retain(|_, entry| entry.deleted_at_ms.is_none_or(|at| now_ms < at + TOMBSTONE_MS));
-        let mut lines = vec![Line::Coordinator(contents.coordinator_epoch)];
-        lines.extend(contents.replicas.iter().map(|(id, entry)| Line::Replica(*id, Box::new(entry.clone()))));
+        let lines = contents.compact(|entry| entry.deleted_at_ms.is_some_and(|at| now_ms >= at + TOMBSTONE_MS));
         drop(contents);
         let (bytes, fresh) = (lines.iter().flat_map(encode).collect::<Vec<_>>(), self.path.with_extension("tmp"));
         let file = File::create(&fresh).at(&fresh)?;

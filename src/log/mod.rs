@@ -80,7 +80,15 @@ impl Log {
         let later_bytes = self.sealed.iter().skip(segment + 1).map(|sealed| sealed.extent.size_bytes).sum::<u64>();
         let backlog_bytes =
             active.as_ref().map_or(later_bytes + self.size_bytes, |(_, position)| size_bytes - position);
-        LogRead { backlog_bytes, path: file_path(&self.dir, base, "segment"), size_bytes, active, seek, end }
+        LogRead {
+            block: None,
+            backlog_bytes,
+            path: file_path(&self.dir, base, "segment"),
+            size_bytes,
+            active,
+            seek,
+            end,
+        }
     }
 
     pub fn size_bytes(&self) -> u64 {

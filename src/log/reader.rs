@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IoSliceMut};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,7 +23,8 @@ const TAIL_BYTES: u64 = 4 << 20;
 
 /// The verified batches between two positions of one file.
 pub(super) struct Batches<'a> {
-    file: &'a File,
+    /// `None` if `buffer` has them all.
+    file: Option<&'a File>,
     /// Of the next batch, which `buffer` starts with.
     pub position: u64,
     end: u64,
@@ -41,7 +43,7 @@ fn read_from_page_cache(file: &File, buffer: &mut [u8], position: u64) -> io::Re
 
 impl<'a> Batches<'a> {
     pub fn new(file: &'a File, position: u64, end: u64) -> Self {
-        Self { file, position, end, buffer: Bytes::new(), read_at: File::read_exact_at }
+        Self { file: Some(file), position, end, buffer: Bytes::new(), read_at: File::read_exact_at }
     }
 
     pub fn next(&mut self) -> Result<Option<ChangeBatch>> {
@@ -72,9 +74,9 @@ impl<'a> Batches<'a> {
 
     fn fill(&mut self, wanted: usize) -> Result<()> {
         let left = (self.end - self.position) as usize;
-        if self.buffer.len() < wanted && wanted <= left {
+        if let Some(file) = self.file.filter(|_| self.buffer.len() < wanted && wanted <= left) {
             let mut chunk = vec![0; (wanted + ChangeBatch::HEAD_BYTES).max(CHUNK_BYTES).min(left)];
-            match (self.read_at)(self.file, &mut chunk, self.position) {
+            match (self.read_at)(file, &mut chunk, self.position) {
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => bail!(Damaged, "the file has been cut short"),
                 other => other?,
             }
@@ -117,8 +119,9 @@ fn find_segments(path: &Path, found: &mut Vec<PathBuf>) -> Result<()> {
     Ok(())
 }
 
-/// A planned read of one segment.
+/// A planned read of one segment, or of a block from remote storage.
 pub struct LogRead {
+    pub(super) block: Option<Bytes>,
     pub(super) path: PathBuf,
     pub(super) size_bytes: u64,
     /// The file, if it is open, and the position to start at, if this is the segment being written.
@@ -130,6 +133,12 @@ pub struct LogRead {
 }
 
 impl LogRead {
+    /// `name` is for errors.
+    pub fn of_block(name: &str, block: Bytes, offsets: Range<Offset>) -> Self {
+        let (size_bytes, seek, end) = (block.len() as u64, Seek::Offset(offsets.start), offsets.end);
+        Self { block: Some(block), path: name.into(), size_bytes, active: None, backlog_bytes: size_bytes, seek, end }
+    }
+
     /// Like [`Self::run`], for freshly written bytes. A reader that is far behind is left to a job even if its
     /// pages are cached, since it would keep the actor busy.
     pub(super) fn run_from_page_cache(&self, max_bytes: usize) -> Option<Vec<ChangeBatch>> {
@@ -146,12 +155,59 @@ impl LogRead {
 
     /// Before it reads a large batch, it tells `charge` how much it will then hold.
     pub fn run_charged(&self, max_bytes: usize, charge: impl FnMut(usize) -> Result<()>) -> Result<Vec<ChangeBatch>> {
+        self.with_batches(|batches| self.collect(batches, max_bytes, charge))
+    }
+
+    /// Visits the batches as they are stored, for as long as `visit` says. Says whether it got to the end.
+    pub fn visit_stored(
+        &self,
+        mut charge: impl FnMut(usize) -> Result<()>,
+        mut visit: impl FnMut(&BatchHeader, &[u8]) -> Result<bool>,
+    ) -> Result<bool> {
+        let in_file = |error: Error| error.context(self.path.display());
+        self.with_batches(|mut batches| {
+            loop {
+                let size_bytes = batches.next_size_bytes().map_err(in_file)?;
+                if size_bytes > LARGE_BATCH_BYTES {
+                    charge(size_bytes)?;
+                }
+                let Some((header, stored)) = batches.take(ChangeBatch::take_stored).map_err(in_file)? else {
+                    return Ok(true);
+                };
+                if self.wants(header) && !visit(&header, &stored)? {
+                    return Ok(false);
+                }
+                if header.end_offset() >= self.end {
+                    return Ok(true);
+                }
+            }
+        })
+    }
+
+    fn with_batches<T>(&self, read: impl FnOnce(Batches) -> Result<T>) -> Result<T> {
+        if let Some(buffer) = self.block.clone() {
+            return read(Batches {
+                file: None,
+                position: 0,
+                end: self.size_bytes,
+                buffer,
+                read_at: File::read_exact_at,
+            });
+        }
         let file = self.file()?;
         let position = match &self.active {
             Some((_, position)) => *position,
             None => Index::load(&self.path.with_extension("index")).position(self.seek),
         };
-        self.collect(Batches::new(&file, position, self.size_bytes), max_bytes, charge)
+        read(Batches::new(&file, position, self.size_bytes))
+    }
+
+    fn wants(&self, header: BatchHeader) -> bool {
+        match self.seek {
+            _ if header.end_offset() > self.end => false,
+            Seek::Offset(offset) => header.end_offset() > offset,
+            Seek::Time(time_ms) => header.time_ms >= time_ms,
+        }
     }
 
     fn file(&self) -> Result<Arc<File>> {
@@ -181,12 +237,7 @@ impl LogRead {
                 charge(next_bytes)?;
             }
             let header = BatchHeader::peek(&batches.buffer).ok();
-            let is_wanted = |header: BatchHeader| match self.seek {
-                _ if header.end_offset() > self.end => false,
-                Seek::Offset(offset) => header.end_offset() > offset,
-                Seek::Time(time_ms) => header.time_ms >= time_ms,
-            };
-            let header = if header.is_some_and(is_wanted) {
+            let header = if header.is_some_and(|header| self.wants(header)) {
                 let Some(batch) = batches.next().map_err(in_file)? else { break };
                 found_bytes += batch.bytes.len();
                 found.push(batch);

@@ -15,6 +15,7 @@ use super::index::{Extent, Index};
 use super::reader::Batches;
 use super::syncs::{self, Syncs};
 use super::trimmed::recorded_time;
+use super::work::LogTrim;
 use super::{Log, Sealed, file_path};
 use crate::model::{Error, ErrorCode, IoContext, Offset, Result, bail};
 use crate::runtime::files;
@@ -84,6 +85,21 @@ impl Log {
             summary_bytes: fs::metadata(file_path(dir, active_base, "summary")).map_or(0, |facts| facts.len()),
             time_before_start_ms: recorded_time(&file_path(dir, bases[0], "summary")).unwrap_or(0),
         })
+    }
+
+    /// Like [`Self::open`], but damage costs it the sealed segments that remote storage has, in case it lies there.
+    pub fn open_or_shed(dir: &Path, segment_bytes: u64, high_watermark: Offset, archived_end: Offset) -> Result<Self> {
+        let damage = match Self::open(dir, segment_bytes, high_watermark) {
+            Err(error) if error.code == ErrorCode::Damaged && syncs::check_not_poisoned(dir).is_ok() => error,
+            opened => return opened,
+        };
+        let mut bases = segment_bases(dir)?;
+        let can_start = |base: &Offset| *base <= archived_end && stored_summary(dir, *base).is_some();
+        let Some(count) = bases.iter().rposition(can_start).filter(|count| *count > 0) else { return Err(damage) };
+        let start = bases.split_off(count)[0];
+        tracing::warn!("the log is damaged, so remote storage serves it below offset {start}: {damage}");
+        LogTrim { syncs: Syncs::new(dir), dir: dir.into(), bases, start }.run()?;
+        Self::open(dir, segment_bytes, high_watermark)
     }
 
     /// Drops everything from `end` on, newest segment first, so a crash leaves a contiguous log.

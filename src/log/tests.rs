@@ -196,7 +196,7 @@ fn salvage_keeps_every_valid_batch_and_names_the_offsets_that_are_lost() {
         assert_eq!((&log.summary().lost, log.summary().epochs.before(20)), (&lost, epochs));
         for offset in 0..23 {
             let found = log.read(offset, 23).unwrap().unwrap().run(1).unwrap().remove(0);
-            let is_lost = lost.next_from(offset).is_some_and(|span| span.contains(&offset));
+            let is_lost = lost.unbroken_until(offset).is_err();
             assert!(if is_lost { found.header.is_placeholder } else { found.bytes == batch(offset).bytes });
         }
         let kept = files::list(&aside).unwrap_or_default();

@@ -43,7 +43,7 @@ impl CoordinatorNode {
             .expect("a panic ends the process")?;
         quorum.found_or_await(&remote, settings.flag("bootstrap")?, !join.is_empty()).await?;
         peers.learn(&quorum.address);
-        let coordinator = CoordinatorHandle::start(quorum.clone(), remote, coordinator_settings);
+        let coordinator = CoordinatorHandle::start(quorum.clone(), remote, coordinator_settings)?;
         Ok(Self {
             addresses: ports.serve(threads, Node::Coordinator(coordinator), peers.clone(), access)?,
             quorum,

@@ -14,13 +14,14 @@ use crate::actors::health::HealthAggregator;
 use crate::actors::messages::{Registry, ask};
 use crate::actors::supervisor::{Transition, TransitionSupervisor};
 use crate::actors::tiering::Tierings;
+use crate::archive;
 use crate::lake::{Lake, LakeAccess, LakeSettings};
 use crate::model::Result;
 use crate::peers::{Membership, Peers};
 use crate::remote::Remote;
 use crate::replica::{self, Input, Request, SyncPolicy};
 use crate::runtime::{Background, Disk, DiskSettings, MemoryBudget, Metrics};
-use crate::service::{Control, Gauger, Hosted, Monitor, Replication, ScrubSettings, Scrubber, Server};
+use crate::service::{Control, Gauger, Hosted, Monitor, Replication, ScrubSettings, Scrubber, Server, keep_bundling};
 use crate::store::{Disks, JobRunner, Transfers};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -31,6 +32,8 @@ pub struct ServerSettings {
     pub disk: DiskSettings,
     pub sync: SyncPolicy,
     pub segment_bytes: u64,
+    /// `None` is never.
+    pub upload_interval: Option<Duration>,
     pub lag_limit: Duration,
     pub writer_expiry: Duration,
     pub snapshot_interval: Duration,
@@ -67,6 +70,9 @@ pub fn start(
     let health = HealthAggregator::for_server().start();
     let supervisor = TransitionSupervisor::new(settings.transitions_at_once).start();
     let tierings = Arc::new(Tierings::new(lakes.clone(), membership.coordinators.clone(), arbiters[0].clone()));
+    let archive_threads = Arc::new(Background::new("archive", 2)?);
+    let archives = archive::Reader::new(remote.clone(), budget.archive_bytes, archive_threads.clone());
+    let uploader = archive::Uploader::new(remote.clone(), budget.clone(), metrics.clone(), archive_threads);
     let (proposals, proposed) = mpsc::unbounded_channel();
 
     let outlets = Outlets {
@@ -74,6 +80,8 @@ pub fn start(
             disks: disks.clone(),
             transfers: Arc::new(Transfers::new(remote.clone(), disks.clone(), settings.downloads_at_once)),
             transfer_threads: Background::new("transfer", 2)?,
+            uploader: uploader.clone(),
+            archives: archives.clone(),
             lakes: lakes.clone(),
             membership: membership.clone(),
             peers: Arc::new(Peers::new(membership.clone(), settings.move_bytes_per_second)),
@@ -93,6 +101,7 @@ pub fn start(
         lag_limit: settings.lag_limit,
         writer_expiry: settings.writer_expiry,
         snapshot_interval: settings.snapshot_interval,
+        uploads_log: settings.upload_interval.is_some(),
         pending_bytes_max: budget.pending_bytes_per_bucket(),
         min_free_bytes: settings.disk.min_free_bytes,
         has_coordinator: !membership.coordinators.is_empty(),
@@ -116,6 +125,8 @@ pub fn start(
         disks,
         lakes,
         remote,
+        archives,
+        uploader,
         budget,
         writing: Default::default(),
         metrics,
@@ -124,6 +135,7 @@ pub fn start(
     let monitor = Arc::new(Monitor { health, supervisor, tierings, registry: registry.clone() });
     let (scrubber, snapshot_interval) = (Scrubber::new(hosted.clone(), settings.scrub), settings.snapshot_interval);
     tokio::spawn(scrubber.clone().run());
+    settings.upload_interval.inspect(|interval| drop(tokio::spawn(keep_bundling(hosted.clone(), *interval))));
     tokio::spawn(Gauger { hosted: hosted.clone(), monitor: monitor.clone(), scrubber, snapshot_interval }.run());
     Ok(Server { control, replication: Arc::new(Replication { dir, registry }), monitor, hosted })
 }

@@ -21,6 +21,8 @@ use crate::service::ScrubSettings;
 pub const AUTO_JOIN: &str = "controller.quorum.auto.join.enable";
 pub const PLAINTEXT_FLUSS: &str = "tls.allow-plaintext-fluss";
 
+const UPLOAD_INTERVAL_MIN: Duration = Duration::from_millis(100);
+
 /// Every setting, with its default. `docs/configuration.md` explains them.
 const DEFAULTS: &[(&str, &str)] = &[
     ("id", ""),
@@ -50,6 +52,7 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("disk.hang-timeout", "5s"),
     ("log.sync", "always"),
     ("log.segment-size", "64MiB"),
+    ("log.upload-interval", "10s"),
     ("writer.expiry", "7d"),
     ("replica.lag-limit", "10s"),
     ("replica.offline-retry", "1m"),
@@ -71,6 +74,7 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("default.replication.factor", "3"),
     ("leader.auto-return", "true"),
     ("metadata.backup-interval", "1m"),
+    ("trash.retention", "24h"),
     (AUTO_JOIN, "false"),
     ("controller.quorum.fetch.timeout", "2s"),
     ("controller.quorum.snapshot-entries", "2000"),
@@ -294,6 +298,9 @@ impl Settings {
                 _ => None,
             })?,
             segment_bytes: self.size("log.segment-size", 1 << 10)?,
+            upload_interval: self
+                .duration_or_never("log.upload-interval")?
+                .map(|interval| interval.max(UPLOAD_INTERVAL_MIN)),
             lag_limit: self.duration("replica.lag-limit")?,
             writer_expiry: self.duration("writer.expiry")?,
             snapshot_interval: self.duration("snapshot.interval")?,
@@ -325,6 +332,9 @@ impl Settings {
                 fills_new_servers: self.flag("server.auto-rebalance")?,
             },
             default_replicas: self.count("default.replication.factor")?,
+            trash_retention: self.read("trash.retention", "a duration like 24h, or 0 to keep nothing", |text| {
+                humantime::parse_duration(text).ok()
+            })?,
             backup_interval: self.duration("metadata.backup-interval")?,
         })
     }

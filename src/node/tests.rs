@@ -61,6 +61,7 @@ impl Server {
             lag_limit: long,
             writer_expiry: long,
             snapshot_interval: long,
+            upload_interval: None,
             transitions_at_once,
             downloads_at_once: 3,
             move_bytes_per_second: 1 << 20,
@@ -84,7 +85,7 @@ impl Server {
         table.descriptor.bucket_count = 8;
         let orders = orders.into_iter().map(|(bucket, state)| (id(bucket), Ok(state))).collect();
         tokio::spawn(async move {
-            let results = control.notify(HashMap::from([(1, Arc::new(table))]), orders).await;
+            let results = control.notify(HashMap::from([(1, Arc::new(table))]), Vec::new(), orders).await;
             results.into_iter().map(|(_, result)| result.err().map(|error| error.code)).collect()
         })
     }

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::founding;
+use crate::archive;
 use crate::cluster::ClusterState;
 use crate::kv::snapshot;
 use crate::lake;
@@ -74,7 +75,7 @@ async fn newest(remote: &Remote) -> Result<Backup<ClusterState>> {
 pub struct Restored {
     pub state: ClusterState,
     pub backup_time_ms: i64,
-    /// Tables that have snapshots but are not in the backup. Their files are left alone.
+    /// Tables that have files but are not in the backup. Their files are left alone.
     pub unknown_tables: Vec<String>,
 }
 
@@ -83,7 +84,7 @@ pub async fn restore(dir: &DataDir, remote: &Remote, servers_lost: bool) -> Resu
     if !dir.cluster_id().is_empty() {
         bail!(InvalidConfig, "{} has been used by a coordinator; restore into an empty directory", dir.path.display());
     }
-    let Backup { state, time_ms, .. } = newest(remote).await?;
+    let Backup { mut state, time_ms, .. } = newest(remote).await?;
     let generation =
         founding::latest_marker(remote).await?.map_or(0, |marker| marker.generation).max(state.generation) + 1;
     // The snapshots that the backup names may have been replaced since.
@@ -92,10 +93,18 @@ pub async fn restore(dir: &DataDir, remote: &Remote, servers_lost: bool) -> Resu
         stream::iter(state.buckets.keys().copied()).map(discover).buffer_unordered(16).try_collect().await?;
     let known = |prefix: &String| {
         state.garbage.contains(prefix)
-            || state.tables.keys().any(|id| crate::remote_paths::table_prefix(*id) == *prefix)
+            || (state.tables.keys().chain(state.trash.keys()).chain(state.restorations.keys()))
+                .any(|id| crate::remote_paths::table_prefix(*id) == *prefix)
     };
     let unknown_tables = remote.list("tables/").await?.into_iter().filter(|prefix| !known(prefix)).collect();
 
+    if servers_lost {
+        let orders = state.buckets.iter().map(|(id, bucket)| (*id, bucket.state.clone())).collect();
+        archive::recover(remote, &orders, &dir.path)
+            .await?
+            .into_iter()
+            .for_each(|(id, found)| state.note_recovered(id, found));
+    }
     let mut state = state.restored(generation, servers_lost, snapshots);
     for table in Vec::from_iter(state.lakes.keys().map(|id| state.tables[id].table.clone())) {
         // One broken lake must not keep every table down.

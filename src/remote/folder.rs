@@ -1,7 +1,7 @@
 //! What a folder needs to behave like an object store, where a file is whole as soon as it has a name.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read};
 use std::path::Path;
 
 use tempfile::TempPath;
@@ -21,13 +21,13 @@ pub fn staged_for(path: &str) -> Option<String> {
 }
 
 /// The contents are durable before the name appears. The name is not, until its directories are synced.
-pub fn place(target: &Path, contents: &[u8], if_taken: IfTaken) -> io::Result<()> {
+pub fn place(target: &Path, mut contents: impl Read, if_taken: IfTaken) -> io::Result<()> {
     let directory = target.parent().unwrap_or(target);
     let name = target.file_name().unwrap_or_default().display();
     fs::create_dir_all(directory)?;
     let staged = TempPath::try_from_path(directory.join(format!("{STAGING_PREFIX}{}-{name}", Uuid::new_v4())))?;
     let mut file = File::create(&staged)?;
-    file.write_all(contents)?;
+    io::copy(&mut contents, &mut file)?;
     file.sync_all()?;
     drop(file);
     match if_taken {

@@ -176,12 +176,28 @@ impl Remote {
         match &self.backend {
             Backend::Folder(root) => {
                 let target = root.join(path);
-                folder::run(move || folder::place(&target, &contents, if_taken)).await
+                folder::run(move || folder::place(&target, &contents[..], if_taken)).await
             }
             Backend::S3(_) => {
                 operator.write_with(path, contents).if_not_exists(if_taken == IfTaken::Keep).await.map(drop)
             }
         }
+    }
+
+    /// Without passing through this process, on S3. Fails with `Damaged` if the file is missing.
+    pub async fn copy(&self, from: &str, to: &str) -> Result<()> {
+        let copied = match &self.backend {
+            Backend::Folder(root) => {
+                let (source, target) = (root.join(from), root.join(to));
+                folder::run(move || folder::place(&target, std::fs::File::open(source)?, IfTaken::Replace)).await
+            }
+            Backend::S3(_) => self.writer.copy(from, to).await.map(drop),
+        };
+        match copied {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => bail!(Damaged, "remote file {from} is missing"),
+            copied => copied.map_err(|e| failure(to, &e))?,
+        }
+        self.sync_directories(&[to.into()]).await
     }
 
     async fn exists(&self, path: &str) -> Result<bool> {

@@ -26,6 +26,8 @@ pub struct MemoryBudget {
     pub large_readers: usize,
     /// Rows on their way to or from the lake. Its cached rows count as block cache.
     pub lake_bytes: usize,
+    /// The most that an upload of logs gathers, and about what blocks that were read from remote storage may take.
+    pub archive_bytes: usize,
     /// Requests that are still being received.
     pub arriving: Pool,
     /// Writes from their arrival until they are applied.
@@ -59,6 +61,7 @@ impl MemoryBudget {
             readers: (total_bytes >> 25).clamp(8, 64) as u32,
             large_readers: (total_bytes >> 28).max(1),
             lake_bytes: percent(4),
+            archive_bytes: percent(1).clamp(2 << 20, 64 << 20),
             arriving: pool_for_writes("arriving requests", 5, Reach::Half),
             writes: pool_for_writes("writes", 12, Reach::Whole),
             reads: pool("reads", 8, Reach::Whole),

@@ -288,6 +288,11 @@ impl Permit {
         }
     }
 
+    /// What has been logged can be read, even by a server with less memory than its writer had.
+    pub fn try_resize_for_stored(&mut self, bytes: usize) -> Result<()> {
+        self.try_resize(bytes.min(self.largest_bytes())).map(|()| self.force(bytes))
+    }
+
     pub fn try_grow(&mut self, bytes: usize) -> Result<()> {
         self.try_resize(self.bytes + bytes)
     }

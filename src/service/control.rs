@@ -20,9 +20,9 @@ use crate::model::{
     BucketId, BucketState, CoordinatorEpoch, ErrorCode, Offset, Original, Result, Table, TableId, bail, error,
 };
 use crate::proto::assign_tiering_request::Assignment;
-use crate::proto::{Addressee, UpdateMetadataRequest};
+use crate::proto::{Addressee, Partition, UpdateMetadataRequest};
 use crate::record::WriterSequence;
-use crate::replica::ledger::Line;
+use crate::replica::ledger::{Contents, Line};
 use crate::replica::{Acks, Content, Lane, Request, Sequences, Write, fencing};
 
 /// Dropping thousands of tables must leave threads and sockets for elections.
@@ -90,8 +90,19 @@ impl Control {
     pub async fn notify(
         self: &Arc<Self>,
         tables: HashMap<TableId, Arc<Table>>,
+        partitions: Vec<Partition>,
         orders: Vec<(BucketId, Result<BucketState>)>,
     ) -> Vec<(BucketId, Result<()>)> {
+        // An archive shows format level 2, even before the routes do.
+        if orders.iter().flat_map(|(_, order)| order).any(|order| order.lifecycle.archive.is_some()) {
+            let names = partitions.into_iter().map(|named| Line::Partition(named.table_id, named.id, named.name));
+            tables
+                .values()
+                .cloned()
+                .map(Line::Table)
+                .chain(names)
+                .for_each(|line| self.hosted.disks.ledger.define(line));
+        }
         let work = distinct(orders).into_iter().map(|(id, state)| {
             let (this, table) = (self.clone(), tables.get(&id.table).cloned());
             // A task, so that a caller who gives up does not leave a leader half made.
@@ -145,11 +156,19 @@ impl Control {
         Ok([try_join_all(asked).await?, deleted].concat())
     }
 
+    pub fn remembered(&self) -> Contents {
+        self.hosted.disks.ledger.contents()
+    }
+
     pub fn update_routes(&self, update: UpdateMetadataRequest) -> Result<()> {
-        let (dropped, membership) = (update.dropped_tables.clone(), &self.hosted.membership);
+        let membership = &self.hosted.membership;
+        let mut dropped = Vec::from_iter(update.dropped_tables.iter().filter_map(|id| membership.routes.table(*id)));
+        // One that is only renamed keeps its lake.
+        let renamed = update.metadata.iter().flat_map(|metadata| &metadata.tables).flat_map(|table| &table.renamed);
+        renamed.for_each(|renamed| dropped.retain(|routes| routes.table.stored_id() != renamed.stored_id));
         membership.routes.update(update)?;
         membership.dir.raise_format_level(membership.routes.format_level())?;
-        dropped.into_iter().for_each(|table| self.hosted.lakes.forget(table));
+        dropped.into_iter().for_each(|routes| self.hosted.lakes.forget(routes.table.stored_id()));
         Ok(())
     }
 
@@ -158,12 +177,12 @@ impl Control {
     }
 
     pub async fn freeze(&self, id: BucketId) -> Result<Frozen> {
-        self.hosted.bucket(id)?.ask(Request::Freeze).await
+        self.hosted.replica(id)?.ask(Request::Freeze).await
     }
 
     /// Returns once the historical bucket has committed every one of the batches, or knows a later one.
     pub async fn adopt_writers(&self, id: BucketId, original: Original, batches: Vec<WriterSequence>) -> Result<()> {
-        let bucket = self.hosted.bucket(id)?;
+        let bucket = self.hosted.replica(id)?;
         for batches in batches.chunks(1024) {
             let adopt = |batch: &WriterSequence| {
                 let (content, permit) = (Content::Adopt(original.clone(), *batch), self.hosted.budget.writes.charge(0));

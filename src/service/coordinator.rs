@@ -1,6 +1,6 @@
 //! What servers and administrators ask of the coordinator.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,12 +12,16 @@ use tabletd_core::control::{Damage, Description};
 use crate::actors::coordinator::{Coordinator, CoordinatorSettings, Event};
 use crate::actors::health::{self, HealthAggregator};
 use crate::actors::messages::ask;
+use crate::archive;
 use crate::client::transport;
 use crate::cluster::health::Health;
 use crate::cluster::{ClusterState, Command, Heartbeat, Outcome, Registration, logs};
 use crate::coordination::{self, Control, Overview};
 use crate::kv::snapshot;
-use crate::model::{BucketId, CoordinatorEpoch, FormatLevel, NodeId, Result, SessionId, Table, TablePath, bail, error};
+use crate::model::{
+    Archive, BucketId, BucketState, CoordinatorEpoch, FormatLevel, NodeId, Result, SessionId, Table, TablePath, bail,
+    error,
+};
 use crate::quorum::Quorum;
 use crate::remote::Remote;
 use crate::runtime::{clock, now_ms};
@@ -43,11 +47,11 @@ pub struct CoordinatorHandle {
 
 impl CoordinatorHandle {
     /// Must be called on an actix system.
-    pub fn start(quorum: Arc<Quorum>, remote: Remote, settings: CoordinatorSettings) -> Self {
-        let overview = Overview::new(quorum.clone(), remote);
+    pub fn start(quorum: Arc<Quorum>, remote: Remote, settings: CoordinatorSettings) -> Result<Self> {
+        let overview = Overview::new(quorum.clone(), remote)?;
         let health = HealthAggregator::for_cluster(overview.clone(), settings.policy).start();
         let actor = Coordinator::new(overview.clone(), settings.clone()).start();
-        Self { quorum, settings, actor, health, overview, started_at: Instant::now(), request: None }
+        Ok(Self { quorum, settings, actor, health, overview, started_at: Instant::now(), request: None })
     }
 
     /// A handle whose change to the catalogue is applied once, however many handles for that request make it.
@@ -87,6 +91,11 @@ impl CoordinatorHandle {
             .ok_or_else(|| error!(Unavailable, "the nodes have not agreed on the time; see `tabletd status`"))
     }
 
+    /// From when the trash keeps what is dropped now.
+    pub async fn time_of_drop(&self) -> Result<i64> {
+        if self.current().await?.format_level >= FormatLevel::SECOND { self.agreed_ms().await } else { Ok(now_ms()) }
+    }
+
     /// For a change to this table. One with a calendar may end partitions by it.
     pub async fn time_for(&self, table: &Table) -> Result<i64> {
         if table.options.auto_partition.is_some() { self.agreed_ms().await } else { Ok(now_ms()) }
@@ -121,6 +130,13 @@ impl CoordinatorHandle {
         }
         self.routed().await;
         Ok(())
+    }
+
+    /// Gives remote storage a moment to be rid of what has been dropped for good. That goes on in any case.
+    pub async fn await_collection(&self) {
+        let mut state = self.quorum.subscribe();
+        let collected = async { drop(state.wait_for(|cluster| cluster.garbage.is_empty()).await) };
+        let _ = tokio::time::timeout(RETIREMENT_PATIENCE, collected).await;
     }
 
     /// The present state, once the servers route by it.
@@ -203,6 +219,17 @@ impl CoordinatorHandle {
         let _ = tokio::time::timeout(BACKUP_PATIENCE, self.backup()).await;
     }
 
+    /// Gives none while remote storage cannot be reached. The work outlasts its caller, so that asking again gets further.
+    async fn recover_archives(&self, orders: BTreeMap<BucketId, BucketState>) -> Result<HashMap<BucketId, Archive>> {
+        let (remote, local) = (self.overview.remote.clone(), self.quorum.dir.path.clone());
+        let reach = tokio::time::timeout(BACKUP_PATIENCE, remote.check_reach());
+        if orders.values().all(|order| order.lifecycle.archive.is_none()) || !matches!(reach.await, Ok(Ok(()))) {
+            return Ok(HashMap::new());
+        }
+        let work = self.overview.threads.run(async move { archive::recover(&remote, &orders, &local).await });
+        tokio::spawn(work).await.map_err(|_| error!(Unavailable, "the coordinator is stopping"))?
+    }
+
     /// Says who would lead each leaderless bucket and what may be lost, and with `accept_loss` does it.
     pub async fn force_election(&self, table: Option<TablePath>, accept_loss: bool) -> Result<Vec<String>> {
         let cluster = self.current().await?;
@@ -217,13 +244,22 @@ impl CoordinatorHandle {
         let (mut survey, completeness) =
             coordination::survey(&cluster, cluster.coordinator_epoch, Damage::Survey).await;
         completeness?;
+        let no_reports = logs::Reports::new();
+        let last_order = |id, bucket| logs::last_order(bucket, survey.get(id).unwrap_or(&no_reports)).clone();
+        let archives = self
+            .recover_archives(leaderless.iter().map(|(id, bucket)| (**id, last_order(id, bucket))).collect())
+            .await?;
         let reaches =
             leaderless.iter().map(|(id, bucket)| snapshot::reach(&self.overview.remote, **id, &bucket.state.snapshots));
         let reaches: Vec<_> = stream::iter(Vec::from_iter(reaches)).buffered(16).collect().await;
         let (mut commands, mut outcomes) = (Vec::new(), Vec::new());
         for ((id, bucket), snapshot_end) in leaderless.into_iter().zip(reaches) {
             let reports = survey.remove(id).unwrap_or_default();
-            let (command, outcome) = logs::forced_choice(&cluster, *id, &reports, snapshot_end)?;
+            let stored = logs::Stored { snapshot_end, archive: archives.get(id).copied() };
+            let (command, mut outcome) = logs::forced_choice(&cluster, *id, &reports, stored)?;
+            if stored.archive.is_none() && bucket.state.lifecycle.archive.is_some() {
+                outcome += ". Remote storage cannot be reached, and may have more";
+            }
             commands.push((*id, bucket.state.bucket_epoch, command));
             outcomes.push(outcome);
         }

@@ -86,8 +86,8 @@ impl Hosted {
             _ if log.start == 0 => (0, Wrapping(0)),
             Some(newest) if order.leader == Some(self.membership.id()) && newest.offset >= log.start => {
                 let (disks, files, own) = (self.disks.clone(), self.disks.scratch()?, table.clone());
-                snapshot::download(&self.remote, &snapshot::manifest(&self.remote, id, newest).await?, files.path())
-                    .await?;
+                let manifest = snapshot::manifest(&self.remote, self.stored(id)?, newest).await?;
+                snapshot::download(&self.remote, &manifest, files.path()).await?;
                 self.disks
                     .scanners
                     .run(move || sum_rows(&own, &Tablet::open_read_only(&disks.engine, files.path())?))

@@ -79,7 +79,7 @@ impl Hosted {
         let Some(routes) = routes else {
             bail!(UnknownTableOrBucket, "bucket {bucket} is not known here as historical")
         };
-        self.lakes.raise_floor(bucket.table, routes.expiry.lake_snapshot);
+        self.lakes.raise_floor(routes.table.stored_id(), routes.expiry.lake_snapshot);
         let mut names = self.offload(bucket, opening, move || reader.original_partitions()).await?;
         let place = Place { table: routes.table.clone(), partition: String::new(), bucket };
         let lake = self.lakes.read(place, |store, slice| Box::pin(store.partitions(slice.table, slice.at_least)));

@@ -9,9 +9,10 @@ use tabletd_core::{Fault, FaultKind};
 
 use super::shares::Shares;
 use crate::actors::messages::{Answered, BucketAddress, Registry};
+use crate::archive;
 use crate::lake::{LakeAccess, Place};
 use crate::model::text::quote;
-use crate::model::{BucketId, Error, HISTORICAL, Original, Result, bail, error};
+use crate::model::{BucketId, Error, HISTORICAL, Original, Result, Table, bail, error};
 use crate::peers::Membership;
 use crate::remote::Remote;
 use crate::replica::{IfSealed, Input, Opening, Read, Request, RowsView};
@@ -30,6 +31,8 @@ pub struct Hosted {
     pub disks: Arc<Disks>,
     pub lakes: Arc<LakeAccess>,
     pub remote: Remote,
+    pub archives: Arc<archive::Reader>,
+    pub uploader: Arc<archive::Uploader>,
     pub budget: MemoryBudget,
     pub writing: Shares,
     pub metrics: Metrics,
@@ -51,14 +54,29 @@ impl From<BucketId> for Address {
 
 impl Hosted {
     pub(super) fn not_here(&self, id: BucketId) -> Error {
-        let is_routed = self.membership.routes.table(id.table).is_some_and(|routes| routes.has_bucket(id));
-        match is_routed || self.registry.get(id).is_some() {
+        let is_routed = self.membership.routes.table(id.table).map(|routes| routes.has_bucket(id));
+        match is_routed.unwrap_or_else(|| self.find(id).is_some()) {
             true => error!(NotLeaderOrFollower, "server {} does not lead bucket {}", self.membership.id(), id.bucket),
             false => error!(UnknownTableOrBucket, "server {} knows no bucket {id}", self.membership.id()),
         }
     }
 
+    /// By a client's id for it, with its table once it has had an order.
+    pub(super) fn find(&self, id: BucketId) -> Option<(BucketAddress, Option<Arc<Table>>)> {
+        self.registry.for_clients(self.membership.routes.stored(id)?, id.table)
+    }
+
     pub(super) fn bucket(&self, id: BucketId) -> Result<BucketAddress> {
+        self.find(id).map(|(bucket, _)| bucket).ok_or_else(|| self.not_here(id))
+    }
+
+    /// The id that orders and files have for a client's bucket.
+    pub(super) fn stored(&self, id: BucketId) -> Result<BucketId> {
+        self.membership.routes.stored(id).ok_or_else(|| self.not_here(id))
+    }
+
+    /// By that id.
+    pub(super) fn replica(&self, id: BucketId) -> Result<BucketAddress> {
         self.registry.get(id).ok_or_else(|| self.not_here(id))
     }
 
@@ -98,7 +116,7 @@ impl Hosted {
             bail!(NotLeaderOrFollower, "partition {name} has been dropped, and is still being removed from the lake");
         }
         Ok(original.map(|original| {
-            self.lakes.raise_floor(bucket.table, routes.expiry.lake_snapshot);
+            self.lakes.raise_floor(routes.table.stored_id(), routes.expiry.lake_snapshot);
             (
                 Place {
                     table: routes.table.clone(),
@@ -150,7 +168,7 @@ impl Hosted {
     ) -> Result<T> {
         let outcome = self.by_deadline(SCAN_TIMEOUT, async { Ok(self.disks.scanners.run(work).await) }).await?;
         if let Some(fault) = outcome.as_ref().err().filter(|fault| fault.is_grave())
-            && let Some(bucket) = self.registry.get(id)
+            && let Some((bucket, _)) = self.find(id)
         {
             bucket.tell(Input::Fault(opening, fault.clone()));
         }

@@ -3,6 +3,8 @@
 //! [`Service`] has the rules for rows that hold at every door: who may write, deadlines, budgets, limits and
 //! forwarding. `Hosted` takes what it lets through to this server's buckets.
 
+mod bundler;
+mod changes;
 mod control;
 mod coordinator;
 mod digest;
@@ -20,11 +22,13 @@ mod writes;
 
 use std::sync::Arc;
 
+pub use bundler::keep_bundling;
+pub use changes::Wanted;
 pub use control::Control;
 pub use coordinator::CoordinatorHandle;
 pub use hosted::{Address, Hosted};
 pub use monitor::Monitor;
-pub use reads::{PageRequest, Wanted};
+pub use reads::PageRequest;
 pub use replication::Replication;
 pub use rows::{Call, Gathering, Puts, Reach, Service};
 pub use scanner::Scanner;

@@ -9,12 +9,13 @@ use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::{self, BoxFuture, join_all};
 
+use super::changes::{Fetched, Offsets, Wanted};
 use super::hosted::{Address, Hosted, OVERHEAD_BYTES, READ_TIMEOUT, SCAN_TIMEOUT};
-use super::reads::{Fetched, Offsets, PageRequest, Wanted};
+use super::reads::PageRequest;
 use super::scanner::Scanner;
 use super::writes::{Manner, Records, Written};
 use crate::client::transport::within;
-use crate::client::{Route, Router, TableClient};
+use crate::client::{Needs, Route, Router, TableClient};
 use crate::kv::Page;
 use crate::model::{BucketId, ErrorCode, Offset, Result, bail, error, limits};
 use crate::record::ChangeBatch;
@@ -119,7 +120,11 @@ impl Service {
     }
 
     pub fn client(&self, bucket: BucketId) -> Result<TableClient> {
-        let routes = self.router.routes.table(bucket.table).filter(|routes| routes.has_bucket(bucket));
+        let routes = self
+            .router
+            .routes
+            .table(bucket.table)
+            .filter(|routes| routes.has_bucket(bucket) || routes.has_ended(bucket));
         let routes = routes.ok_or_else(|| error!(UnknownTableOrBucket, "there is no bucket {bucket}"))?;
         Ok(TableClient::new(self.router.clone(), routes.table.clone()))
     }
@@ -137,7 +142,7 @@ impl Service {
     async fn reach<T, F: Future<Output = Result<T>>>(
         &self,
         reach: Reach,
-        bucket: BucketId,
+        (bucket, needs): (BucketId, Needs),
         here: impl Future<Output = Result<T>>,
         there: impl Fn(Route) -> F,
     ) -> Result<T> {
@@ -151,7 +156,7 @@ impl Service {
             (Err(error), Reach::Persistently) if error.code.is_retriable() => {}
             (outcome, _) => return outcome,
         }
-        Box::pin(self.router.on_leader(&self.client(bucket)?.table, bucket, there)).await
+        Box::pin(self.router.on_leader(&self.client(bucket)?.table, (bucket, needs), there)).await
     }
 
     /// The writes are in their buckets' mailboxes when this returns, so calls keep their order. One result for each.
@@ -204,7 +209,13 @@ impl Service {
             let permit = self.budget.routed.charge(values.iter().map(Bytes::len).sum());
             Ok((values, permit))
         };
-        self.reach(call.reach, address.bucket, async { self.hosted()?.lookup(address, keys).await }, there).await
+        self.reach(
+            call.reach,
+            (address.bucket, Needs::Rows),
+            async { self.hosted()?.lookup(address, keys).await },
+            there,
+        )
+        .await
     }
 
     /// Gives each key that has no row one with nothing but the key, and any auto-increment value.
@@ -232,7 +243,8 @@ impl Service {
             };
             route.scan_kv(request).await.map(|page| Page { values: page.values, resume_after: page.resume_after })
         };
-        self.reach(reach, request.bucket, async { self.hosted()?.scan(request.clone()).await }, there).await
+        self.reach(reach, (request.bucket, Needs::Rows), async { self.hosted()?.scan(request.clone()).await }, there)
+            .await
     }
 
     /// The first `max_rows` rows whose keys start with `prefix`.
@@ -270,12 +282,15 @@ impl Service {
     }
 
     pub async fn count(&self, reach: Reach, bucket: BucketId) -> Result<u64> {
-        self.reach(reach, bucket, async { self.hosted()?.count(bucket).await }, |route| route.count(bucket)).await
+        self.reach(reach, (bucket, Needs::Rows), async { self.hosted()?.count(bucket).await }, |route| {
+            route.count(bucket)
+        })
+        .await
     }
 
     pub async fn original_partitions(&self, reach: Reach, bucket: BucketId) -> Result<Vec<String>> {
         let here = async { self.hosted()?.original_partitions(bucket).await };
-        self.reach(reach, bucket, here, |route| route.original_partitions(bucket)).await
+        self.reach(reach, (bucket, Needs::Rows), here, |route| route.original_partitions(bucket)).await
     }
 
     pub async fn offsets(&self, reach: Reach, bucket: BucketId, time_ms: Option<i64>) -> Result<Offsets> {
@@ -284,7 +299,8 @@ impl Service {
                 route.offsets(bucket, time_ms).await?;
             Ok(Offsets { log_start, high_watermark, at_time, lost: wire::lost_offsets(&lost), trimmed_until_ms })
         };
-        self.reach(reach, bucket, async { self.hosted()?.offsets(bucket, time_ms).await }, there).await
+        self.reach(reach, (bucket, Needs::Changes), async { self.hosted()?.offsets(bucket, time_ms).await }, there)
+            .await
     }
 
     /// One result for each position. A client asks for buckets together only if it believes that they have one leader.
@@ -310,7 +326,7 @@ impl Service {
             let results = route.fetch_log(wanted.iter().map(position).collect(), max_wait.as_millis() as u32).await?;
             Ok(results.into_iter().map(|result| result.and_then(fetched)).collect())
         };
-        self.reach(reach, first.bucket, here, there).await
+        self.reach(reach, (first.bucket, Needs::Changes), here, there).await
     }
 }
 

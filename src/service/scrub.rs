@@ -56,7 +56,7 @@ impl Scrubber {
         let mut unrepaired = self.unrepaired.lock();
         unrepaired.retain(|id, _| self.hosted.registry.get(*id).is_some());
         let explain = |(id, cause): (&BucketId, &String)| {
-            let table = self.hosted.membership.routes.table(id.table).map(|routes| routes.table.path.to_string());
+            let table = self.hosted.registry.with_table(*id).map(|(_, table)| table.path.to_string());
             format!(
                 "a replica of {} is damaged ({cause}), and too few others are in sync to repair it",
                 table.unwrap_or_default()
@@ -87,7 +87,7 @@ impl Scrubber {
 
     /// The log comes first: rows are rebuilt from it, so they must stay while it is damaged.
     async fn check(&self, id: BucketId) -> Result<()> {
-        let (bucket, server) = (self.hosted.bucket(id)?, self.hosted.membership.id());
+        let (bucket, server) = (self.hosted.replica(id)?, self.hosted.membership.id());
         let Inspection::<OnDisk> { log, rows, opening, .. } = bucket.ask(Request::Inspect).await?;
         let damage = match (self.find_in_log(&bucket, log).await?, rows) {
             (None, Some(rows)) => self.find_in_rows(rows).await?,
@@ -98,16 +98,21 @@ impl Scrubber {
             self.unrepaired.lock().remove(&id);
             return Ok(());
         };
-        let mut unrepaired = self.unrepaired.lock();
-        if unrepaired.remove(&id).is_none() {
+        if self.unrepaired.lock().remove(&id).is_none() {
             tracing::error!(bucket = %id, "the background check has found damage: {damage}");
             self.hosted.metrics.scrub_findings.inc();
+        }
+        if damage.ruins_log() {
+            bucket.tell(Input::ShedLog);
+            if bucket.ask::<Inspection<OnDisk>>(Request::Inspect).await?.opening != opening {
+                return Box::pin(self.check(id)).await;
+            }
         }
         let is_of_a_standby = !damage.ruins_log() && now.order.leader != Some(server);
         if is_of_a_standby || can_be_spared(&now.order, server) {
             bucket.tell(Input::Fault(opening, damage));
         } else {
-            unrepaired.insert(id, damage.cause.message);
+            self.unrepaired.lock().insert(id, damage.cause.message);
         }
         Ok(())
     }

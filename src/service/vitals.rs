@@ -117,6 +117,10 @@ impl Gauger {
     fn vitals(&self, storage_failure: Option<&Error>) -> Vitals {
         let (disk, mut troubles) = (&self.hosted.disks.disk, self.scrubber.troubles());
         troubles.extend(storage_failure.map(|failure| format!("remote storage cannot be reached ({failure})")));
+        let upload_failure = self.hosted.uploader.failure().filter(|_| storage_failure.is_none());
+        troubles.extend(
+            upload_failure.map(|failure| format!("changes are not uploaded, so logs are not trimmed ({failure})")),
+        );
         if self.monitor.worst_backlog().1 > OVERDUE_MIN.max(3 * self.snapshot_interval) {
             troubles.push("snapshots are overdue, so logs are not trimmed; the server's log says why".into());
         }

@@ -41,7 +41,8 @@ impl Hosted {
     pub(super) fn put(self: &Arc<Self>, address: &Address, mut records: Records, manner: Manner) -> Result<Written> {
         let (id, original) =
             self.resolve(address)?.map_or((address.bucket, None), |(place, original)| (place.bucket, Some(original)));
-        let (bucket, table) = self.registry.with_table(id).ok_or_else(|| self.not_here(id))?;
+        let (bucket, table) =
+            self.find(id).and_then(|(bucket, table)| Some((bucket, table?))).ok_or_else(|| self.not_here(id))?;
         let admitted = original.as_ref().map(|_| self.lakes.admit().map(Arc::new)).transpose()?;
         let routes = self.membership.routes.table(id.table);
         let partition = match &original {
@@ -63,7 +64,15 @@ impl Hosted {
         let content = check(records, &table, (partition, id.bucket), original.clone(), &mut permit);
         // The routes can hear of an added column before the bucket does.
         let is_late = routes.as_ref().is_some_and(|routes| routes.table.schema_id > table.schema_id);
-        let content = content.map_err(|e| if is_late { e.with_code(ErrorCode::UnknownTableOrBucket) } else { e })?;
+        let mut content =
+            content.map_err(|e| if is_late { e.with_code(ErrorCode::UnknownTableOrBucket) } else { e })?;
+        // A writer begins its sequences anew under each id of the table.
+        let writer = match &mut content {
+            Content::Merge(merge) => merge.batch.writer.as_mut(),
+            Content::Append(append) => append.writer.as_mut(),
+            Content::Adopt(..) => None,
+        };
+        writer.filter(|_| id.table != table.id).into_iter().for_each(|writer| *writer = writer.within(id.table));
         let write = Write { content, acks: manner.acks, sequences: manner.sequences, permit };
         let (this, offsets) = (self.clone(), bucket.ask_admitted(Request::Write(Box::new(write)), admitted.clone()));
         Ok(Box::pin(async move {

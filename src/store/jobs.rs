@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
+use tabletd_core::archive::{ArchiveRead, Commit};
 use tabletd_core::rows::{Edits, RowOps};
 use tabletd_core::{Fault, FaultKind};
 use tokio::time::sleep;
@@ -15,16 +16,19 @@ use tokio_util::sync::CancellationToken;
 use super::disks::Disks;
 use super::transfers::Transfers;
 use super::types::OnDisk;
+use crate::archive;
 use crate::kv::Tablet;
 use crate::lake::{LakeAccess, Place};
 use crate::log::{self, Log, LogRead};
 use crate::model::{BucketId, Error, Result, error};
 use crate::peers::{Membership, Peers};
 use crate::proto::{CommitSnapshotRequest, ReserveIdsRequest, coordinator_client::CoordinatorClient};
-use crate::replica::{Env, Job, Memtables, Outcome, RowsFor, Source, Unflushed, Uploaded};
+use crate::replica::{Env, Job, Memtables, Outcome, RowsFor, Source, Tail, Unflushed, Uploaded};
 use crate::runtime::{Background, FilesFor, MemoryBudget, Permit, Workers, clock, now_ms};
+use crate::wire;
 
 const FETCH_PATIENCE: Duration = Duration::from_secs(20);
+const ARCHIVED_REPLAY_BYTES: usize = 4 << 20;
 const SCAN_BYTES: usize = 256 << 10;
 
 pub struct JobRunner {
@@ -32,6 +36,8 @@ pub struct JobRunner {
     pub transfers: Arc<Transfers>,
     /// They read and write files between their calls to remote storage.
     pub transfer_threads: Background,
+    pub uploader: Arc<archive::Uploader>,
+    pub archives: Arc<archive::Reader>,
     pub lakes: Arc<LakeAccess>,
     pub membership: Arc<Membership>,
     pub peers: Arc<Peers>,
@@ -43,6 +49,10 @@ type Work = LocalBoxFuture<'static, Outcome<OnDisk>>;
 
 fn of_log(cause: Error) -> Fault {
     Fault::damaging(FaultKind::LogCorrupt)(cause)
+}
+
+fn of_remote(cause: Error) -> Fault {
+    Fault::damaging(FaultKind::SnapshotCorrupt)(cause)
 }
 
 fn of_sync(cause: Error) -> Fault {
@@ -84,9 +94,9 @@ impl JobRunner {
             Job::Throttle { size_bytes } => self.start(id, Job::Wait(self.peers.throttle_move(size_bytes)), urgent),
             Job::Record(line) => ledger.record(line).map(done).boxed_local(),
 
-            Job::OpenLog { committed_end } => self.open_log(move |disks| {
+            Job::OpenLog { committed_end, archived_end } => self.open_log(move |disks| {
                 disks.open_files.check_room(1, FilesFor::Leader)?;
-                Log::open(&disks.log_dir(id), segment_bytes, committed_end)
+                Log::open_or_shed(&disks.log_dir(id), segment_bytes, committed_end, archived_end)
             }),
             Job::Cut { log, end, .. } => self.open_log(move |_| log.truncate(end)),
             Job::Reset(summary, _) => {
@@ -118,17 +128,19 @@ impl JobRunner {
             Job::Replay { mut rows, read, max_bytes } => {
                 let mut permit = self.budget.writes.charge(0);
                 self.on(loaders, move |_| {
-                    let replayed = replay(&mut rows, &read, max_bytes, &mut permit);
+                    let replayed = replay(&mut rows, &read, max_bytes, &mut permit, of_log);
                     Outcome::RowsBack(rows, replayed)
                 })
             }
+            Job::ReplayArchived { rows, read } => self.replay_archived(id, rows, read),
             Job::Recount(mut rows) => self.on(loaders, |_| {
                 let counted = rows.recount();
                 Outcome::RowsBack(rows, counted)
             }),
-            Job::Flush(reader) => self.on(&self.disks.engine.flushers, move |_| {
+            Job::Flush(reader, wanted) => self.on(&self.disks.engine.flushers, move |_| {
                 let flushed = reader.flushed_offset();
-                Outcome::Reached(reader.start_flush().and(flushed))
+                let is_due = !flushed.as_ref().is_ok_and(|flushed| *flushed >= wanted);
+                Outcome::Reached(if is_due { reader.start_flush().and(flushed) } else { flushed })
             }),
             Job::Compact(reader) => self.on(loaders, move |_| {
                 reader.compact();
@@ -182,6 +194,18 @@ impl JobRunner {
             Job::CommitSnapshot(uploaded) => {
                 commit_snapshot(self.membership.clone(), id, uploaded).map(done).boxed_local()
             }
+            Job::UploadSegment(Tail { start, reads, era }, summary) => {
+                let source = archive::Source { bucket: id, era, reads };
+                self.uploader.upload_segment((start, source), summary).map(Outcome::Archived).boxed_local()
+            }
+            Job::CommitSegment(commit) => commit_segment(self.membership.clone(), id, commit).map(done).boxed_local(),
+            Job::ReadArchiveEnd(archive) => {
+                let archives = self.archives.clone();
+                self.transfer(
+                    Outcome::Summary,
+                    |_| async move { archives.summary(id, archive).await.map_err(of_remote) },
+                )
+            }
 
             Job::Confirm { rivals, epoch } => {
                 let peers = self.peers.clone();
@@ -192,6 +216,25 @@ impl JobRunner {
             }
             Job::Delete(_) => self.on(loaders, move |disks| done(disks.delete_bucket(id))),
         }
+    }
+
+    fn replay_archived(&self, id: BucketId, mut rows: Tablet, read: ArchiveRead) -> Work {
+        let (archives, loaders, mut permit) =
+            (self.archives.clone(), self.disks.loaders.clone(), self.budget.writes.charge(0));
+        let fetched = self.transfer_threads.run(async move {
+            let located = archives.locate(id, &read).await?;
+            archives.open(id, read, located).await
+        });
+        let work = async move {
+            let fetched = in_time(fetched).await.map_err(of_remote);
+            let replay = move || {
+                let replayed =
+                    fetched.and_then(|read| replay(&mut rows, &read, ARCHIVED_REPLAY_BYTES, &mut permit, of_remote));
+                Outcome::RowsBack(rows, replayed)
+            };
+            loaders.run(replay).await
+        };
+        work.boxed_local()
     }
 
     fn on(&self, workers: &Workers, work: impl FnOnce(&Disks) -> Outcome<OnDisk> + Send + 'static) -> Work {
@@ -225,17 +268,23 @@ fn open_rows(disks: &Disks, id: BucketId, source: Source<OnDisk>, purpose: Files
 }
 
 /// It is never refused memory, but clients are in its place.
-fn replay(rows: &mut Tablet, read: &LogRead, max_bytes: usize, permit: &mut Permit) -> Result<(), Fault> {
+fn replay(
+    rows: &mut Tablet,
+    read: &LogRead,
+    max_bytes: usize,
+    permit: &mut Permit,
+    of_source: fn(Error) -> Fault,
+) -> Result<(), Fault> {
     let charge = |bytes| {
         permit.force(2 * bytes);
         Ok(())
     };
-    let batches = read.run_charged(max_bytes, charge).map_err(of_log)?;
-    rows.apply_patiently(&Edits::of(rows.applied(), &batches).map_err(of_log)?)
+    let batches = read.run_charged(max_bytes, charge).map_err(of_source)?;
+    rows.apply_patiently(&Edits::of(rows.applied(), &batches).map_err(of_source)?)
 }
 
 async fn in_time<T>(fetch: impl Future<Output = Result<T>>) -> Result<T> {
-    let late = |_| Err(error!(Storage, "the lake or the coordinator does not answer; nothing was written"));
+    let late = |_| Err(error!(Storage, "remote storage or the coordinator does not answer; nothing was written"));
     tokio::time::timeout(FETCH_PATIENCE, fetch).await.unwrap_or_else(late)
 }
 
@@ -243,6 +292,12 @@ async fn commit_snapshot(membership: Arc<Membership>, id: BucketId, uploaded: Up
     let (bucket, snapshot) = (Some(id.into()), Some(uploaded.snapshot.into()));
     let request = CommitSnapshotRequest { bucket, snapshot, base_snapshot: uploaded.base };
     let commit = |channel| async move { CoordinatorClient::new(channel).commit_snapshot(request).await };
+    membership.coordinators.call(Duration::from_secs(5), commit).await.map(drop)
+}
+
+async fn commit_segment(membership: Arc<Membership>, id: BucketId, commit: Commit) -> Result<()> {
+    let request = wire::sent_commit(id, commit);
+    let commit = |channel| async move { CoordinatorClient::new(channel).commit_segment(request).await };
     membership.coordinators.call(Duration::from_secs(5), commit).await.map(drop)
 }
 

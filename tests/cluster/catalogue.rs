@@ -14,7 +14,7 @@ fn a_change_whose_reply_is_lost_is_applied_once() {
     let changes: [(&[&str], usize); 3] = [
         (&["create", "t", "--columns", "id INT"], 1),
         (&["alter", "t", "--add-column", "more INT"], 2),
-        (&["drop", "t"], 0),
+        (&["drop", "t", "--purge"], 0),
     ];
     for (change, columns_after) in changes {
         cluster.network.set(1, C1, Link::RepliesHeld);

@@ -10,6 +10,8 @@ use crate::support::*;
 
 /// Each write fills a segment.
 const SMALL_SEGMENTS: &str = "log.segment-size=1KiB";
+/// So that the damaged copy is the only one.
+const NO_UPLOADS: &str = "log.upload-interval=0";
 const COLUMNS: &str = "id INT, text STRING";
 
 fn put(cluster: &Cluster, id: i64) -> Outcome {
@@ -65,7 +67,7 @@ fn snapshot_offsets(cluster: &Cluster) -> Vec<u64> {
 
 fn one_server(flags: &str, settings: &[&str]) -> Cluster {
     let usual = [SMALL_SEGMENTS, "default.replication.factor=1", "replica.offline-retry=100ms"];
-    let cluster = Cluster::start(1, &[&usual[..], settings].concat());
+    let cluster = Cluster::start(1, &[&usual[..], &[NO_UPLOADS], settings].concat());
     cluster.create("sums", COLUMNS, flags);
     cluster
 }
@@ -125,7 +127,7 @@ fn rows_outlive_damage_to_their_changelog_whose_readers_are_told() {
 
 #[test]
 fn a_replica_that_was_away_during_a_salvage_takes_the_leaders_log_and_rows() {
-    let mut cluster = Cluster::start(2, &[SMALL_SEGMENTS]);
+    let mut cluster = Cluster::start(2, &[SMALL_SEGMENTS, NO_UPLOADS]);
     cluster.create("sums", COLUMNS, "--key id --replicas 2");
     put_all(&cluster, 0..3);
     cluster.wait_green();
@@ -176,7 +178,7 @@ async fn a_replica_whose_sync_failed_is_rebuilt_from_the_others() {
 
 #[test]
 fn a_follower_keeps_committed_records_that_its_leader_has_lost_unnoticed() {
-    let mut cluster = Cluster::start(2, &[]);
+    let mut cluster = Cluster::start(2, &[NO_UPLOADS]);
     cluster.create("sums", COLUMNS, "--key id --replicas 2");
     put_all(&cluster, 0..1);
     let (data, copy) = (cluster.nodes[&1].data(), cluster.path("copy"));
@@ -202,7 +204,7 @@ fn a_follower_keeps_committed_records_that_its_leader_has_lost_unnoticed() {
 
 #[test]
 fn a_follower_that_returns_long_after_a_forced_election_cuts_what_was_given_up() {
-    let mut cluster = Cluster::start(2, &[]);
+    let mut cluster = Cluster::start(2, &[NO_UPLOADS]);
     cluster.create("sums", COLUMNS, "--key id --replicas 2");
     put_all(&cluster, 0..1);
     cluster.node(2).terminate();

@@ -36,11 +36,13 @@ async fn a_key_that_is_only_in_the_lake_gets_an_error_that_says_so() {
     cluster.cli(&format!("partition retire t {day} --timeout 90s")).ok();
     wait_until("the routes to lose the day", || !cluster.cli("partition list t").ok().stdout.contains(&day));
 
-    for command in ["get t id=1 item=1 day=", "get t id=1 day=", "scan t --partition ", "changes t --partition "] {
+    for command in ["get t id=1 item=1 day=", "get t id=1 day=", "scan t --partition "] {
         for day in [day.as_str(), "20130101"] {
             cluster.cli(&format!("{command}{day}")).fails_with(IN_LAKE);
         }
     }
+    assert_eq!(cluster.cli(&format!("changes t --partition {day}")).json()["row"]["id"], 1);
+    cluster.cli("changes t --partition 20130101").fails_with(IN_LAKE);
     assert!(table.lookup(&key).await.unwrap_err().message.contains(IN_LAKE));
     let prefix = [("day", text(&day)), ("id", Kind::IntValue(1))];
     let keys = vec![row(&[&prefix[..], &[("item", Kind::IntValue(1))]].concat())];
@@ -203,7 +205,7 @@ async fn a_running_feed_gains_an_added_column() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_start_time_fails_exactly_if_changes_since_then_are_trimmed() {
-    let mut cluster = Cluster::start(3, &[]);
+    let mut cluster = Cluster::start(3, &["trash.retention=0"]);
     cluster.create("sums", "n INT", "--option table.log.ttl=-1");
     cluster.cli(r#"put sums {"n":1}"#).ok();
     let mut changes = cluster.table("sums").await.changes(ChangesFrom::default()).await.unwrap();
@@ -213,6 +215,11 @@ async fn a_start_time_fails_exactly_if_changes_since_then_are_trimmed() {
 
     cluster.cli("table alter sums --option table.log.ttl=1s").ok();
     wait_until("every log to be empty", || cluster.nodes.values().all(|node| node.log_bytes() == 0));
+    wait_until("the change to expire", || cluster.cli("changes sums").ok().stdout.is_empty());
+    wait_until("it to be deleted", || {
+        let is_kept = |path: &std::path::PathBuf| path.file_name().unwrap().to_str().unwrap().starts_with(&"0".repeat(20));
+        !files(std::path::Path::new(&cluster.remote), ".log").iter().any(is_kept)
+    });
     cluster.cli("table alter sums --option table.log.ttl=-1").ok();
     since(&cluster, trimmed_ms).fails_with("no longer has its changes up to");
     assert_eq!(since(&cluster, trimmed_ms + 1).ok().stdout, "");
@@ -295,7 +302,7 @@ async fn a_paimon_option_is_refused_unless_the_lake_is_written_that_way() {
 
 #[test]
 fn a_start_time_fails_if_the_partition_of_that_time_has_expired() {
-    let mut cluster = Cluster::empty(true, &[]);
+    let mut cluster = Cluster::empty(true, &["trash.retention=0"]);
     cluster.node_env.insert("FAULTS_SKEW", (-10 * 86_400).to_string());
     cluster.define_as(1, &["dev"]).start();
     cluster.create("t", "id INT, day STRING", "--partition-by day --option table.auto-partition.enabled=true");
@@ -306,6 +313,9 @@ fn a_start_time_fails_if_the_partition_of_that_time_has_expired() {
         let time_ms = (jiff::Timestamp::now() - jiff::SignedDuration::from_hours(24i64 * days)).as_millisecond();
         cluster.cli(&format!("changes t --from-time {time_ms}"))
     };
+    since(9).ok();
+    cluster.cli("table alter t --option table.log.ttl=1s").ok();
+    wait_until("the expired partitions' changes to go", || since(9).status != 0);
     since(9).fails_with("has expired since that time");
     since(6).ok();
 }

@@ -1,6 +1,7 @@
 //! Tests of real processes, in one binary so that it is linked once.
 
 mod alerts;
+mod archive;
 mod catalogue;
 mod commands;
 mod crates;
@@ -34,5 +35,6 @@ mod snapshots;
 mod storage;
 mod tls;
 mod uncached;
+mod undo;
 
 use tabletd_harness as support;

@@ -38,6 +38,7 @@ async fn notify(
         ..Default::default()
     };
     let request = proto::NotifyLeaderAndIsrRequest {
+        partitions: Vec::new(),
         coordinator_epoch,
         addressee: None,
         tables: vec![table()],

@@ -10,10 +10,11 @@ use futures::{FutureExt, StreamExt, stream};
 use tokio::time::Instant;
 
 use super::TableClient;
-use super::router::Route;
+use super::partitions::LogBucket;
+use super::router::{Needs, Route};
 use super::transport::within;
 use crate::model::text::{self, quote};
-use crate::model::{BucketId, ErrorCode, HISTORICAL, NodeId, Offset, Result, Schema, TypeKind, Value, bail};
+use crate::model::{BucketId, ErrorCode, HISTORICAL, NodeId, Offset, Result, Schema, Value, bail};
 use crate::proto::{self, fetch_log_request, fetch_log_response};
 use crate::record::{ChangeBatch, Op, decode_row};
 use crate::wire;
@@ -33,8 +34,8 @@ pub struct ChangesFrom {
     pub partition: Option<String>,
     /// Keep waiting for new changes, and new partitions. Otherwise stop at what is committed now.
     pub follow: bool,
-    /// Where buckets start, by partition name (empty if there are none) and bucket. The changes of
-    /// expired partitions are under `__historical__`.
+    /// Where buckets start, by partition name (empty if there are none) and bucket. The changes that were made to
+    /// partitions after they had expired are under `__historical__`.
     pub offsets: BTreeMap<(String, u32), u64>,
     /// Where the other buckets start, in milliseconds since 1970. It fails if changes since then have
     /// been trimmed. Without it, they start at the oldest change kept.
@@ -62,6 +63,8 @@ struct Position {
     end: Offset,
     /// As last heard.
     high_watermark: Offset,
+    /// Its partition has expired or retired.
+    has_ended: bool,
 }
 
 /// What a poll brings for a bucket: its reply, or `None` to be asked again by itself.
@@ -72,6 +75,8 @@ pub struct Changes {
     /// With the newest schema met so far.
     table: TableClient,
     from: ChangesFrom,
+    /// Whether it reads partitions that had ended before it met them.
+    with_ended: bool,
     positions: BTreeMap<BucketId, Position>,
     idle: Vec<BucketId>,
     polls: FuturesUnordered<BoxFuture<'static, Polled>>,
@@ -85,11 +90,22 @@ pub struct Changes {
 }
 
 impl TableClient {
+    /// A partition's changes outlast its expiry by `table.log.ttl`, and come before those that were made to it since.
     pub async fn changes(&self, from: ChangesFrom) -> Result<Changes> {
+        // With the name of an expired partition, offsets are those of the historical one.
+        let routes = self.router.routes.table(self.table.id);
+        let is_historical =
+            from.partition.as_ref().zip(routes).is_some_and(|(name, routes)| routes.is_historical(name));
+        let with_ended = from.offsets.is_empty() || !is_historical;
+        self.read_logs(from, with_ended).await
+    }
+
+    pub(super) async fn read_logs(&self, from: ChangesFrom, with_ended: bool) -> Result<Changes> {
         let (positions, idle, polls, fetched, is_sparing, behind) = Default::default();
         let mut changes = Changes {
             table: self.clone(),
             from,
+            with_ended,
             positions,
             idle,
             polls,
@@ -116,23 +132,28 @@ impl TableClient {
         }
     }
 
-    /// A partition takes its changelog with it when it expires.
+    /// A partition takes its changelog with it, some time after it has expired.
     fn check_no_partition_expired_since(&self, from: &ChangesFrom) -> Result<()> {
         let (Some(time_ms), Some(rule), Some(routes)) =
             (from.time_ms, &self.table.options.auto_partition, self.router.routes.table(self.table.id))
         else {
             return Ok(());
         };
-        let first_period =
-            rule.current(time_ms.min(jiff::Timestamp::now().as_millisecond()).max(self.table.history.created_ms));
+        let (time_ms, now_ms) = (time_ms.max(self.table.history.created_ms), jiff::Timestamp::now().as_millisecond());
+        let first_period = rule.current(time_ms.min(now_ms));
+        let mut kept = routes.expiry.ended.values().filter_map(|ended| rule.period(&ended.name).ok());
         let is_missed = match &from.partition {
-            None => first_period < routes.expiry.horizon,
-            Some(name) => routes.is_historical(name) && rule.period(name)? >= first_period,
+            None => first_period < routes.expiry.horizon && kept.all(|period| period > first_period),
+            Some(name) => {
+                routes.is_historical(name)
+                    && rule.period(name)? >= first_period
+                    && routes.expiry.ended.values().all(|ended| ended.name != *name)
+            }
         };
         if is_missed {
             bail!(
                 OffsetOutOfRange,
-                "partition {} has expired since that time, and its changes went with it; start later, \
+                "partition {} has expired since that time, and its changes are no longer kept; start later, \
                  or give no time to start at the oldest change that is kept",
                 from.partition.clone().unwrap_or_else(|| rule.name(first_period))
             );
@@ -140,7 +161,8 @@ impl TableClient {
         Ok(())
     }
 
-    async fn position(&self, partition: String, bucket: BucketId, from: &ChangesFrom) -> Result<(BucketId, Position)> {
+    async fn position(&self, log: LogBucket, from: &ChangesFrom) -> Result<(BucketId, Position)> {
+        let LogBucket { id: bucket, partition, has_ended } = log;
         let asked = |name: &String| from.offsets.get(&(name.clone(), bucket.bucket));
         let asked = asked(&partition).or_else(|| asked(from.partition.as_ref()?)).copied();
         let proto::ListOffsetsResponse { log_start, high_watermark, at_time, trimmed_until_ms, lost } =
@@ -152,7 +174,7 @@ impl TableClient {
                 "bucket {}{place} no longer has its changes up to {} (see table.log.ttl); start after that, \
                  or give no time to start at the oldest change that is kept",
                 bucket.bucket,
-                text::format(&Value::Timestamp { millis, nanos: 0 }, &TypeKind::TimestampLtz(3))
+                text::utc(millis)
             );
         }
         let next = asked.or(at_time).unwrap_or(log_start);
@@ -168,10 +190,8 @@ impl TableClient {
         if self.table.is_log() && !lost.is_empty() {
             tracing::warn!("bucket {} of {} has lost {lost} to damage", bucket.bucket, self.table.path);
         }
-        Ok((
-            bucket,
-            Position { partition, next, high_watermark, end: if from.follow { Offset::MAX } else { high_watermark } },
-        ))
+        let end = if from.follow && !has_ended { Offset::MAX } else { high_watermark };
+        Ok((bucket, Position { partition, next, high_watermark, end, has_ended }))
     }
 }
 
@@ -182,13 +202,27 @@ impl Changes {
     }
 
     async fn discover(&mut self) -> Result<()> {
-        let buckets = match self.table.log_buckets(self.from.partition.as_deref()).await {
+        let buckets = match self.table.log_buckets(self.from.partition.as_deref(), self.with_ended).await {
             Err(error) if error.code == ErrorCode::PartitionNotExist && self.from.follow => Vec::new(),
             buckets => buckets?,
         };
         let mut starts = Vec::new();
-        for (name, bucket) in buckets.into_iter().filter(|(_, bucket)| !self.positions.contains_key(bucket)) {
-            starts.push(self.table.position(name, bucket, &self.from));
+        for log in buckets {
+            match self.positions.get_mut(&log.id) {
+                Some(position) if log.has_ended && !position.has_ended => {
+                    // Its leader's last word may not have been heard.
+                    position.end = self.table.log_span(log.id).await?.end;
+                    (position.high_watermark, position.has_ended) = (position.end, true);
+                }
+                // It has been brought back.
+                Some(position) if !log.has_ended && position.has_ended => {
+                    let is_parked = position.next >= position.end && !self.idle.contains(&log.id);
+                    self.idle.extend(is_parked.then_some(log.id));
+                    (position.end, position.has_ended) = (Offset::MAX, false);
+                }
+                Some(_) => {}
+                None => starts.push(self.table.position(log, &self.from)),
+            }
         }
         for started in stream::iter(starts).buffered(32).collect::<Vec<_>>().await {
             let (bucket, position) = match started {
@@ -326,7 +360,28 @@ impl Changes {
         fetch_log_request::Bucket { bucket: Some(bucket.into()), offset: self.positions[&bucket].next }
     }
 
+    /// Those that carry on where an ended partition stops, while that has yet to be read.
+    fn take_waiting(&mut self) -> Vec<BucketId> {
+        let mut unread = BTreeMap::<_, Vec<_>>::new();
+        for (id, position) in self.positions.iter().filter(|(_, at)| at.has_ended && at.next < at.end) {
+            unread.entry(id.bucket).or_default().push((id.partition, &position.partition));
+        }
+        let waits = |id: &mut BucketId| {
+            let own = &self.positions[id].partition;
+            let precedes =
+                |(earlier, name): &(_, &String)| if *name == own { *earlier < id.partition } else { own == HISTORICAL };
+            unread.get(&id.bucket).is_some_and(|unread| unread.iter().any(precedes))
+        };
+        self.idle.extract_if(.., waits).collect()
+    }
+
     async fn poll_idle_buckets(&mut self) {
+        let waiting = self.take_waiting();
+        self.poll_ready_buckets().await;
+        self.idle.extend(waiting);
+    }
+
+    async fn poll_ready_buckets(&mut self) {
         let is_behind = |id: &mut BucketId| {
             let Position { next, end, high_watermark, .. } = self.positions[id];
             self.is_sparing && next < end.min(high_watermark)
@@ -384,7 +439,7 @@ impl Changes {
         };
         let retries = tokio::spawn(async move {
             tokio::time::sleep(pause).await;
-            router.on_leader(&table, bucket, call).await
+            router.on_leader(&table, (bucket, Needs::Changes), call).await
         });
         self.polls.push(retries.map(move |reply| vec![(bucket, reply.ok())]).boxed());
     }
@@ -393,16 +448,17 @@ impl Changes {
         match reply {
             None => self.poll_alone(bucket, Duration::ZERO),
             Some(Err(error)) if error.code == ErrorCode::PartitionNotExist && self.from.follow => {
-                let (Position { partition, next, high_watermark, .. }, routes) =
-                    (&self.positions[&bucket], &self.table.router.routes);
-                let retired =
-                    routes.table(bucket.table).is_some_and(|routes| routes.expiry.retired.contains_key(partition));
-                if retired && next < high_watermark {
+                let position = self.positions.get_mut(&bucket).expect("it was polled");
+                let Position { partition, next, high_watermark, has_ended, .. } = position;
+                let routes = self.table.router.routes.table(bucket.table);
+                let has_expired = *has_ended || routes.is_some_and(|r| r.table.is_expired(&r.expiry, partition));
+                if has_expired && next < high_watermark {
                     bail!(
                         OffsetOutOfRange,
-                        "partition {partition} has retired to the lake before its changes from offset {next} were read"
+                        "partition {partition} has expired before its changes from offset {next} were read"
                     );
                 }
+                (position.end, position.has_ended) = (position.next, true);
             }
             Some(reply) => {
                 let position = self.positions.get_mut(&bucket).expect("it was polled");

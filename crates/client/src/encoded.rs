@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::TableClient;
-use super::router::Route;
+use super::router::{Needs, Route};
 use crate::model::{BucketId, Offset, Result, error};
 use crate::proto::{self, fetch_log_request};
 use crate::record::ChangeBatch;
@@ -19,7 +19,7 @@ impl TableClient {
         original: Option<&str>,
         keys: &[Bytes],
     ) -> Result<Vec<Bytes>> {
-        self.router.on_leader(&self.table, bucket, |route| route.lookup(bucket, original, keys)).await
+        self.router.on_leader(&self.table, (bucket, Needs::Rows), |route| route.lookup(bucket, original, keys)).await
     }
 
     /// A `limit` of zero means a page's worth.
@@ -36,12 +36,14 @@ impl TableClient {
 
     pub async fn scan_kv(&self, request: &proto::ScanKvRequest) -> Result<proto::ScanKvResponse> {
         self.router
-            .on_leader(&self.table, wire::bucket_id(request.bucket), |route| route.scan_kv(request.clone()))
+            .on_leader(&self.table, (wire::bucket_id(request.bucket), Needs::Rows), |route| {
+                route.scan_kv(request.clone())
+            })
             .await
     }
 
     pub async fn offsets(&self, bucket: BucketId, time_ms: Option<i64>) -> Result<proto::ListOffsetsResponse> {
-        self.router.on_leader(&self.table, bucket, |route| route.offsets(bucket, time_ms)).await
+        self.router.on_leader(&self.table, (bucket, Needs::Changes), |route| route.offsets(bucket, time_ms)).await
     }
 
     /// From the log's start to its high watermark.
@@ -58,14 +60,14 @@ impl TableClient {
                 .filter(|batches| !batches.is_empty())
                 .ok_or_else(|| error!(Unavailable, "the log ends at offset {offset}"))
         };
-        ChangeBatch::split(self.router.on_leader(&self.table, bucket, call).await?)
+        ChangeBatch::split(self.router.on_leader(&self.table, (bucket, Needs::Changes), call).await?)
     }
 
     pub async fn count_bucket(&self, bucket: BucketId) -> Result<u64> {
-        self.router.on_leader(&self.table, bucket, |route| route.count(bucket)).await
+        self.router.on_leader(&self.table, (bucket, Needs::Rows), |route| route.count(bucket)).await
     }
 
     pub(crate) async fn original_partitions(&self, bucket: BucketId) -> Result<Vec<String>> {
-        self.router.on_leader(&self.table, bucket, |route| route.original_partitions(bucket)).await
+        self.router.on_leader(&self.table, (bucket, Needs::Rows), |route| route.original_partitions(bucket)).await
     }
 }

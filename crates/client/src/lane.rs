@@ -103,7 +103,7 @@ impl Lane {
                 failure = last.clone();
                 return Err(router.gave_up(Some(failure)));
             }
-            router.recover(&table, (bucket, tried), &failure, backoff).await?;
+            router.recover(&table, (bucket, tried), crate::Needs::Rows, &failure, backoff).await?;
         }
     }
 

@@ -39,6 +39,7 @@ mod rows;
 pub mod tls;
 #[doc(hidden)]
 pub mod transport;
+mod undo;
 #[doc(hidden)]
 pub mod wire;
 mod write_once;
@@ -57,7 +58,7 @@ pub use coordinators::Coordinators;
 pub use options::ClientOptions;
 pub use reads::Scan;
 #[doc(hidden)]
-pub use router::{Route, Router};
+pub use router::{Needs, Route, Router};
 #[doc(hidden)]
 pub use write_once::{Outcomes, RowWrite};
 pub use writer::Writer;
@@ -151,8 +152,10 @@ impl Client {
         .map(drop)
     }
 
+    /// [`Self::undrop_table`] can bring it back, for as long as the coordinator's `trash.retention` says.
     pub async fn drop_table(&self, name: &str, if_exists: bool) -> Result<()> {
-        admin!(self.router, drop_table, proto::DropTableRequest { table: name.into(), if_exists }).await.map(drop)
+        let request = proto::DropTableRequest { table: name.into(), if_exists, purge: false };
+        admin!(self.router, drop_table, request).await.map(drop)
     }
 
     /// The full names of the tables of one database, or of all.

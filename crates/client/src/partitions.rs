@@ -9,6 +9,13 @@ use crate::model::text::quote;
 use crate::model::{BucketId, ErrorCode, HISTORICAL, PartitionId, Result, bail};
 use crate::proto;
 
+pub(super) struct LogBucket {
+    pub id: BucketId,
+    pub partition: String,
+    /// The partition has expired or retired, so its log gets no longer.
+    pub has_ended: bool,
+}
+
 impl TableClient {
     /// Writing a row creates its partition too.
     pub async fn create_partition(&self, name: &str, if_not_exists: bool) -> Result<()> {
@@ -60,8 +67,7 @@ impl TableClient {
 
     #[doc(hidden)]
     pub fn buckets_of(&self, partition: PartitionId) -> impl Iterator<Item = BucketId> + use<> {
-        let table = self.table.id;
-        (0..self.table.descriptor.bucket_count).map(move |bucket| BucketId { table, partition, bucket })
+        self.table.buckets_of(partition)
     }
 
     /// The buckets that hold the rows of one partition, or of all.
@@ -77,28 +83,29 @@ impl TableClient {
         }
     }
 
-    /// The buckets whose logs hold the changes of one partition or of all, each with its partition's name.
-    pub(super) async fn log_buckets(&self, only: Option<&str>) -> Result<Vec<(String, BucketId)>> {
-        let mut partitions = BTreeMap::from([(String::new(), 0)]);
+    /// The buckets whose logs hold the changes of one partition or of all.
+    pub(super) async fn log_buckets(&self, only: Option<&str>, with_ended: bool) -> Result<Vec<LogBucket>> {
+        let mut partitions = vec![(String::new(), 0, false)];
         if self.table.is_partitioned() || only.is_some() {
             let routes = self.router.fresh(&self.table).await?;
-            partitions.clone_from(&routes.partitions);
+            let ended =
+                routes.expiry.ended.iter().filter(|_| with_ended).map(|(id, ended)| (ended.name.clone(), *id, true));
+            partitions = ended.chain(routes.partitions.iter().map(|(name, id)| (name.clone(), *id, false))).collect();
             if let Some(only) = only {
                 if only != HISTORICAL {
                     self.table.check_partition_name(only)?;
                 }
-                let wanted = if routes.is_historical(only) { HISTORICAL } else { only };
-                partitions.retain(|name, _| name == wanted);
+                partitions.retain(|(name, ..)| name == only || (name == HISTORICAL && routes.is_historical(only)));
                 if partitions.is_empty() {
                     routes.table.check_not_left_to_lake(&routes.expiry, only)?;
                     bail!(PartitionNotExist, "table {} has no partition {}", self.table.path, quote(only));
                 }
             }
         }
-        Ok(partitions
-            .into_iter()
-            .flat_map(|(name, id)| self.buckets_of(id).map(move |bucket| (name.clone(), bucket)))
-            .collect())
+        let buckets = |(partition, id, has_ended): (String, _, _)| {
+            self.buckets_of(id).map(move |id| LogBucket { id, partition: partition.clone(), has_ended })
+        };
+        Ok(partitions.into_iter().flat_map(buckets).collect())
     }
 
     pub(super) fn known_partition(&self, name: &str) -> Option<PartitionId> {

@@ -173,7 +173,7 @@ impl TableClient {
         let (buckets, appended) = match self.table.is_log() {
             true => {
                 let from = ChangesFrom { partition: partition.map(Into::into), ..Default::default() };
-                (VecDeque::new(), Some(self.changes(from).await?))
+                (VecDeque::new(), Some(self.read_logs(from, false).await?))
             }
             false => (self.row_buckets(partition).await?.into(), None),
         };

@@ -2,6 +2,8 @@
 
 mod failover;
 
+pub use failover::Needs;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -275,7 +277,7 @@ impl Router {
     pub async fn fresh(self: &Arc<Self>, table: &Table) -> Result<Arc<TableRoutes>> {
         let routes = self.resolve(&table.path).await?;
         if routes.table.id != table.id {
-            bail!(TableNotExist, "table {} has been dropped and created anew", table.path);
+            bail!(TableNotExist, "table {} has been dropped or renamed, and another has its name", table.path);
         }
         Ok(routes)
     }

@@ -1,7 +1,7 @@
 //! A copy of what is needed to route requests. A coordinator pushes it to servers; clients fetch it,
 //! and have it pushed while they wait for a leader.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use parking_lot::RwLock;
@@ -30,6 +30,8 @@ struct Known {
     servers: BTreeMap<NodeId, proto::Server>,
     names: HashMap<TablePath, TableId>,
     tables: HashMap<TableId, Arc<TableRoutes>>,
+    /// The first ids of tables that have had others since.
+    former_ids: HashSet<TableId>,
 }
 
 #[derive(Clone)]
@@ -96,6 +98,11 @@ impl TableRoutes {
         self.term(id).leader
     }
 
+    /// Whether its partition has expired or retired, and its changes can still be read.
+    pub fn has_ended(&self, id: BucketId) -> bool {
+        self.expiry.ended.contains_key(&id.partition) && id.bucket < self.table.descriptor.bucket_count
+    }
+
     pub fn has_bucket(&self, id: BucketId) -> bool {
         let has_partition = match self.table.is_partitioned() {
             true => self.partition_names.contains_key(&self.physical(id).partition),
@@ -131,6 +138,7 @@ impl Routes {
             {
                 known.tables.remove(&former);
             }
+            known.former_ids.extend(table.history.renamed.as_ref().map(|renamed| renamed.stored_id));
             let empty = TableRoutes {
                 table: table.clone(),
                 partitions: BTreeMap::new(),
@@ -226,7 +234,23 @@ impl Routes {
     }
 
     pub fn term(&self, id: BucketId) -> Term {
-        self.known.read().tables.get(&id.table).map(|routes| routes.term(id)).unwrap_or_default()
+        let known = self.known.read();
+        let Some(routes) = known.tables.get(&id.table) else { return Term::default() };
+        if !routes.has_ended(id) || routes.has_bucket(id) {
+            return routes.term(id);
+        }
+        // Any server can read remote storage.
+        let place = (id.partition + u64::from(id.bucket)) as usize % known.servers.len().max(1);
+        Term { leader: known.servers.keys().nth(place).copied(), epoch: None }
+    }
+
+    /// The id under which a client's bucket has its replicas. `None` if the client's id is no longer valid.
+    pub fn stored(&self, id: BucketId) -> Option<BucketId> {
+        let known = self.known.read();
+        match known.tables.get(&id.table) {
+            Some(routes) => Some(BucketId { table: routes.table.stored_id(), ..id }),
+            None => (!known.former_ids.contains(&id.table)).then_some(id),
+        }
     }
 
     pub fn leader(&self, id: BucketId) -> Option<NodeId> {

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use crate::model::text::quote;
 use crate::model::{
-    BucketEpoch, BucketId, BucketState, DataType, Error, ErrorCode, Expiry, Field, HISTORICAL, History, LeaderEpoch,
-    Lifecycle, LostOffsets, NodeId, PartitionId, Remains, ReplicaReport, ReplicaStatus, Result, Schema, SessionId,
-    SnapshotRef, Stage, Table, TableDescriptor, TableId, bail,
+    Archive, BucketEpoch, BucketId, BucketState, DataType, Ended, Ending, Error, ErrorCode, Expiry, Field, HISTORICAL,
+    History, LeaderEpoch, Lifecycle, LostOffsets, NodeId, PartitionId, Remains, Renamed, ReplicaReport, ReplicaStatus,
+    Result, Schema, SessionId, SnapshotRef, Stage, Table, TableDescriptor, TableId, bail,
 };
 use crate::proto::describe_replicas_response as described;
 use crate::proto::{self, replica_report::Status};
@@ -105,7 +105,12 @@ impl TryFrom<proto::TableDescriptor> for TableDescriptor {
 
 impl From<&Table> for proto::Table {
     fn from(table: &Table) -> Self {
-        let History { earlier_widths, created_ms, modified_ms } = table.history.clone();
+        let History { earlier_widths, created_ms, modified_ms, renamed } = table.history.clone();
+        let renamed = renamed.map(|Renamed { public_id, stored_id, first_path }| proto::Renamed {
+            public_id,
+            stored_id,
+            first_name: first_path.to_string(),
+        });
         let (name, definition) = (table.path.to_string(), Some((&table.descriptor).into()));
         Self {
             id: table.id,
@@ -115,8 +120,14 @@ impl From<&Table> for proto::Table {
             earlier_widths,
             created_ms,
             modified_ms,
+            renamed,
         }
     }
+}
+
+/// As clients know it.
+pub fn public_table(table: &Table) -> proto::Table {
+    proto::Table { id: table.public_id(), ..table.into() }
 }
 
 impl TryFrom<proto::Table> for Table {
@@ -128,7 +139,11 @@ impl TryFrom<proto::Table> for Table {
         };
         // Another coordinator may have left the defaults to us.
         let descriptor = TableDescriptor::try_from(table.definition.unwrap_or_default())?.with_defaults(1);
+        let renamed = |proto::Renamed { public_id, stored_id, first_name }| {
+            first_name.parse().map(|first_path| Renamed { public_id, stored_id, first_path })
+        };
         let history = History {
+            renamed: table.renamed.map(renamed).transpose()?,
             earlier_widths: table.earlier_widths,
             created_ms: table.created_ms,
             modified_ms: table.modified_ms,
@@ -138,38 +153,65 @@ impl TryFrom<proto::Table> for Table {
 }
 
 pub fn expiry(table_id: TableId, expiry: &Expiry) -> proto::Expiry {
-    let Expiry { horizon, frozen, retired, lake_snapshot, dropped } = expiry.clone();
-    proto::Expiry { table_id, horizon, frozen: frozen.into_iter().collect(), retired, lake_snapshot, dropped }
+    let Expiry { horizon, frozen, retired, lake_snapshot, dropped, ended } = expiry.clone();
+    let readable = |(id, Ended { name, at_ms, how, is_stored })| {
+        (how == Ending::Expired).then_some((id, proto::EndedPartition { name, ended_ms: at_ms, is_stored }))
+    };
+    let (frozen, ended) = (frozen.into_iter().collect(), ended.into_iter().filter_map(readable).collect());
+    proto::Expiry { table_id, horizon, frozen, retired, lake_snapshot, dropped, ended }
 }
 
 impl From<proto::Expiry> for Expiry {
-    fn from(proto::Expiry { horizon, frozen, retired, lake_snapshot, dropped, .. }: proto::Expiry) -> Self {
-        Self { horizon, frozen: frozen.into_iter().collect(), retired, lake_snapshot, dropped }
+    fn from(proto::Expiry { horizon, frozen, retired, lake_snapshot, dropped, ended, .. }: proto::Expiry) -> Self {
+        let own = |(id, proto::EndedPartition { name, ended_ms, is_stored })| {
+            (id, Ended { name, at_ms: ended_ms, how: Ending::Expired, is_stored })
+        };
+        let (frozen, ended) = (frozen.into_iter().collect(), ended.into_iter().map(own).collect());
+        Self { horizon, frozen, retired, lake_snapshot, dropped, ended }
     }
 }
 
 impl From<Lifecycle> for proto::Lifecycle {
-    fn from(
-        Lifecycle { historical, stage, tiered_offset, lake_snapshot, retier, untended, leased_offset }: Lifecycle,
-    ) -> Self {
-        Self {
-            historical,
-            stage: stage as i32,
-            tiered_offset,
-            lake_snapshot,
-            retier: retier.0,
-            untended,
-            leased_offset,
-        }
+    fn from(lifecycle: Lifecycle) -> Self {
+        let Lifecycle { historical, stage, tiered_offset, lake_snapshot, retier, untended, leased_offset, archive } =
+            lifecycle;
+        let (stage, retier, archive) = (stage as i32, retier.0, archive.map(Into::into));
+        Self { historical, stage, tiered_offset, lake_snapshot, retier, untended, leased_offset, archive }
     }
 }
 
 impl From<proto::Lifecycle> for Lifecycle {
-    fn from(
-        proto::Lifecycle { historical, stage, tiered_offset, lake_snapshot, retier, untended, leased_offset }: proto::Lifecycle,
-    ) -> Self {
+    fn from(lifecycle: proto::Lifecycle) -> Self {
+        let proto::Lifecycle {
+            historical,
+            stage,
+            tiered_offset,
+            lake_snapshot,
+            retier,
+            untended,
+            leased_offset,
+            archive,
+        } = lifecycle;
         let stage = [Stage::Open, Stage::Frozen].get(stage as usize).copied().unwrap_or(Stage::Sealed);
-        Self { historical, stage, tiered_offset, lake_snapshot, retier: BucketEpoch(retier), untended, leased_offset }
+        let (retier, archive) = (BucketEpoch(retier), archive.map(Into::into));
+        Self { historical, stage, tiered_offset, lake_snapshot, retier, untended, leased_offset, archive }
+    }
+}
+
+impl From<Archive> for proto::Archive {
+    fn from(archive: Archive) -> Self {
+        let Archive { start, end, last_epoch, last_time_ms, time_before_start_ms, era, flush, is_final } = archive;
+        let (last_epoch, era, flush) = (last_epoch.0, era.0, flush.0);
+        Self { start, end, last_epoch, last_time_ms, time_before_start_ms, era, flush, is_final }
+    }
+}
+
+impl From<proto::Archive> for Archive {
+    fn from(archive: proto::Archive) -> Self {
+        let proto::Archive { start, end, last_epoch, last_time_ms, time_before_start_ms, era, flush, is_final } =
+            archive;
+        let (last_epoch, era, flush) = (LeaderEpoch(last_epoch), LeaderEpoch(era), BucketEpoch(flush));
+        Self { start, end, last_epoch, last_time_ms, time_before_start_ms, era, flush, is_final }
     }
 }
 

@@ -7,7 +7,7 @@ use futures::{StreamExt, stream};
 
 use super::TableClient;
 use super::lane::single_result;
-use super::router::Route;
+use super::router::{Needs, Route};
 use super::rows::RowEncoder;
 use crate::model::{BucketId, ErrorCode, PartitionId, Result, Value, bail, limits};
 use crate::proto::{PutKvRequest, put_kv_request};
@@ -107,7 +107,7 @@ impl TableClient {
         };
         loop {
             let answered_before = answered.load(Relaxed);
-            match self.router.on_leader(&self.table, bucket, &send).await {
+            match self.router.on_leader(&self.table, (bucket, Needs::Rows), &send).await {
                 // A server that takes the other groups is busy, not gone, and this one's turn will come.
                 Err(error) if error.code == ErrorCode::Overloaded && answered.load(Relaxed) > answered_before => {}
                 outcome => return outcome.inspect(|()| _ = answered.fetch_add(1, Relaxed)),

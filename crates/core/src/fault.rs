@@ -16,7 +16,7 @@ pub enum FaultKind {
     RowsStopped,
     /// The rows take no writes until a flush or a compaction has ended.
     RowsStalled,
-    /// A snapshot is incomplete or fails a checksum.
+    /// A snapshot, or a log in remote storage, is incomplete or fails a checksum.
     SnapshotCorrupt,
     NoSpace,
     /// It says nothing of the stored data.

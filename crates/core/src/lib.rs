@@ -6,9 +6,11 @@
 //! | [`replica`] | Everything that one replica of a bucket does |
 //! | [`cluster`] | Everything that the coordinator does |
 //! | [`tiering`] | What a round copies to the lake |
+//! | [`archive`] | Which uploaded pieces of a log count, and which may go |
 //! | [`rows`] | What a write does to rows |
 //! | [`log`] | What a log's batches add up to, and what a damaged log still holds |
 
+pub mod archive;
 pub mod cluster;
 pub mod control;
 mod fault;

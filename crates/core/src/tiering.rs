@@ -29,13 +29,15 @@ pub fn plan(lifecycle: &Lifecycle, known: Option<Offset>, log: &LogSpan) -> Vec<
     // After a loss, the lake's offset may be one in another history.
     let from = known.filter(|_| lifecycle.retier == BucketEpoch::ZERO).unwrap_or(0);
     let whole_from = log.start.max(log.lost.end_up_to(Offset::MAX));
-    if lifecycle.historical || from >= whole_from {
+    let has_strays = lifecycle.untended && lifecycle.retier != BucketEpoch::ZERO;
+    if lifecycle.historical || (from >= whole_from && !has_strays) {
         return retained_changes(from, log);
     }
     let mut steps = match known {
+        _ if has_strays => vec![Step::Clear],
         None => Vec::new(),
         // Only their absence shows which rows were deleted meanwhile.
-        Some(known) if known < log.start || (lifecycle.untended && log.start > 0) => vec![Step::Clear],
+        Some(known) if known < log.start => vec![Step::Clear],
         Some(_) if Safeguard::RetainedLogRetiered.is_off() => Vec::new(),
         // The lake has met every delete that has been trimmed, but perhaps none that the log still has.
         Some(_) => retained_changes(from, log),

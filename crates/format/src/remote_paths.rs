@@ -1,6 +1,6 @@
-//! Where each table's snapshots lie in remote storage.
+//! Where each table's snapshots, logs and lake lie in remote storage.
 
-use crate::model::{BucketId, PartitionId, TableId};
+use crate::model::{BucketId, PartitionId, Table, TableId, TablePath};
 
 pub fn table_prefix(table: TableId) -> String {
     format!("tables/{table}/")
@@ -12,4 +12,15 @@ pub fn partition_prefix(table: TableId, partition: PartitionId) -> String {
 
 pub fn bucket_prefix(id: BucketId) -> String {
     format!("{}{}/", partition_prefix(id.table, id.partition), id.bucket)
+}
+
+/// It sorts after the bucket's snapshots.
+pub fn log_prefix(id: BucketId) -> String {
+    format!("{}log/", bucket_prefix(id))
+}
+
+/// The id keeps a re-created name apart.
+pub fn lake(table: &Table) -> String {
+    let TablePath { database, table: name } = table.first_path();
+    format!("lake/{database}.db/{name}_{}", table.stored_id())
 }

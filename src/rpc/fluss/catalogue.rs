@@ -142,7 +142,7 @@ pub async fn drop_table(call: Call, fluss::DropTable { name, if_exists }: fluss:
         admin!(
             call.service.router,
             drop_table,
-            proto::DropTableRequest { table: name.existing()?.to_string(), if_exists }
+            proto::DropTableRequest { table: name.existing()?.to_string(), if_exists, purge: false }
         )
         .await
     };

@@ -55,6 +55,8 @@ pub async fn list(call: Call, request: fluss::ListSnapshots) -> Answer<fluss::Sn
 
 pub async fn files(call: Call, request: fluss::DescribeSnapshot) -> Answer<fluss::SnapshotFiles> {
     let (remote, bucket) = (call.node.remote(), bucket_id(request.table_id, request.partition_id, request.bucket));
+    let bucket =
+        call.service.router.routes.stored(bucket).ok_or_else(|| refusal(SNAPSHOT_NOT_EXIST, "the table is gone"))?;
     match snapshot::files(remote, bucket, request.snapshot_id as u64).await {
         Ok((offset, files)) => {
             let files = files.into_iter().map(|(path, name)| fluss::SnapshotFile { url: remote.url(&path), name });

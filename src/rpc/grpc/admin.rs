@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use tonic::{Request, Response, Status};
 
 use super::coordinator::or_redirect;
-use super::{Answer, Stream, catalogue, leases, operations, respond, route_pushes};
+use super::{Answer, Stream, catalogue, leases, operations, respond, route_pushes, undo};
 use crate::client::Coordinators;
 use crate::client::transport::{Channel, REPLY_BYTES_MAX, REQUEST_ID_KEY, new_request_id};
 use crate::cluster::health::Health;
@@ -120,6 +120,12 @@ admin_service! {
     catalogue::alter_database(AlterDatabaseRequest) -> Done;
     catalogue::retire_partition(RetirePartitionRequest) -> Done;
     catalogue::sync_lake(SyncLakeRequest) -> Done;
+    undo::list_dropped(ListDroppedRequest) -> ListDroppedResponse;
+    undo::undrop_table(UndropTableRequest) -> Table;
+    undo::undrop_partition(UndropPartitionRequest) -> Done;
+    undo::rename_table(RenameTableRequest) -> Table;
+    undo::restore_table(RestoreTableRequest) -> Done;
+    undo::describe_restore(DescribeRestoreRequest) -> DescribeRestoreResponse;
     leases::lease_snapshots(LeaseSnapshotsRequest) -> LeaseSnapshotsResponse;
     leases::release_snapshots(ReleaseSnapshotsRequest) -> Done;
     leases::register_producer(RegisterProducerRequest) -> RegisterProducerResponse;

@@ -6,19 +6,13 @@ use crate::model::{self, Edits, Field, FormatLevel, Result, TableChange, TablePa
 use crate::proto::*;
 use crate::runtime::now_ms;
 use crate::service::CoordinatorHandle as Coordinator;
-use crate::wire;
+use crate::{remote_paths, wire};
 
 pub async fn get_metadata(coordinator: Coordinator, request: GetMetadataRequest) -> Result<GetMetadataResponse> {
     let cluster = coordinator.current().await?;
     let mut metadata = crate::wire::metadata_of_no_table(&cluster);
     for name in request.tables {
-        let entry = cluster.table(&name.parse()?)?;
-        metadata.tables.push((&*entry.table).into());
-        metadata.expiries.push(wire::expiry(entry.table.id, &entry.expiry));
-        metadata.partitions.extend(wire::partitions(entry.table.id, &entry.partitions));
-        metadata
-            .leaders
-            .extend(cluster.buckets_of(entry.table.id).map(|(id, bucket)| wire::leader(*id, &bucket.state)));
+        wire::add_routes(&mut metadata, &cluster, cluster.table(&name.parse()?)?);
     }
     Ok(GetMetadataResponse { cluster_id: cluster.cluster_id.clone(), server_id: None, metadata: Some(metadata) })
 }
@@ -54,11 +48,9 @@ pub async fn alter_database(coordinator: Coordinator, request: AlterDatabaseRequ
 
 pub async fn drop_database(coordinator: Coordinator, request: DropDatabaseRequest) -> Result<Done> {
     TablePath::check_name("database", &request.database)?;
-    change(
-        coordinator,
-        Command::DropDatabase { name: request.database, if_exists: request.if_exists, cascade: request.cascade },
-    )
-    .await
+    let DropDatabaseRequest { database: name, if_exists, cascade } = request;
+    let now_ms = if cascade { coordinator.time_of_drop().await? } else { now_ms() };
+    change(coordinator, Command::DropDatabase { name, if_exists, cascade, now_ms }).await
 }
 
 pub async fn list_databases(coordinator: Coordinator, _: ListDatabasesRequest) -> Result<Names> {
@@ -85,9 +77,9 @@ pub async fn create_table(coordinator: Coordinator, request: CreateTableRequest)
 }
 
 /// Only the name, if somebody has dropped the table since.
-fn named(cluster: &cluster::ClusterState, path: &TablePath) -> Table {
+pub(super) fn named(cluster: &cluster::ClusterState, path: &TablePath) -> Table {
     let gone = |_| Table { name: path.to_string(), ..Default::default() };
-    cluster.table(path).map_or_else(gone, |entry| (&*entry.table).into())
+    cluster.table(path).map_or_else(gone, |entry| wire::public_table(&entry.table))
 }
 
 pub async fn alter_table(coordinator: Coordinator, request: AlterTableRequest) -> Result<Table> {
@@ -114,7 +106,9 @@ pub async fn alter_table(coordinator: Coordinator, request: AlterTableRequest) -
     if planned.options.lake || before.table.options.historical || !before.expiry.frozen.is_empty() {
         lake::check_table(&planned)?;
     }
-    let now_ms = coordinator.time_for(&planned).await?;
+    let is_shorter =
+        planned.options.log_ttl.is_some_and(|ttl| before.table.options.log_ttl.is_none_or(|was| ttl < was));
+    let now_ms = if is_shorter { coordinator.time_of_drop().await? } else { coordinator.time_for(&planned).await? };
     let cluster = coordinator.change_catalogue(Command::AlterTable { path: path.clone(), change, now_ms }).await?;
     if adds_columns {
         // Rows are about to be written that a restore from any earlier backup could not read.
@@ -124,7 +118,15 @@ pub async fn alter_table(coordinator: Coordinator, request: AlterTableRequest) -
 }
 
 pub async fn drop_table(coordinator: Coordinator, request: DropTableRequest) -> Result<Done> {
-    change(coordinator, Command::DropTable { path: request.table.parse()?, if_exists: request.if_exists }).await
+    let (path, if_exists) = (request.table.parse()?, request.if_exists);
+    // Below that level, every drop is for good.
+    if request.purge && coordinator.current().await?.format_level >= FormatLevel::SECOND {
+        coordinator.change_catalogue(Command::PurgeTable { path, if_exists }).await?;
+        coordinator.await_collection().await;
+        return Ok(Done {});
+    }
+    let now_ms = coordinator.time_of_drop().await?;
+    change(coordinator, Command::DropTable { path, if_exists, now_ms }).await
 }
 
 pub async fn list_tables(coordinator: Coordinator, ListTablesRequest { database }: ListTablesRequest) -> Result<Names> {
@@ -147,11 +149,11 @@ pub async fn describe_table(coordinator: Coordinator, request: DescribeTableRequ
     let entry = if request.table_id == 0 {
         cluster.table(&request.table.parse()?)?
     } else {
-        cluster.table_by_id(request.table_id)?
+        cluster.public_table(request.table_id)?
     };
-    let table_id = entry.table.id;
-    let lake = cluster.lakes.get(&table_id).map(|state| Lake {
-        path: coordinator.overview.remote.url(&lake::path(&entry.table)),
+    let table_id = entry.table.public_id();
+    let lake = cluster.lakes.get(&entry.table.id).map(|state| Lake {
+        path: coordinator.overview.remote.url(&remote_paths::lake(&entry.table)),
         snapshot: state.snapshot,
         server_id: state.tierer.map(|(server, _)| server),
         trouble: state.trouble.clone(),
@@ -159,11 +161,10 @@ pub async fn describe_table(coordinator: Coordinator, request: DescribeTableRequ
     Ok(DescribeTableResponse {
         lake,
         expiry: Some(wire::expiry(table_id, &entry.expiry)),
-        table: Some((&*entry.table).into()),
-        partitions: wire::partitions(entry.table.id, &entry.partitions).collect(),
-        buckets: cluster
-            .buckets_of(entry.table.id)
-            .map(|(id, bucket)| wire::bucket_state(*id, &bucket.state))
+        table: Some(wire::public_table(&entry.table)),
+        partitions: wire::partitions(table_id, &entry.partitions).collect(),
+        buckets: wire::public_buckets(&cluster, entry)
+            .map(|(id, bucket)| wire::bucket_state(id, &bucket.state))
             .collect(),
     })
 }
@@ -186,10 +187,13 @@ pub async fn drop_partition(coordinator: Coordinator, request: DropPartitionRequ
     if from_lake || cluster.table(&path).is_ok_and(|entry| cluster.lakes.contains_key(&entry.table.id)) {
         cluster.format_level.require(FormatLevel::SECOND, "dropping a partition of a table with a lake")?;
     }
+    let now_ms = coordinator.time_of_drop().await?;
     if from_lake {
-        return change(coordinator, Command::DropPartitionFromLake { path, name, if_exists }).await;
+        return change(coordinator, Command::DropPartitionFromLake { path, name, if_exists, now_ms }).await;
     }
-    coordinator.change_catalogue(Command::DropPartition { path: path.clone(), name: name.clone(), if_exists }).await?;
+    coordinator
+        .change_catalogue(Command::DropPartition { path: path.clone(), name: name.clone(), if_exists, now_ms })
+        .await?;
     coordinator.await_retirement(&path, &name).await.map(|()| Done {})
 }
 

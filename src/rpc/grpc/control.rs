@@ -36,7 +36,9 @@ impl Control for ControlDoor {
         self.0.admit(CoordinatorEpoch(request.coordinator_epoch), request.addressee).await?;
         let orders =
             request.buckets.into_iter().map(|state| (wire::bucket_id(state.bucket), state.try_into())).collect();
-        respond(proto::NotifyLeaderAndIsrResponse { results: results(self.0.notify(tables, orders).await) })
+        respond(proto::NotifyLeaderAndIsrResponse {
+            results: results(self.0.notify(tables, request.partitions, orders).await),
+        })
     }
 
     async fn stop_replica(&self, request: Request<proto::StopReplicaRequest>) -> Answer<proto::StopReplicaResponse> {
@@ -102,7 +104,11 @@ impl Control for ControlDoor {
         let described = self.0.describe(CoordinatorEpoch(request.coordinator_epoch), damage).await?;
         let replicas =
             described.into_iter().map(|(id, description)| wire::described_replica(id, description)).collect();
-        respond(proto::DescribeReplicasResponse { replicas })
+        let remembered = if request.with_definitions { self.0.remembered() } else { Default::default() };
+        let partition = |((table_id, id), name)| proto::Partition { table_id, id, name };
+        let tables = remembered.tables.values().map(|table| (&**table).into()).collect();
+        let partitions = remembered.partitions.into_iter().map(partition).collect();
+        respond(proto::DescribeReplicasResponse { replicas, tables, partitions })
     }
 }
 

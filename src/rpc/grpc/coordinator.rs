@@ -134,6 +134,16 @@ impl Coordinator for CoordinatorDoor {
         respond(proto::CommitSnapshotResponse {})
     }
 
+    async fn commit_segment(
+        &self,
+        request: Request<proto::CommitSegmentRequest>,
+    ) -> Answer<proto::CommitSegmentResponse> {
+        let request = request.into_inner();
+        let command = Command::CommitSegment(wire::bucket_id(request.bucket), wire::commit(request));
+        or_redirect(&self.0, self.0.execute(command).await)?;
+        respond(proto::CommitSegmentResponse {})
+    }
+
     async fn controlled_shutdown(
         &self,
         request: Request<proto::ControlledShutdownRequest>,
@@ -157,13 +167,14 @@ impl Coordinator for CoordinatorDoor {
         request: Request<proto::ReportTieringRequest>,
     ) -> Answer<proto::ReportTieringResponse> {
         let request = request.into_inner();
+        let cluster = or_redirect(&self.0, self.0.current().await)?;
         let marks = request.marks.iter().map(|mark| LakeMark {
-            bucket: wire::bucket_id(mark.bucket),
+            bucket: cluster.stored_bucket(wire::bucket_id(mark.bucket)),
             offset: mark.offset,
             retier: BucketEpoch(mark.retier),
         });
         let report = TieringReport {
-            table: request.table_id,
+            table: cluster.public_table(request.table_id).map_or(request.table_id, |entry| entry.table.id),
             epoch: TieringEpoch(request.epoch),
             snapshot: request.lake_snapshot,
             marks: marks.collect(),

@@ -30,6 +30,8 @@ const METHODS: [(Privilege, &[&str]); 4] = [
             "Admin/ListDatabases",
             "Admin/DescribeDatabase",
             "Admin/ListTables",
+            "Admin/ListDropped",
+            "Admin/DescribeRestore",
             "Admin/DescribeTable",
             "Admin/DescribeTabletServers",
             "Admin/GetClusterHealth",

@@ -28,8 +28,9 @@ pub async fn lease_snapshots(
     request: LeaseSnapshotsRequest,
 ) -> Result<LeaseSnapshotsResponse> {
     check_size(request.snapshots.len())?;
-    let snapshots =
-        request.snapshots.iter().map(|wanted| (wire::bucket_id(wanted.bucket), wanted.snapshot_id)).collect();
+    let cluster = coordinator.current().await?;
+    let stored = |wanted: &BucketSnapshot| (cluster.stored_bucket(wire::bucket_id(wanted.bucket)), wanted.snapshot_id);
+    let snapshots = request.snapshots.iter().map(stored).collect();
     let command = Command::LeaseSnapshots {
         lease: request.lease_id,
         expires_ms: expiry(&coordinator, request.duration_ms).await?,
@@ -44,8 +45,9 @@ pub async fn lease_snapshots(
 
 pub async fn release_snapshots(coordinator: Coordinator, request: ReleaseSnapshotsRequest) -> Result<Done> {
     check_size(request.buckets.len())?;
-    let buckets =
-        (!request.all).then(|| request.buckets.into_iter().map(|bucket| wire::bucket_id(Some(bucket))).collect());
+    let cluster = coordinator.current().await?;
+    let stored = |bucket| cluster.stored_bucket(wire::bucket_id(Some(bucket)));
+    let buckets = (!request.all).then(|| request.buckets.into_iter().map(stored).collect());
     coordinator.execute(Command::ReleaseSnapshots { lease: request.lease_id, buckets }).await.map(|_| Done {})
 }
 

@@ -14,6 +14,7 @@ mod route_pushes;
 mod row_streams;
 mod tables;
 mod tablet;
+mod undo;
 mod values;
 
 use std::sync::Arc;

@@ -56,7 +56,8 @@ const BUCKETS_DESCRIBED_MAX: usize = 5000;
 
 pub async fn describe_buckets(coordinator: Coordinator, _: DescribeBucketsRequest) -> Result<DescribeBucketsResponse> {
     let cluster = coordinator.current().await?;
-    let (replicas, mut buckets) = (coordinator.replicas(&cluster).await, Vec::from_iter(&cluster.buckets));
+    let open = cluster.buckets.iter().filter(|(_, bucket)| !bucket.state.is_closing());
+    let (mut buckets, replicas) = (Vec::from_iter(open), coordinator.replicas(&cluster).await);
     let reports = coordinator.overview.reports();
     let is_refusing =
         |id: &model::BucketId, bucket: &cluster::Bucket| Standing::of(&cluster, &reports, *id, bucket).is_refusing;
@@ -64,7 +65,7 @@ pub async fn describe_buckets(coordinator: Coordinator, _: DescribeBucketsReques
         (bucket.state.leader.is_some(), !is_refusing(id, bucket), bucket.state.isr.len() >= bucket.state.replicas.len())
     });
     let describe = |&(id, bucket): &(&model::BucketId, &Arc<cluster::Bucket>)| {
-        let (state, entry) = (&bucket.state, &cluster.tables[&id.table]);
+        let (state, entry) = (&bucket.state, cluster.entry(id.table));
         let offsets = |server: &u32| match replicas.get(&(*id, *server))?.log {
             LogDescription::Open { end, high_watermark, applied, .. } => Some((end, high_watermark, applied)),
             _ => None,

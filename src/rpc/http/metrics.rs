@@ -124,6 +124,8 @@ async fn of_server(Server { hosted, monitor, .. }: &Server, registry: &mut Regis
         hosted.metrics.transition_seconds.clone(),
     );
     registry.register("log_written_bytes", "Bytes logged, as leader or follower", hosted.metrics.log_bytes.clone());
+    registry.register("log_uploads", "Objects with changes put in remote storage", hosted.metrics.log_uploads.clone());
+    registry.register("log_uploaded_bytes", "Their size", hosted.metrics.uploaded_log_bytes.clone());
     registry.register("changes_written", "Changes logged as leader", hosted.metrics.changes.clone());
     registry.register("keys_looked_up", "Keys looked up", hosted.metrics.keys_looked_up.clone());
     registry.register(

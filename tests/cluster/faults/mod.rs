@@ -27,6 +27,7 @@ const SETTINGS: &[&str] = &[
     "scrub.interval=10s",
     "snapshot.interval=2s",
     "log.segment-size=4KiB",
+    "log.upload-interval=1s",
     "replica.lag-limit=2s",
     "replica.offline-retry=2s",
     "disk.hang-timeout=2s",

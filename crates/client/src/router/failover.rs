@@ -18,6 +18,13 @@ const LEADER_CHECK: Duration = Duration::from_millis(200);
 /// A server ends the stream sooner.
 const WATCH_PATIENCE: Duration = Duration::from_secs(12);
 
+/// What a request needs of its bucket. The changes outlast the rows.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Needs {
+    Rows,
+    Changes,
+}
+
 impl Router {
     /// Has some other server than the `suspect` push the table's routes for a while.
     fn watch(self: &Arc<Self>, path: &TablePath, suspect: Option<NodeId>) {
@@ -89,6 +96,7 @@ impl Router {
         self: &Arc<Self>,
         table: &Table,
         (bucket, tried): (BucketId, Term),
+        needs: Needs,
         failure: &Error,
         backoff: &mut Backoff,
     ) -> Result<()> {
@@ -101,7 +109,7 @@ impl Router {
         self.watch(&table.path, tried.leader);
         let ask = async {
             backoff.pause().await;
-            self.look_up(table, bucket).await
+            self.look_up(table, bucket, needs).await
         };
         tokio::select! {
             found = ask => return found,
@@ -112,7 +120,7 @@ impl Router {
         Ok(())
     }
 
-    async fn look_up(self: &Arc<Self>, table: &Table, bucket: BucketId) -> Result<()> {
+    async fn look_up(self: &Arc<Self>, table: &Table, bucket: BucketId, needs: Needs) -> Result<()> {
         let missing = self.refresh(&table.path).await.is_err_and(|error| error.code == ErrorCode::TableNotExist);
         if !missing && self.routes.table(table.id).is_some_and(|routes| routes.has_bucket(bucket)) {
             return Ok(());
@@ -122,10 +130,11 @@ impl Router {
             admin!(self, describe_table, proto::DescribeTableRequest { table: table.path.to_string(), table_id: 0 })
                 .await?;
         if described.table.as_ref().is_none_or(|current| current.id != table.id) {
-            bail!(TableNotExist, "table {} has been dropped and created anew", table.path);
+            bail!(TableNotExist, "table {} has been dropped or renamed, and another has its name", table.path);
         }
+        let has_ended = described.expiry.iter().any(|expiry| expiry.ended.contains_key(&bucket.partition));
         match described.expiry.iter().flat_map(|expiry| &expiry.retired).find(|(_, id)| **id == bucket.partition) {
-            _ if described.serves(bucket) => Ok(()),
+            _ if described.serves(bucket) || (has_ended && needs == Needs::Changes) => Ok(()),
             Some((name, _)) => bail!(PartitionNotExist, "{}", table.expired(name)),
             None => bail!(PartitionNotExist, "a partition of table {} has been dropped", table.path),
         }
@@ -135,7 +144,7 @@ impl Router {
     pub async fn on_leader<T, F>(
         self: &Arc<Self>,
         table: &Table,
-        bucket: BucketId,
+        (bucket, needs): (BucketId, Needs),
         call: impl Fn(Route) -> F,
     ) -> Result<T>
     where
@@ -153,7 +162,7 @@ impl Router {
                     Err(error) if error.code.is_retriable() => last.insert(error),
                     outcome => return outcome,
                 };
-                match Box::pin(self.recover(table, (bucket, tried), failure, &mut backoff)).await {
+                match Box::pin(self.recover(table, (bucket, tried), needs, failure, &mut backoff)).await {
                     Err(error) if !error.code.is_retriable() => return Err(error),
                     recovered => last = recovered.err().or(last.take()),
                 }

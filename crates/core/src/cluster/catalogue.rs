@@ -1,16 +1,15 @@
 //! Databases and tables.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::placement::Loads;
+use super::state::FormerTtl;
 use super::{Bucket, ClusterState, Database, TableEntry};
 use crate::model::text::quote;
 use crate::model::{
-    BucketId, Edits, Expiry, FormatLevel, Lifecycle, NodeId, PartitionId, Result, Table, TableChange, TableDescriptor,
-    TableId, TableOptions, TablePath, TypeKind, bail, error, limits,
+    BucketId, Edits, FormatLevel, Lifecycle, NodeId, PartitionId, Result, Table, TableChange, TableDescriptor, TableId,
+    TableOptions, TablePath, TypeKind, bail, error, limits,
 };
-use crate::remote_paths;
 
 impl ClusterState {
     pub(super) fn create_database(&mut self, name: String, database: Database, if_not_exists: bool) -> Result<()> {
@@ -48,7 +47,7 @@ impl ClusterState {
         self.databases.get(name).ok_or_else(|| error!(DatabaseNotExist, "database {} does not exist", quote(name)))
     }
 
-    pub(super) fn drop_database(&mut self, name: &str, if_exists: bool, cascade: bool) -> Result<()> {
+    pub(super) fn drop_database(&mut self, name: &str, if_exists: bool, cascade: bool, now_ms: i64) -> Result<()> {
         if !if_exists {
             self.database(name)?;
         }
@@ -60,7 +59,7 @@ impl ClusterState {
         if !tables.is_empty() && !cascade {
             bail!(DatabaseNotEmpty, "database {name} still has tables; drop them first, or cascade");
         }
-        tables.into_iter().for_each(|table| self.remove_table(table));
+        tables.into_iter().for_each(|table| self.trash_table(table, now_ms));
         self.databases.remove(name);
         Ok(())
     }
@@ -73,20 +72,16 @@ impl ClusterState {
         now_ms: i64,
     ) -> Result<()> {
         self.database(&path.database)?;
-        match self.table(&path) {
-            Ok(_) if if_not_exists => return Ok(()),
-            Ok(_) => bail!(TableAlreadyExists, "table {path} already exists"),
-            Err(_) => {}
+        if if_not_exists && self.table(&path).is_ok() {
+            return Ok(());
         }
+        self.check_name_is_free(&path)?;
         let mut table = Table::new(0, path, 1, descriptor)?;
         (table.history.created_ms, table.history.modified_ms) = (now_ms, now_ms);
         self.check_enough_servers(&table)?;
         table.id = self.next_id();
-        let table = Arc::new(table);
-        self.tables.insert(
-            table.id,
-            Arc::new(TableEntry { table: table.clone(), partitions: BTreeMap::new(), expiry: Expiry::default() }),
-        );
+        self.cancel_restoration(&table.path);
+        self.tables.insert(table.id, Arc::new(TableEntry::new(table.clone())));
         if !table.is_partitioned() {
             self.add_buckets(&table, 0, self.placeable_servers().collect(), Lifecycle::default());
         }
@@ -95,7 +90,7 @@ impl ClusterState {
     }
 
     /// What fails here for want of servers is tried again by the coordinator.
-    fn follow_options(&mut self, table: &Table, now_ms: i64) {
+    pub(super) fn follow_options(&mut self, table: &Table, now_ms: i64) {
         if table.options.lake {
             self.lakes.entry(table.id).or_default().nudges += 1;
         }
@@ -121,17 +116,24 @@ impl ClusterState {
         servers: Vec<NodeId>,
         lifecycle: Lifecycle,
     ) {
-        self.tally = Arc::new(self.tally.updated(&self.buckets));
-        let mut loads = Loads::new(self, servers);
-        let placed: Vec<_> =
-            (0..table.descriptor.bucket_count).map(|_| loads.place(Vec::new(), replicas_of(table), |_| true)).collect();
-        for (bucket, replicas) in (0..).zip(placed) {
-            let id = BucketId { table: table.id, partition, bucket };
+        let placed = self.place(table, table.descriptor.bucket_count as usize, servers);
+        for (id, replicas) in table.buckets_of(partition).zip(placed) {
             let mut bucket = Bucket::new(replicas, self.generation);
             bucket.state.lifecycle = lifecycle;
-            self.buckets.insert(id, Arc::new(bucket));
-            self.change(id, |_, _| Ok(())).expect("the bucket exists");
+            self.add_bucket(id, bucket);
         }
+    }
+
+    /// The replicas of so many more buckets.
+    pub(super) fn place(&mut self, table: &Table, count: usize, servers: Vec<NodeId>) -> Vec<Vec<NodeId>> {
+        self.tally = Arc::new(self.tally.updated(&self.buckets));
+        let mut loads = Loads::new(self, servers);
+        (0..count).map(|_| loads.place(Vec::new(), replicas_of(table), |_| true)).collect()
+    }
+
+    pub(super) fn add_bucket(&mut self, id: BucketId, bucket: Bucket) {
+        self.buckets.insert(id, Arc::new(bucket));
+        self.change_all(vec![id], |_| {});
     }
 
     pub(super) fn alter_table(&mut self, path: &TablePath, mut change: TableChange, now_ms: i64) -> Result<()> {
@@ -150,37 +152,44 @@ impl ClusterState {
         if replicas_of(&table) > replicas_of(before) {
             self.check_enough_servers(&table)?;
         }
-        self.entry_mut(table.id).table = table.clone();
+        let (keeps_past, entry) = (self.format_level >= FormatLevel::SECOND, self.entry_mut(table.id));
+        let (schema_id, ttl_ms) = (entry.table.schema_id, entry.log_ttl_ms());
+        entry.table = table.clone();
+        if keeps_past && table.schema_id > schema_id {
+            entry.past.schemas_since_ms.insert(table.schema_id, now_ms);
+        }
+        if keeps_past && entry.log_ttl_ms() < ttl_ms {
+            let ttl_ms = entry.past.former_ttl.map_or(ttl_ms, |former| former.ttl_ms.max(ttl_ms));
+            entry.past.former_ttl = Some(FormerTtl { ttl_ms, until_ms: now_ms });
+        }
         if let Some(lake) = self.lakes.get_mut(&table.id) {
             lake.historical_paused = keeps_historical && !table.options.lake;
         }
-        // Replicas learn their table's options with their next order.
-        self.change_all(self.bucket_ids(table.id, None), |bucket| {
-            bucket.state.bucket_epoch = bucket.state.bucket_epoch.next()
-        });
+        self.renew_orders(table.id);
         self.follow_options(&table, now_ms);
         Ok(())
     }
 
-    pub(super) fn drop_table(&mut self, path: &TablePath, if_exists: bool) -> Result<()> {
-        match self.table(path) {
-            Ok(entry) => self.remove_table(entry.table.id),
-            Err(missing) if !if_exists => return Err(missing),
+    /// Replicas learn their table's definition with their next order.
+    pub(super) fn renew_orders(&mut self, table: TableId) {
+        self.change_all(self.bucket_ids(table, None), |bucket| {
+            bucket.state.bucket_epoch = bucket.state.bucket_epoch.next()
+        });
+    }
+
+    pub(super) fn drop_table(&mut self, path: &TablePath, if_exists: bool, now_ms: i64) -> Result<()> {
+        match self.table(path).map(|entry| entry.table.id) {
+            Ok(table) => self.trash_table(table, now_ms),
+            Err(missing) if !self.cancel_restoration(path) && !if_exists => return Err(missing),
             Err(_) => {}
         }
         Ok(())
     }
 
-    fn remove_table(&mut self, table: TableId) {
-        self.tables.remove(&table);
-        self.lakes.remove(&table);
-        self.last_row_ids.remove(&table);
-        self.remove_buckets(self.bucket_ids(table, None));
-        self.garbage.insert(remote_paths::table_prefix(table));
-    }
-
+    /// Even if it has been dropped.
     pub(super) fn entry_mut(&mut self, table: TableId) -> &mut TableEntry {
-        Arc::make_mut(self.tables.get_mut(&table).expect("the table exists"))
+        let dropped = self.trash.get_mut(&table).map(|dropped| &mut dropped.entry);
+        Arc::make_mut(self.tables.get_mut(&table).or(dropped).expect("the table exists"))
     }
 
     pub(super) fn reserve_ids(&mut self, table: TableId, count: u32) -> Result<i64> {
@@ -194,17 +203,15 @@ impl ClusterState {
     }
 
     /// Nobody knows how many values were handed out after the backup, so leave a wide gap.
-    pub(super) fn skip_row_ids_after_restore(&mut self) {
-        for table in self.tables.values().map(|entry| &entry.table) {
-            let Some(column) = table.auto_increment else { continue };
-            let gap = if table.columns()[column].data_type.kind == TypeKind::Int { 1 << 27 } else { 1 << 48 };
-            let last = self.last_row_ids.entry(table.id).or_default();
-            *last = last.saturating_add(gap);
-        }
+    pub(super) fn skip_row_ids(&mut self, table: &Table) {
+        let Some(column) = table.auto_increment else { return };
+        let gap = if table.columns()[column].data_type.kind == TypeKind::Int { 1 << 27 } else { 1 << 48 };
+        let last = self.last_row_ids.entry(table.id).or_default();
+        *last = last.saturating_add(gap);
     }
 
     pub(super) fn replication_factor(&self, id: BucketId) -> usize {
-        replicas_of(&self.tables[&id.table].table)
+        replicas_of(&self.entry(id.table).table)
     }
 }
 

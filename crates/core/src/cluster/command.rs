@@ -2,10 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{ClusterState, Database, TieringReport};
+use super::adoption::Find;
+use super::restoration::Copied;
+use super::{ClusterState, Database, Discard, Expiration, TieringReport};
+use crate::archive::Commit;
 use crate::model::{
-    BucketEpoch, BucketId, CoordinatorEpoch, Edits, FormatLevel, LeaderEpoch, NodeId, Offset, PartitionId, Result,
-    SessionId, SnapshotRef, TableChange, TableDescriptor, TableId, TablePath,
+    Archive, BucketEpoch, BucketId, CoordinatorEpoch, Edits, Error, FormatLevel, LeaderEpoch, NodeId, Offset,
+    PartitionId, Result, SessionId, SnapshotRef, TableChange, TableDescriptor, TableId, TablePath,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -43,6 +46,8 @@ pub enum Command {
         name: String,
         if_exists: bool,
         cascade: bool,
+        #[serde(default)]
+        now_ms: i64,
     },
     CreateTable {
         path: TablePath,
@@ -58,6 +63,8 @@ pub enum Command {
     DropTable {
         path: TablePath,
         if_exists: bool,
+        #[serde(default)]
+        now_ms: i64,
     },
     CreatePartition {
         path: TablePath,
@@ -68,12 +75,16 @@ pub enum Command {
         path: TablePath,
         name: String,
         if_exists: bool,
+        #[serde(default)]
+        now_ms: i64,
     },
     /// From format level 2.
     DropPartitionFromLake {
         path: TablePath,
         name: String,
         if_exists: bool,
+        #[serde(default)]
+        now_ms: i64,
     },
     /// Creates the partitions that are coming up, and ends those that have expired, by this time.
     AdvancePartitions {
@@ -95,7 +106,50 @@ pub enum Command {
         table: TableId,
         partition: PartitionId,
         final_offsets: Vec<Offset>,
+        #[serde(default)]
+        now_ms: i64,
     },
+
+    /// This and the others down to `Adopt` are from format level 2.
+    PurgeTable {
+        path: TablePath,
+        if_exists: bool,
+    },
+    UndropTable {
+        path: TablePath,
+        new_path: TablePath,
+    },
+    UndropPartition {
+        path: TablePath,
+        name: String,
+        now_ms: i64,
+    },
+    RenameTable {
+        path: TablePath,
+        new_path: TablePath,
+    },
+    /// These have been in the trash for long enough.
+    Discard(Vec<Discard>),
+    BeginRestoration {
+        source: TablePath,
+        at_ms: i64,
+        new_path: TablePath,
+        now_ms: i64,
+    },
+    NoteCopied(Copied),
+    FinishRestoration {
+        table: TableId,
+        lake_partitions: Vec<String>,
+        now_ms: i64,
+    },
+    FailRestoration(TableId, Error),
+    CommitSegment(BucketId, Commit),
+    ExpireLog(BucketId, Expiration),
+    Adopt {
+        find: Find,
+        now_ms: i64,
+    },
+
     NudgeTiering(TablePath),
     ReportTiering(TieringReport),
     ReserveIds {
@@ -211,6 +265,9 @@ pub enum BucketCommand {
         /// That of the last order, if this election is known to lose nothing.
         #[serde(default)]
         forced_epoch: Option<LeaderEpoch>,
+        /// What remote storage has of the log, where that is known better than the state knows it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        archive: Option<Archive>,
     },
 }
 

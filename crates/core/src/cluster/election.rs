@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::state::ServerEntry;
 use super::{BucketCommand, IsrProposal};
 use crate::model::{
-    BucketEpoch, BucketState, FormatLevel, LeaderEpoch, Lifecycle, NodeId, Result, SessionId, SnapshotRef, bail,
+    Archive, BucketEpoch, BucketState, FormatLevel, LeaderEpoch, Lifecycle, NodeId, Result, SessionId, SnapshotRef,
+    Stage, bail,
 };
 
 const SNAPSHOTS_KEPT: usize = 2;
@@ -34,6 +35,9 @@ pub struct Bucket {
     /// What the minimum in sync would be, if the table's option has raised it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usual_min_in_sync: Option<u32>,
+    /// Kept only to restore earlier rows from. Oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub older_snapshots: Vec<SnapshotRef>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -44,7 +48,7 @@ pub enum Phase {
     Running,
     /// Restored from a backup. It gets no orders until its replicas' logs have been compared.
     Restored,
-    /// Restored after the loss of every server: any replica may lead, from the snapshot.
+    /// No server has it, after a drop or the loss of them all: any replica may lead, from remote storage.
     FromSnapshot,
 }
 
@@ -58,6 +62,7 @@ pub(super) struct Roster<'a> {
     pub servers: &'a BTreeMap<NodeId, ServerEntry>,
     pub standby_enabled: bool,
     pub asked_min_in_sync: u32,
+    pub log_ttl_ms: i64,
     /// The table has had a lake, and that is off.
     pub lake_is_idle: bool,
     pub format_level: FormatLevel,
@@ -85,6 +90,26 @@ impl Bucket {
         Self { state, phase: Phase::New, ..Self::default() }
     }
 
+    pub(super) fn shelved(
+        (leader_epoch, bucket_epoch): (LeaderEpoch, BucketEpoch),
+        lifecycle: Lifecycle,
+        snapshots: Vec<SnapshotRef>,
+        older_snapshots: Vec<SnapshotRef>,
+    ) -> Self {
+        let state = BucketState { leader_epoch, bucket_epoch, lifecycle, snapshots, ..Default::default() };
+        Self { state, older_snapshots, phase: Phase::FromSnapshot, ..Self::default() }
+    }
+
+    /// Its epochs go on, so that a stop which is still on its way is refused.
+    pub(super) fn reopened(&self, replicas: Vec<NodeId>, generation: u32) -> Self {
+        let (mut bucket, new) = (self.clone(), Self::new(replicas, generation).state);
+        (bucket.state.replicas, bucket.state.min_in_sync) = (new.replicas, new.min_in_sync);
+        bucket.state.leader_epoch = new.leader_epoch.max(self.state.leader_epoch);
+        bucket.state.bucket_epoch = new.bucket_epoch.max(self.state.bucket_epoch);
+        bucket
+    }
+
+    /// `snapshots` are all that remote storage has.
     pub(super) fn restore(&mut self, generation: u32, servers_lost: bool, snapshots: Vec<SnapshotRef>) {
         let replicas = self.state.replicas.iter().copied().filter(|id| !self.state.joining.contains(id)).collect();
         let lifecycle = Lifecycle { leased_offset: None, ..self.state.lifecycle };
@@ -94,6 +119,7 @@ impl Bucket {
             ..Self::new(replicas, generation)
         };
         (self.state.snapshots, self.state.lifecycle, self.state.forced_epoch) = (snapshots, lifecycle, forced_epoch);
+        self.retire_snapshots();
         // Even with every server left, the backup cannot know what they have lost since.
         self.forget_tiering();
     }
@@ -101,6 +127,17 @@ impl Bucket {
     /// The log may have lost records, so its offsets no longer mean what they mean to the lake.
     fn forget_tiering(&mut self) {
         (self.state.lifecycle.tiered_offset, self.state.lifecycle.retier) = (0, self.state.bucket_epoch.next());
+    }
+
+    /// What the lake has of it is to be replaced, not added to.
+    pub(super) fn distrust_lake(&mut self) {
+        self.forget_tiering();
+        self.state.lifecycle.untended = true;
+    }
+
+    fn retire_snapshots(&mut self) {
+        let older = self.state.snapshots.drain(..self.state.snapshots.len().saturating_sub(SNAPSHOTS_KEPT));
+        self.older_snapshots.extend(older.filter(|_| self.state.lifecycle.archive.is_some()));
     }
 
     /// Whether servers may be told its state.
@@ -163,6 +200,11 @@ impl Bucket {
         // It is unset by an election that may have lost records, and wherever earlier ones are not known.
         let forced_epoch = self.state.forced_epoch.unwrap_or(self.state.leader_epoch);
         self.state.forced_epoch = (roster.format_level >= FormatLevel::SECOND).then_some(forced_epoch);
+        if roster.format_level >= FormatLevel::SECOND {
+            let Lifecycle { stage, archive, .. } = &mut self.state.lifecycle;
+            let may_take_writes = *stage != Stage::Sealed && self.phase == Phase::Running && !self.state.accept_loss;
+            archive.get_or_insert(Archive { era: forced_epoch, ..Archive::default() }).is_final &= !may_take_writes;
+        }
         if was_ordered && self.state != before.state {
             self.state.bucket_epoch = before.state.bucket_epoch.next();
         }
@@ -278,7 +320,7 @@ impl Bucket {
         Ok(())
     }
 
-    pub(super) fn commit_snapshot(&mut self, snapshot: SnapshotRef, base: Option<u64>) -> Result<()> {
+    pub(super) fn commit_snapshot(&mut self, snapshot: SnapshotRef, base: Option<u64>, roster: &Roster) -> Result<()> {
         let kept = &mut self.state.snapshots;
         if kept.contains(&snapshot) {
             return Ok(());
@@ -292,7 +334,8 @@ impl Bucket {
             bail!(InvalidUpdateVersion, "snapshot {} is outdated, or shares files with one that is gone", snapshot.id);
         }
         kept.push(snapshot);
-        kept.drain(..kept.len().saturating_sub(SNAPSHOTS_KEPT));
+        self.retire_snapshots();
+        self.thin_out_snapshots(roster.log_ttl_ms);
         self.state.accept_loss = false;
         Ok(())
     }
@@ -326,15 +369,19 @@ impl Bucket {
             }
             BucketCommand::Move { .. } => {}
             BucketCommand::CancelMove => self.cancel_move(),
-            BucketCommand::Appoint { leader, replicas, accept_loss, forced_epoch } => {
+            BucketCommand::Appoint { leader, replicas, accept_loss, forced_epoch, archive } => {
                 if self.state.leader.is_some() || !roster.is_staying(leader) {
                     bail!(IneligibleReplica, "the bucket has a leader, or server {leader} has gone");
                 }
                 // Logs are compared only where they may have lost records.
                 self.forget_tiering();
-                let (snapshots, lifecycle) = (std::mem::take(&mut self.state.snapshots), self.state.lifecycle);
+                let (snapshots, mut lifecycle) = (std::mem::take(&mut self.state.snapshots), self.state.lifecycle);
+                if let Some((found, own)) = archive.zip(lifecycle.archive.as_mut()) {
+                    *own = Archive { flush: own.flush, is_final: own.is_final, ..found };
+                }
                 // Settling gives it its epochs.
-                *self = Self::new(replicas, self.state.leader_epoch.generation());
+                let older_snapshots = std::mem::take(&mut self.older_snapshots);
+                *self = Self { older_snapshots, ..Self::new(replicas, self.state.leader_epoch.generation()) };
                 (self.state.lifecycle, self.state.forced_epoch) = (lifecycle, forced_epoch);
                 (self.state.isr, self.state.snapshots, self.state.accept_loss) = (vec![leader], snapshots, accept_loss);
                 self.crown(leader, roster);

@@ -103,6 +103,12 @@ impl Health {
         let (mut health, mut causes) = (Self { is_settled: true, ..Self::default() }, Causes::default());
         let advisor = Advisor::new(cluster, reports, policy);
         for (id, bucket) in &cluster.buckets {
+            // Nobody reads or writes it any more.
+            if bucket.state.is_closing() {
+                let cause = advisor.explain(Trouble::Closing, *id, bucket).pop();
+                cause.into_iter().for_each(|cause| causes.add(Trouble::Closing, cause, *id));
+                continue;
+            }
             let (state, standing) = (&bucket.state, Standing::of(cluster, reports, *id, bucket));
             health.count_bucket(standing);
             state.replicas.iter().for_each(|server| health.count_replica(*server, state, standing));
@@ -138,7 +144,7 @@ impl Health {
         let (server, vitals, mut causes) = (own.server_id, own.vitals.clone(), Causes::default());
         let servers = [(server, ServerHealth { green: true, ..own })].into();
         let mut health = Self { servers, is_settled: true, ..Self::default() };
-        for (id, state, report) in replicas {
+        for (id, state, report) in replicas.filter(|(_, state, _)| !state.is_closing()) {
             let leads = state.leader == Some(server);
             let (is_active, is_ready) =
                 (leads && report.status == ReplicaStatus::Leading, report.status == ReplicaStatus::StandbyReady);

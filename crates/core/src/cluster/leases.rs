@@ -41,12 +41,13 @@ impl ClusterState {
 
     /// The bucket's snapshots whose files must stay, oldest first.
     pub fn kept_snapshots(&self, id: BucketId) -> Vec<SnapshotRef> {
-        let committed = self.buckets.get(&id).into_iter().flat_map(|bucket| &bucket.state.snapshots);
-        let kept: BTreeMap<_, _> = committed.chain(self.leased(id)).map(|snapshot| (snapshot.id, *snapshot)).collect();
+        let committed = self.live_or_shelved(id).map(|bucket| bucket.all_snapshots()).unwrap_or_default();
+        let kept =
+            BTreeMap::from_iter(committed.iter().chain(self.leased(id)).map(|snapshot| (snapshot.id, *snapshot)));
         kept.into_values().collect()
     }
 
-    fn retain_leased_logs(&mut self, buckets: impl IntoIterator<Item = BucketId>) {
+    pub(super) fn retain_leased_logs(&mut self, buckets: impl IntoIterator<Item = BucketId>) {
         for id in buckets {
             let oldest = self.leased(id).map(|snapshot| snapshot.offset).min();
             // The bucket may have been dropped.

@@ -8,7 +8,7 @@ use super::election::Phase;
 use super::placement::Loads;
 use super::{Bucket, BucketCommand, ClusterState, Command};
 use crate::control::{Description, LogDescription};
-use crate::model::{BucketId, BucketState, LeaderEpoch, NodeId, Offset, Remains, Result, Safeguard, bail};
+use crate::model::{Archive, BucketId, BucketState, LeaderEpoch, NodeId, Offset, Remains, Result, Safeguard, bail};
 
 /// What one server has of one bucket.
 #[derive(Clone, Debug)]
@@ -98,7 +98,13 @@ pub fn safe_choice(bucket: &Bucket, reports: &Reports) -> Option<BucketCommand> 
     if bucket.phase != Phase::Restored {
         let (leader, _) = best_of_intact(&bucket.last_known, reports)?;
         let replicas = bucket.state.replicas.clone();
-        return Some(BucketCommand::Appoint { leader, replicas, accept_loss: false, forced_epoch: None });
+        return Some(BucketCommand::Appoint {
+            leader,
+            replicas,
+            accept_loss: false,
+            forced_epoch: None,
+            archive: None,
+        });
     }
     let order = newest_order(reports)?;
     // A silent replica may have a later order, and a later removal proves that somebody has. So does a later
@@ -114,7 +120,8 @@ pub fn safe_choice(bucket: &Bucket, reports: &Reports) -> Option<BucketCommand> 
         Vec::from_iter(order.replicas.iter().copied().filter(|server| order.counts_on(*server) || trusts_all));
     let (leader, end) = best_of_intact(&complete, reports)?;
     let (replicas, forced_epoch) = (order.replicas.clone(), order.forced_epoch);
-    let appoint = BucketCommand::Appoint { leader, replicas, accept_loss: false, forced_epoch };
+    let appoint =
+        BucketCommand::Appoint { leader, replicas, accept_loss: false, forced_epoch, archive: order.lifecycle.archive };
     // Under `log.sync=interval`, a power cut may have taken committed records from all of those.
     (end >= committed_end(order, reports) || trusts_all).then_some(appoint)
 }
@@ -130,16 +137,29 @@ fn committed_end(order: &BucketState, reports: &Reports) -> Offset {
     watermarks.max().unwrap_or(0)
 }
 
-/// Elects whoever is best among the live, and says what may be lost. `snapshot_end` is how far the
-/// newest snapshot that can be found reaches.
+/// The last that is known to have been given.
+pub fn last_order<'a>(bucket: &'a Bucket, reports: &'a Reports) -> &'a BucketState {
+    newest_order(reports).filter(|_| bucket.phase == Phase::Restored).unwrap_or(&bucket.state)
+}
+
+/// What remote storage has of a bucket.
+#[derive(Clone, Copy, Default)]
+pub struct Stored {
+    /// How far the newest snapshot that can be found reaches.
+    pub snapshot_end: Offset,
+    /// `None` if it could not be looked at.
+    pub archive: Option<Archive>,
+}
+
+/// Elects whoever is best among the live, and says what may be lost.
 pub fn forced_choice(
     cluster: &ClusterState,
     id: BucketId,
     reports: &Reports,
-    snapshot_end: Offset,
+    stored: Stored,
 ) -> Result<(BucketCommand, String)> {
-    let bucket = &cluster.buckets[&id];
-    let order = newest_order(reports).filter(|_| bucket.phase == Phase::Restored).unwrap_or(&bucket.state);
+    let order = last_order(&cluster.buckets[&id], reports);
+    let archive = stored.archive.or(order.lifecycle.archive);
     let mut replicas = order.replicas.clone();
     if replicas.iter().all(|id| cluster.session(*id).is_none()) {
         replicas =
@@ -162,11 +182,20 @@ pub fn forced_choice(
     let Some((_, leader, remains)) = best else { bail!(InvalidReplicationFactor, "no server is live to lead {name}") };
     let remains = remains.unwrap_or_default();
     remains.check_format(cluster.format_level).map_err(|error| error.context(&name))?;
-    let command = BucketCommand::Appoint { leader, replicas, accept_loss: true, forced_epoch: None };
-    Ok((command, format!("{name}: server {leader} leads from {}", describe_loss(&remains, snapshot_end))))
+    let command = BucketCommand::Appoint { leader, replicas, accept_loss: true, forced_epoch: None, archive };
+    Ok((
+        command,
+        format!(
+            "{name}: server {leader} leads from {}",
+            describe_loss(&remains, stored.snapshot_end, archive.unwrap_or_default())
+        ),
+    ))
 }
 
-fn describe_loss(log: &Remains, snapshot_end: Offset) -> String {
+fn describe_loss(log: &Remains, snapshot_end: Offset, archive: Archive) -> String {
+    if (log.last_epoch, log.end) < (Some(archive.last_epoch), archive.end) && archive.end >= snapshot_end.max(1) {
+        return format!("remote storage; any change at offset {} or later is lost", archive.end);
+    }
     if snapshot_end > log.end {
         return format!("the snapshot; any change at offset {snapshot_end} or later is lost");
     }

@@ -1,6 +1,8 @@
 //! The coordinator's decisions, as plain deterministic code: the replicated state and the
 //! commands that change it, elections, placement, and health counts.
 
+pub mod adoption;
+mod archives;
 mod catalogue;
 pub mod clocks;
 mod command;
@@ -21,6 +23,7 @@ mod reasons;
 mod replacement;
 mod reports;
 mod requests;
+pub mod restoration;
 pub mod retirement;
 mod room;
 mod sessions;
@@ -29,7 +32,9 @@ mod state;
 pub mod stats;
 #[cfg(test)]
 mod tests;
+mod trash;
 
+pub use archives::Expiration;
 pub use command::{BucketCommand, Command, IsrProposal, Outcome, Registration};
 pub use election::Bucket;
 pub use lakes::{LakeMark, TieringReport};
@@ -37,3 +42,4 @@ pub use office::{Heartbeat, Office};
 pub use policy::Policy;
 pub use reports::{News, Reading, Reports, Usage, Vitals};
 pub use state::{ClusterState, Database, TableEntry, differences};
+pub use trash::Discard;

@@ -85,12 +85,17 @@ impl Orders {
 
     /// A replica of a bucket that the state has never known is left alone.
     fn stop(&self, cluster: &ClusterState, id: BucketId) -> Option<Stop> {
-        match cluster.buckets.get(&id) {
-            Some(bucket) if bucket.has_orders() && !bucket.state.replicas.contains(&self.server) => Some(Stop {
-                leader_epoch: bucket.state.leader_epoch,
-                bucket_epoch: Some(bucket.state.bucket_epoch),
-                reason: StopReason::Moved,
-            }),
+        match cluster.live_or_shelved(id) {
+            Some(bucket)
+                if (bucket.has_orders() || cluster.shelf.contains_key(&id))
+                    && !bucket.state.replicas.contains(&self.server) =>
+            {
+                Some(Stop {
+                    leader_epoch: bucket.state.leader_epoch,
+                    bucket_epoch: Some(bucket.state.bucket_epoch),
+                    reason: StopReason::Moved,
+                })
+            }
             // Above every epoch so far, but below those of a restore that brings the table back.
             None if cluster.was_dropped(id) => Some(Stop {
                 leader_epoch: LeaderEpoch::last_of(cluster.generation),
@@ -157,7 +162,7 @@ fn in_pieces(orders: Vec<(BucketId, BucketEpoch)>, cluster: &ClusterState) -> Ve
         }
         let last_table = pieces.last().and_then(|piece| piece.last()).map(|(last, _)| last.table);
         if last_table != Some(id.table) {
-            let added_bytes = cluster.tables[&id.table].table.descriptor.size_bytes();
+            let added_bytes = cluster.entry(id.table).table.descriptor.size_bytes();
             if last_table.is_some() && table_bytes + added_bytes > TABLE_BYTES_PER_CALL {
                 pieces.push(Vec::new());
                 table_bytes = 0;

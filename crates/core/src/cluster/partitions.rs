@@ -1,4 +1,4 @@
-//! A partition's life. Without a lake, one that expires or is dropped is deleted. With one it is frozen,
+//! A partition's life. Without a lake, one that expires or is dropped goes to the trash. With one it is frozen,
 //! sealed once the lake holds all of it, and retired once its leaders have confirmed that they serve no
 //! more. Only then do its readers and writers go to the historical partition.
 
@@ -8,10 +8,9 @@ use super::catalogue::replicas_of;
 use super::{Bucket, ClusterState, TableEntry};
 use crate::model::text::quote;
 use crate::model::{
-    BucketEpoch, BucketId, FormatLevel, HISTORICAL, Lifecycle, Offset, PartitionId, Result, Stage, Table, TableId,
-    TableOptions, TablePath, bail, error, limits,
+    BucketEpoch, BucketId, Ending, FormatLevel, HISTORICAL, Lifecycle, Offset, PartitionId, Result, Stage, Table,
+    TableId, TableOptions, TablePath, bail, error, limits,
 };
-use crate::remote_paths;
 
 /// What the clock and a table's options call for.
 #[derive(Default, PartialEq)]
@@ -89,7 +88,7 @@ impl ClusterState {
         Ok(())
     }
 
-    pub(super) fn drop_partition(&mut self, path: &TablePath, name: &str, if_exists: bool) -> Result<()> {
+    pub(super) fn drop_partition(&mut self, path: &TablePath, name: &str, if_exists: bool, now_ms: i64) -> Result<()> {
         let (entry, spares_lake) = (self.table(path)?, self.format_level >= FormatLevel::SECOND);
         if name != HISTORICAL {
             entry.table.check_partition_name(name)?;
@@ -104,14 +103,14 @@ impl ClusterState {
         if spares_lake && (entry.table.options.lake || entry.expiry.frozen.contains(&partition)) {
             self.freeze_partition(table, partition);
         } else {
-            self.discard_partition(table, partition, name.into());
+            self.end_untiered(table, (partition, name.into()), Ending::Dropped, now_ms);
         }
         Ok(())
     }
 
     /// Ends a partition without tiering the rest of it.
-    fn discard_partition(&mut self, table: TableId, partition: PartitionId, name: String) {
-        self.remove_partition(table, partition);
+    fn end_untiered(&mut self, table: TableId, (partition, name): (PartitionId, String), how: Ending, now_ms: i64) {
+        self.trash_partition(table, partition, how, now_ms);
         match self.lakes.get(&table) {
             Some(_) if self.format_level < FormatLevel::SECOND => self.erase_from_lake(table, partition, name),
             // Epochs and ids come from one counter, so a later partition has never met a tierer.
@@ -135,16 +134,22 @@ impl ClusterState {
         expiry.retired.insert(name, partition);
     }
 
-    pub(super) fn drop_from_lake(&mut self, path: &TablePath, name: String, if_exists: bool) -> Result<()> {
+    pub(super) fn drop_from_lake(
+        &mut self,
+        path: &TablePath,
+        name: String,
+        if_exists: bool,
+        now_ms: i64,
+    ) -> Result<()> {
         let entry = self.table(path)?.clone();
-        let TableEntry { table, partitions, expiry } = &*entry;
+        let TableEntry { table, partitions, expiry, .. } = &*entry;
         table.check_partition_name(&name)?;
         if !table.options.lake {
             bail!(InvalidConfig, "nothing can be dropped from a lake of {path} without {}=true", TableOptions::LAKE);
         }
         let partition = match entry.partition_id(&name) {
             Ok(partition) => {
-                self.remove_partition(table.id, partition);
+                self.trash_partition(table.id, partition, Ending::Dropped, now_ms);
                 partition
             }
             Err(missing) if !table.is_expired(expiry, &name) => return if if_exists { Ok(()) } else { Err(missing) },
@@ -156,6 +161,8 @@ impl ClusterState {
             ),
             Err(_) => self.entry_mut(table.id).expiry.retired.remove(&name).unwrap_or_else(|| self.next_id()),
         };
+        // A reader of its changes would meet rows that the table no longer has.
+        self.entry_mut(table.id).expiry.ended.entry(partition).and_modify(|ended| ended.how = Ending::Dropped);
         self.erase_from_lake(table.id, partition, name);
         Ok(())
     }
@@ -177,21 +184,13 @@ impl ClusterState {
     /// After a restore: the lake has these partitions, of which some may have been created since the backup.
     pub fn learn_lake_partitions(&mut self, table: TableId, names: Vec<String>) {
         for name in names {
-            let TableEntry { table: known, partitions, expiry } = &*self.tables[&table];
+            let TableEntry { table: known, partitions, expiry, .. } = &*self.tables[&table];
             let is_erased = expiry.dropped.values().any(|dropped| *dropped == name);
             if !partitions.contains_key(&name) && !known.is_expired(expiry, &name) && !is_erased {
                 let partition = self.next_id();
                 self.leave_to_lake(table, partition, name);
             }
         }
-    }
-
-    fn remove_partition(&mut self, table: TableId, partition: PartitionId) {
-        let entry = self.entry_mut(table);
-        entry.partitions.retain(|_, id| *id != partition);
-        entry.expiry.frozen.remove(&partition);
-        self.remove_buckets(self.bucket_ids(table, Some(partition)));
-        self.garbage.insert(remote_paths::partition_prefix(table, partition));
     }
 
     pub fn buckets_of_partition(
@@ -202,7 +201,7 @@ impl ClusterState {
         self.buckets.range(BucketId { table, partition, bucket: 0 }..=BucketId { table, partition, bucket: u32::MAX })
     }
 
-    fn due(&self, TableEntry { table, partitions, expiry }: &TableEntry, now_ms: i64) -> Due {
+    fn due(&self, TableEntry { table, partitions, expiry, .. }: &TableEntry, now_ms: i64) -> Due {
         let Some(rule) = &table.options.auto_partition else { return Due::default() };
         // What has been left to the lake stays there, even if the retention is raised.
         let horizon = rule.horizon(now_ms).max(if self.lakes.contains_key(&table.id) { expiry.horizon } else { 0 });
@@ -240,7 +239,7 @@ impl ClusterState {
         for name in end {
             match entry.partitions[&name] {
                 partition if entry.table.options.lake || name == HISTORICAL => self.freeze_partition(id, partition),
-                partition => self.discard_partition(id, partition, name),
+                partition => self.end_untiered(id, (partition, name), Ending::Expired, now_ms),
             }
         }
         create.into_iter().try_for_each(|name| self.add_partition(&entry.table, name))
@@ -303,13 +302,14 @@ impl ClusterState {
         table: TableId,
         partition: PartitionId,
         final_offsets: &[Offset],
+        now_ms: i64,
     ) -> Result<()> {
         let name = self.frozen_name(table, partition)?;
         let sealed = self.buckets_of_partition(table, partition).all(|(_, b)| b.state.lifecycle.stage == Stage::Sealed);
         if !sealed || !self.is_tiered(table, partition, final_offsets) {
             bail!(InvalidUpdateVersion, "partition {name} is not sealed, or not all in the lake");
         }
-        self.remove_partition(table, partition);
+        self.trash_partition(table, partition, Ending::Expired, now_ms);
         let snapshot = self.lakes.get(&table).map_or(0, |lake| lake.snapshot);
         let expiry = &mut self.entry_mut(table).expiry;
         expiry.lake_snapshot = snapshot;
@@ -389,7 +389,9 @@ mod tests {
         cluster.apply(Command::AdvancePartitions { table, now_ms: NOW_MS + DAY_MS }).unwrap();
         let partition = cluster.tables[&table].partitions["20260307"];
         let finish = |cluster: &mut ClusterState| {
-            cluster.apply(Command::FinishRetirement { table, partition, final_offsets: vec![9] }).is_ok()
+            cluster
+                .apply(Command::FinishRetirement { table, partition, final_offsets: vec![9], now_ms: NOW_MS })
+                .is_ok()
         };
         let report = |cluster: &mut ClusterState, epoch, offset| {
             let marks =
@@ -445,7 +447,9 @@ mod tests {
         alter(&mut cluster, TableOptions::LAKE, "false");
         create(&mut cluster, "20260320").unwrap();
         for (name, is_free) in [("20260320", true), ("20260310", false)] {
-            cluster.apply(Command::DropPartition { path: path(), name: name.into(), if_exists: false }).unwrap();
+            cluster
+                .apply(Command::DropPartition { path: path(), name: name.into(), if_exists: false, now_ms: NOW_MS })
+                .unwrap();
             assert_eq!(create(&mut cluster, name).is_ok(), is_free, "{name}");
         }
     }

@@ -11,6 +11,7 @@ use crate::model::{BucketId, FormatLevel, NodeId};
 const LINES_SHOWN: usize = 20;
 const NAMES_SHOWN: usize = 2;
 pub(super) const TOO_FEW: &str = "writes are refused, because too few replicas are in sync";
+const CLOSING: &str = "it is dropped, and has no leader to upload its last changes; see `tabletd elect`";
 pub(super) const FULL_DISK: &str = "writes are refused, because the leader's disk is full";
 
 /// Worst first.
@@ -24,6 +25,7 @@ pub(super) enum Trouble {
     ColdStandby,
     Handover,
     Cramped,
+    Closing,
 }
 
 /// Each cause, with all that it affects.
@@ -113,6 +115,7 @@ impl<'a> Advisor<'a> {
             };
         let mut absent = state.replicas.iter().filter(|server| !state.isr.contains(server));
         match trouble {
+            Trouble::Closing => Vec::from_iter(state.leader.is_none().then(|| CLOSING.into())),
             Trouble::Leaderless => {
                 let mut awaited =
                     Vec::from_iter([&state.isr, &state.eligible, &bucket.last_known].into_iter().flatten());
@@ -140,7 +143,7 @@ impl<'a> Advisor<'a> {
             Trouble::OutOfSync => each(&mut absent, "not all replicas are in sync", "is catching up; wait"),
             Trouble::ColdStandby => each(&mut state.standby.iter(), "the standby is not ready", "is loading; wait"),
             Trouble::Handover => vec!["leadership is being handed over; wait".into()],
-            Trouble::Cramped if state.standby.is_some() || !self.cluster.tables[&id.table].table.options.standby => {
+            Trouble::Cramped if state.standby.is_some() || !self.cluster.entry(id.table).table.options.standby => {
                 Vec::new()
             }
             Trouble::Cramped => each(&mut bucket.cramped.iter(), "there is no standby", "has no room for the rows"),

@@ -26,7 +26,13 @@ pub fn frozen_partitions(cluster: &ClusterState) -> impl Iterator<Item = (TableI
 }
 
 /// `finals` holds the last word of each of the partition's buckets, in order. `None` until the lake has caught up.
-pub fn next_step(cluster: &ClusterState, table: TableId, partition: PartitionId, finals: Vec<Frozen>) -> Option<Step> {
+pub fn next_step(
+    cluster: &ClusterState,
+    table: TableId,
+    partition: PartitionId,
+    finals: Vec<Frozen>,
+    now_ms: i64,
+) -> Option<Step> {
     let entry = cluster.tables.get(&table)?;
     let original = Original { id: partition, name: entry.partition_name(partition)?.clone() };
     let final_offsets = Vec::from_iter(finals.iter().map(|frozen| frozen.final_offset));
@@ -34,7 +40,7 @@ pub fn next_step(cluster: &ClusterState, table: TableId, partition: PartitionId,
         return None;
     }
     let command = match finals.iter().all(|frozen| frozen.sealed) {
-        true => Command::FinishRetirement { table, partition, final_offsets },
+        true => Command::FinishRetirement { table, partition, final_offsets, now_ms },
         false => Command::SealPartition { table, partition },
     };
     // Again once it is sealed: a forced election may have brought another log since.

@@ -12,6 +12,7 @@ impl Command {
         match self {
             Self::Once { command, .. } => command.may_add_replicas(),
             Self::CreateTable { .. } | Self::AlterTable { .. } | Self::CreatePartition { .. } => true,
+            Self::UndropTable { .. } | Self::UndropPartition { .. } | Self::FinishRestoration { .. } => true,
             Self::AdvancePartitions { .. } => true,
             _ => false,
         }

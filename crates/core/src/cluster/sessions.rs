@@ -71,7 +71,7 @@ impl ClusterState {
     pub(super) fn check_drain(&self, id: NodeId) -> Result<()> {
         let others = self.placeable_servers().filter(|server| *server != id).count();
         for (bucket_id, _) in self.buckets.iter().filter(|(b, bucket)| hosted_by(id)(**b, bucket)) {
-            let (table, needed) = (&self.tables[&bucket_id.table].table.path, self.replication_factor(*bucket_id));
+            let (table, needed) = (&self.entry(bucket_id.table).table.path, self.replication_factor(*bucket_id));
             if others < needed {
                 bail!(
                     InvalidReplicationFactor,

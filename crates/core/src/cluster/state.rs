@@ -12,6 +12,8 @@ use super::lakes::Lake;
 use super::leases::{Lease, Producer};
 use super::placement::Tally;
 use super::requests::Answers;
+use super::restoration::Restoration;
+use super::trash::DroppedTable;
 use super::{Bucket, Command, Outcome, Registration};
 use crate::model::{
     BucketId, CoordinatorEpoch, Expiry, FormatLevel, NodeId, PartitionId, Result, SessionId, SnapshotRef, Table,
@@ -38,6 +40,14 @@ pub struct ClusterState {
     pub databases: BTreeMap<String, Database>,
     pub tables: OrdMap<TableId, Arc<TableEntry>>,
     pub buckets: Buckets,
+    #[serde(skip_serializing_if = "OrdMap::is_empty")]
+    pub trash: OrdMap<TableId, DroppedTable>,
+    /// Buckets that only remote storage has.
+    #[serde(skip_serializing_if = "OrdMap::is_empty")]
+    pub shelf: Buckets,
+    /// By the new table's id.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub restorations: BTreeMap<TableId, Arc<Restoration>>,
     pub servers: BTreeMap<NodeId, ServerEntry>,
     /// Prefixes in remote storage that are yet to be deleted.
     pub garbage: BTreeSet<String>,
@@ -79,6 +89,42 @@ pub struct TableEntry {
     pub table: Arc<Table>,
     pub partitions: BTreeMap<String, PartitionId>,
     pub expiry: Expiry,
+    #[serde(default, skip_serializing_if = "Past::is_blank")]
+    pub past: Past,
+}
+
+/// What an undo needs to know of a table's earlier states. From format level 2.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Past {
+    pub schemas_since_ms: BTreeMap<u16, i64>,
+    /// Some partition that it had before this time is gone for good.
+    pub whole_since_ms: i64,
+    pub former_ttl: Option<FormerTtl>,
+}
+
+/// The longest `table.log.ttl` that has been shortened, and when it last was.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FormerTtl {
+    pub ttl_ms: i64,
+    pub until_ms: i64,
+}
+
+impl Past {
+    fn is_blank(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl TableEntry {
+    pub fn new(table: Table) -> Self {
+        Self { table: Arc::new(table), partitions: BTreeMap::new(), expiry: Expiry::default(), past: Past::default() }
+    }
+
+    /// An unpartitioned table has one.
+    pub fn partition_ids(&self) -> Vec<PartitionId> {
+        if self.table.is_partitioned() { self.partitions.values().copied().collect() } else { vec![0] }
+    }
 }
 
 /// A definition that was replaced counts as changed.
@@ -86,7 +132,7 @@ impl PartialEq for TableEntry {
     fn eq(&self, other: &Self) -> bool {
         std::ptr::eq(self, other)
             || (Arc::ptr_eq(&self.table, &other.table)
-                && (&self.partitions, &self.expiry) == (&other.partitions, &other.expiry))
+                && (&self.partitions, &self.expiry, &self.past) == (&other.partitions, &other.expiry, &other.past))
     }
 }
 
@@ -140,11 +186,17 @@ impl ClusterState {
             (server.session, server.shutting_down) = (None, false);
         }
         let restore = |(id, mut bucket): (BucketId, Arc<Bucket>)| {
-            Arc::make_mut(&mut bucket).restore(generation, servers_lost, snapshots.remove(&id).unwrap_or_default());
+            let own = Arc::make_mut(&mut bucket);
+            own.restore(generation, servers_lost, snapshots.remove(&id).unwrap_or_default());
+            // The lake may have changes that had yet to be uploaded.
+            if servers_lost && own.state.lifecycle.archive.is_some() && self.lakes.contains_key(&id.table) {
+                own.distrust_lake();
+            }
             (id, bucket)
         };
         self.buckets = self.buckets.into_iter().map(restore).collect();
-        self.skip_row_ids_after_restore();
+        let entries = self.tables.values().chain(self.trash.values().map(|dropped| &dropped.entry));
+        Vec::from_iter(entries.cloned()).iter().for_each(|entry| self.skip_row_ids(&entry.table));
         self.leases.clear();
         self.lakes.values_mut().for_each(|lake| lake.tierer = None);
         self
@@ -174,23 +226,45 @@ impl ClusterState {
             Command::AlterDatabase { name, comment, properties, now_ms } => {
                 self.alter_database(&name, comment, properties, now_ms)?
             }
-            Command::DropDatabase { name, if_exists, cascade } => self.drop_database(&name, if_exists, cascade)?,
+            Command::DropDatabase { name, if_exists, cascade, now_ms } => {
+                self.drop_database(&name, if_exists, cascade, now_ms)?
+            }
             Command::CreateTable { path, descriptor, if_not_exists, now_ms } => {
                 self.create_table(path, descriptor, if_not_exists, now_ms)?
             }
             Command::AlterTable { path, change, now_ms } => self.alter_table(&path, change, now_ms)?,
-            Command::DropTable { path, if_exists } => self.drop_table(&path, if_exists)?,
+            Command::DropTable { path, if_exists, now_ms } => self.drop_table(&path, if_exists, now_ms)?,
             Command::CreatePartition { path, name, if_not_exists } => {
                 self.create_partition(&path, name, if_not_exists)?
             }
-            Command::DropPartition { path, name, if_exists } => self.drop_partition(&path, &name, if_exists)?,
-            Command::DropPartitionFromLake { path, name, if_exists } => self.drop_from_lake(&path, name, if_exists)?,
+            Command::DropPartition { path, name, if_exists, now_ms } => {
+                self.drop_partition(&path, &name, if_exists, now_ms)?
+            }
+            Command::DropPartitionFromLake { path, name, if_exists, now_ms } => {
+                self.drop_from_lake(&path, name, if_exists, now_ms)?
+            }
             Command::AdvancePartitions { table, now_ms } => self.advance_partitions(table, now_ms)?,
             Command::RetirePartition { path, name, now_ms } => self.retire_partition(&path, &name, now_ms)?,
             Command::SealPartition { table, partition } => self.seal_partition(table, partition)?,
-            Command::FinishRetirement { table, partition, final_offsets } => {
-                self.finish_retirement(table, partition, &final_offsets)?
+            Command::FinishRetirement { table, partition, final_offsets, now_ms } => {
+                self.finish_retirement(table, partition, &final_offsets, now_ms)?
             }
+            Command::PurgeTable { path, if_exists } => self.purge_table(&path, if_exists)?,
+            Command::UndropTable { path, new_path } => self.undrop_table(&path, new_path)?,
+            Command::UndropPartition { path, name, now_ms } => self.undrop_partition(&path, &name, now_ms)?,
+            Command::RenameTable { path, new_path } => self.rename_table(&path, new_path)?,
+            Command::Discard(discards) => discards.into_iter().for_each(|discard| self.discard(discard)),
+            Command::BeginRestoration { source, at_ms, new_path, now_ms } => {
+                self.begin_restoration(&source, at_ms, new_path, now_ms)?
+            }
+            Command::NoteCopied(copied) => self.note_copied(copied)?,
+            Command::FinishRestoration { table, lake_partitions, now_ms } => {
+                self.finish_restoration(table, lake_partitions, now_ms)?
+            }
+            Command::FailRestoration(table, failure) => self.fail_restoration(table, failure)?,
+            Command::CommitSegment(bucket, commit) => self.commit_segment(bucket, commit)?,
+            Command::ExpireLog(bucket, expiration) => self.expire_log(bucket, expiration)?,
+            Command::Adopt { find, now_ms } => self.adopt(find, now_ms),
             Command::NudgeTiering(path) => self.nudge_tiering(&path)?,
             Command::ReportTiering(report) => self.report_tiering(report)?,
             Command::ReserveIds { table, count } => return self.reserve_ids(table, count).map(Outcome::FirstId),
@@ -220,7 +294,7 @@ impl ClusterState {
                 return Ok(Outcome::Each(proposals.iter().map(adjust).collect()));
             }
             Command::CommitSnapshot { bucket, snapshot, base } => {
-                self.change(bucket, |bucket, _| bucket.commit_snapshot(snapshot, base))?;
+                self.change(bucket, |bucket, roster| bucket.commit_snapshot(snapshot, base, roster))?;
             }
             Command::Buckets(commands) => {
                 let run =
@@ -250,11 +324,12 @@ impl ClusterState {
     /// Changes one bucket, and then draws the consequences: elections, the standby, the epochs.
     pub(super) fn change(&mut self, id: BucketId, edit: impl FnOnce(&mut Bucket, &Roster) -> Result<()>) -> Result<()> {
         let entry = self.buckets.get(&id).ok_or_else(|| error!(UnknownTableOrBucket, "there is no bucket {id}"))?;
-        let options = &self.tables[&id.table].table.options;
+        let options = &self.entry(id.table).table.options;
         let roster = Roster {
             servers: &self.servers,
             standby_enabled: options.standby,
             asked_min_in_sync: options.min_in_sync,
+            log_ttl_ms: self.entry(id.table).log_ttl_ms(),
             lake_is_idle: !options.lake && self.lakes.contains_key(&id.table),
             format_level: self.format_level,
         };
@@ -270,10 +345,6 @@ impl ClusterState {
     pub(super) fn change_each(&mut self, chosen: impl Fn(BucketId, &Bucket) -> bool, edit: impl Fn(&mut Bucket)) {
         let ids: Vec<_> = self.buckets.iter().filter(|(id, bucket)| chosen(**id, bucket)).map(|(id, _)| *id).collect();
         self.change_all(ids, edit);
-    }
-
-    pub(super) fn remove_buckets(&mut self, ids: Vec<BucketId>) {
-        ids.iter().for_each(|id| drop(self.buckets.remove(id)));
     }
 
     pub(super) fn change_all(&mut self, ids: Vec<BucketId>, edit: impl Fn(&mut Bucket)) {
@@ -293,13 +364,17 @@ impl ClusterState {
 
     /// Whether its databases, tables and partitions are those of an earlier copy.
     pub fn has_catalogue_of(&self, earlier: &Self) -> bool {
-        self.databases == earlier.databases && differences(&earlier.tables, &self.tables).next().is_none()
+        self.databases == earlier.databases
+            && differences(&earlier.tables, &self.tables).next().is_none()
+            && (self.trash.len(), self.shelf.len()) == (earlier.trash.len(), earlier.shelf.len())
     }
 
-    /// Whether the bucket is known to have been dropped, as opposed to never heard of.
+    /// Whether the bucket is known to be gone for good, as opposed to never heard of.
     pub fn was_dropped(&self, id: BucketId) -> bool {
-        let known = |id: u64| id <= self.last_id && !self.unknown_ids.iter().any(|range| range.contains(&id));
-        !self.buckets.contains_key(&id) && known(id.table) && known(id.partition)
+        let known = |id: u64| id <= self.last_id && !self.is_unknown(id);
+        let has_table = self.tables.contains_key(&id.table) || self.trash.contains_key(&id.table);
+        let is_kept = self.live_or_shelved(id).is_some() || self.restorations.contains_key(&id.table);
+        !is_kept && known(id.table) && (!has_table || known(id.partition))
     }
 
     pub fn session(&self, server: NodeId) -> Option<SessionId> {
@@ -308,6 +383,11 @@ impl ClusterState {
 
     pub fn table_by_id(&self, id: TableId) -> Result<&Arc<TableEntry>> {
         self.tables.get(&id).ok_or_else(|| error!(TableNotExist, "table {id} does not exist"))
+    }
+
+    /// The table of a bucket, even if it has been dropped.
+    pub fn entry(&self, id: TableId) -> &Arc<TableEntry> {
+        self.tables.get(&id).unwrap_or_else(|| &self.trash[&id].entry)
     }
 
     pub fn buckets_of(&self, table: TableId) -> impl Iterator<Item = (&BucketId, &Arc<Bucket>)> {
@@ -323,9 +403,11 @@ impl ClusterState {
 
     /// A bucket as people know it.
     pub fn bucket_name(&self, id: BucketId) -> String {
-        let Some(entry) = self.tables.get(&id.table) else { return format!("bucket {id}") };
-        let partition = entry.partitions.iter().find(|(_, partition)| **partition == id.partition);
-        let partition = partition.map(|(name, _)| format!(" partition {name}")).unwrap_or_default();
+        let Some(entry) = self.tables.get(&id.table).or_else(|| Some(&self.trash.get(&id.table)?.entry)) else {
+            return format!("bucket {id}");
+        };
+        let name = entry.partition_name(id.partition).or_else(|| Some(&entry.expiry.ended.get(&id.partition)?.name));
+        let partition = name.map(|name| format!(" partition {name}")).unwrap_or_default();
         format!("{}{partition} bucket {}", entry.table.path, id.bucket)
     }
 }

@@ -24,7 +24,7 @@ impl TableStats {
     pub fn of(cluster: &ClusterState, reports: &Reports, table: TableId) -> Self {
         let definition = &cluster.tables[&table].table;
         let (mut stats, mut is_all_tiered) = (Self { table: definition.path.to_string(), ..Self::default() }, true);
-        for (id, bucket) in cluster.buckets_of(table) {
+        for (id, bucket) in cluster.buckets_of(table).filter(|(_, bucket)| !bucket.state.is_closing()) {
             let (state, usage) = (&bucket.state, |server: &u32| reports.usage(cluster, *server, *id));
             stats.disk_bytes += state.replicas.iter().filter_map(usage).map(Usage::size_bytes).sum::<u64>();
             let Some(led) = state.leader.as_ref().and_then(usage).filter(|_| is_active(cluster, reports, *id, bucket))
@@ -39,7 +39,8 @@ impl TableStats {
             is_all_tiered &= led.high_watermark <= state.lifecycle.tiered_offset;
         }
         let tierer = cluster.lakes.get(&table).and_then(|lake| lake.tierer);
-        let lag = tierer.and_then(|(server, _)| reports.vitals(cluster, server)?.lake_lags.get(&table).copied());
+        let lag = tierer
+            .and_then(|(server, _)| reports.vitals(cluster, server)?.lake_lags.get(&definition.public_id()).copied());
         stats.lake_lag = if is_all_tiered { Some(Duration::ZERO) } else { lag }.filter(|_| definition.options.lake);
         stats
     }

@@ -353,7 +353,7 @@ fn after_a_restore_a_deposed_leaders_newer_batch_does_not_beat_a_committed_one()
         ..newest.clone()
     };
     let mut reports = [(1, intact(&newest, 1, 6)), (2, intact(&deposed, 2, 6)), (3, intact(&newest, 1, 6))].into();
-    let forced = forced_choice(&scene.cluster, scene.id, &reports, 0).unwrap().0;
+    let forced = forced_choice(&scene.cluster, scene.id, &reports, Default::default()).unwrap().0;
     assert!(matches!(forced, BucketCommand::Appoint { leader: 1, .. }), "{forced:?}");
     let choice = safe_choice(scene.bucket(), &reports).unwrap();
     reports.insert(
@@ -364,7 +364,7 @@ fn after_a_restore_a_deposed_leaders_newer_batch_does_not_beat_a_committed_one()
         },
     );
     assert_eq!(safe_choice(scene.bucket(), &reports), None, "the in-sync logs have lost a committed record");
-    let forced = forced_choice(&scene.cluster, scene.id, &reports, 0).unwrap().0;
+    let forced = forced_choice(&scene.cluster, scene.id, &reports, Default::default()).unwrap().0;
     assert!(matches!(forced, BucketCommand::Appoint { leader: 2, .. }), "{forced:?}");
     scene.order(choice);
     assert_eq!((&*scene.shown(), scene.bucket().state.forced_epoch), ("1/-/1", Some(LeaderEpoch(0))));
@@ -395,7 +395,8 @@ fn a_damaged_log_is_elected_only_if_more_of_it_is_left_and_only_from_the_second_
         let remains =
             crate::model::Remains { last_epoch: Some(LeaderEpoch(5)), end: 110, lost: std::iter::once(lost).collect() };
         let reports = [(2, intact(&state, 4, 100)), (1, LogReport { state, log: LogState::Damaged(remains) })].into();
-        forced_choice(&scene.cluster, scene.id, &reports, 0).map_or_else(|error| error.message, |(_, outcome)| outcome)
+        forced_choice(&scene.cluster, scene.id, &reports, Default::default())
+            .map_or_else(|error| error.message, |(_, outcome)| outcome)
     };
     assert!(choose(&scene, 0..90).contains("server 2 leads"));
     assert!(choose(&scene, 3..5).contains("server 1 leads from its log; offsets 3 to 4 cannot be read"));
@@ -415,7 +416,7 @@ fn orders_carry_the_epoch_of_the_last_forced_election_from_the_second_level_on()
     scene.kill("23");
     assert_eq!(epochs(&scene), (2, Some(1)), "any earlier election may have been forced");
     scene.register(1, |_| {});
-    scene.order(forced_choice(&scene.cluster, scene.id, &Default::default(), 0).unwrap().0);
+    scene.order(forced_choice(&scene.cluster, scene.id, &Default::default(), Default::default()).unwrap().0);
     assert_eq!((epochs(&scene), scene.bucket().state.accept_loss), ((3, Some(3)), true));
     assert_eq!(scene.adjust("1", |_| {}), None);
     scene.register(1, |_| {});
@@ -602,7 +603,7 @@ fn a_link_looks_only_at_what_has_changed_and_sends_large_tables_apart() {
         let before = scene.cluster.clone();
         scene
             .cluster
-            .apply(Command::DropTable { path: format!("t{number}").parse().unwrap(), if_exists: false })
+            .apply(Command::PurgeTable { path: format!("t{number}").parse().unwrap(), if_exists: false })
             .unwrap();
         create(&mut scene, number, 0);
         let changed =

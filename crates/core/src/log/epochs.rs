@@ -1,6 +1,8 @@
 //! Which leader wrote which part of the log. Followers truncate by this, because a high watermark
 //! can lag an acknowledged write.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::model::{LeaderEpoch, Offset, Safeguard};
@@ -34,6 +36,12 @@ impl EpochHistory {
     /// The epoch of the batch that ends at `end`.
     pub fn ending_at(&self, end: Offset) -> Option<LeaderEpoch> {
         self.0.iter().rev().find(|(_, start)| *start < end).map(|(epoch, _)| *epoch)
+    }
+
+    /// The offsets that an epoch has written. The last one's have no end.
+    pub fn span(&self, epoch: LeaderEpoch) -> Range<Offset> {
+        let Ok(place) = self.0.binary_search_by_key(&epoch, |(known, _)| *known) else { return 0..0 };
+        self.0[place].1..self.0.get(place + 1).map_or(Offset::MAX, |(_, start)| *start)
     }
 
     /// The greatest epoch that is not above `epoch`, and its end.

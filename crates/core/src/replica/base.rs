@@ -6,7 +6,7 @@ use super::log_keeper::LogKeeper;
 use super::messages::Opening;
 use super::rows_keeper::RowsKeeper;
 use super::store::Store;
-use crate::model::{BucketState, Error, error};
+use crate::model::{BucketState, Error, Offset, error};
 
 pub(super) struct Base<S: Store> {
     pub assignment: Assignment,
@@ -17,6 +17,10 @@ pub(super) struct Base<S: Store> {
 impl<S: Store> Base<S> {
     pub fn order(&self) -> &BucketState {
         &self.assignment.order
+    }
+
+    pub fn archived_end(&self) -> Offset {
+        self.order().lifecycle.archive.map_or(0, |archive| archive.end)
     }
 
     pub fn opening(&self) -> Opening {

@@ -58,6 +58,8 @@ pub(super) enum RoleTask {
     Lookup,
     Ship(NodeId),
     Snapshot,
+    Archive,
+    ReadArchiveEnd,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

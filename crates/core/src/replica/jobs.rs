@@ -10,8 +10,9 @@ use super::ledger::Line;
 use super::permission::Permission;
 use super::store::{LogRead, RowsReader, Store};
 use crate::Fault;
+use crate::archive::{ArchiveRead, Commit, Span};
 use crate::log::{LogOps, LogSummary};
-use crate::model::{LeaderEpoch, NodeId, Offset, Remains, Result, SnapshotRef, Table, limits};
+use crate::model::{Archive, LeaderEpoch, NodeId, Offset, Remains, Result, SnapshotRef, Table, limits};
 use crate::record::ChangeBatch;
 use crate::rows::{Applied, CHANGES_BYTES_MAX};
 
@@ -28,9 +29,11 @@ pub enum Job<S: Store> {
     /// The line takes effect at once and in order, even if the job is cancelled. The job ends once it is durable.
     Record(Line),
 
-    /// The log is damaged if it ends below `committed_end`. This and the next three give [`Outcome::Log`].
+    /// The log is damaged if it ends below `committed_end`. Damage below `archived_end` only costs it those segments.
+    /// This and the next three give [`Outcome::Log`].
     OpenLog {
         committed_end: Offset,
+        archived_end: Offset,
     },
     Cut {
         log: S::Log,
@@ -62,16 +65,20 @@ pub enum Job<S: Store> {
     OpenRows(Source<S>),
     /// Brings the files' indexes and filters into the cache.
     Warm(RowsReader<S>),
-    /// Reads some of the log and applies it. This and the next give [`Outcome::RowsBack`].
+    /// Reads some of the log and applies it. This and the next two give [`Outcome::RowsBack`].
     Replay {
         rows: S::Rows,
         read: LogRead<S>,
         max_bytes: usize,
     },
+    ReplayArchived {
+        rows: S::Rows,
+        read: ArchiveRead,
+    },
     /// Counts the rows afresh, and flushes them.
     Recount(S::Rows),
-    /// Starts a flush. [`Outcome::Reached`] says how far the files reach without it.
-    Flush(RowsReader<S>),
+    /// Starts a flush, unless the files reach this far already. [`Outcome::Reached`] says how far they reach without it.
+    Flush(RowsReader<S>, Offset),
     Compact(RowsReader<S>),
     /// [`Outcome::Reached`] says how far the files reach.
     CloseRows(S::Rows, Unflushed),
@@ -108,6 +115,12 @@ pub enum Job<S: Store> {
         log: LogSummary,
     },
     CommitSnapshot(Uploaded),
+    /// Stores batches of one epoch from the start of the tail, as many as it likes, with the summary where they end.
+    /// [`Outcome::Archived`].
+    UploadSegment(Tail<S>, LogSummary),
+    CommitSegment(Commit),
+    /// [`Outcome::Summary`], of the log where the archive ends.
+    ReadArchiveEnd(Archive),
 
     /// Succeeds if each of these servers is at this epoch.
     Confirm {
@@ -118,6 +131,14 @@ pub enum Job<S: Store> {
     ReserveIds(u32),
     /// All of the replica's files.
     Delete(Permission),
+}
+
+/// Committed batches that remote storage lacks, or the first of them.
+pub struct Tail<S: Store> {
+    pub start: Offset,
+    /// One for each local segment.
+    pub reads: Vec<LogRead<S>>,
+    pub era: LeaderEpoch,
 }
 
 pub enum Source<S: Store> {
@@ -183,5 +204,7 @@ pub enum Outcome<S: Store> {
     Download(Result<S::Download, Fault>),
     Checkpoint(Result<(S::Checkpoint, Applied), Fault>),
     Uploaded(Result<Uploaded, Fault>),
+    Archived(Result<Span, Fault>),
+    Summary(Result<LogSummary, Fault>),
     Ids(Result<Range<i64>>),
 }

@@ -226,7 +226,7 @@ impl<S: Store> LogKeeper<S> {
         surveyed.clone()?.ok()
     }
 
-    pub fn step(&mut self, cx: &mut Context<S>) {
+    pub fn step(&mut self, archived_end: Offset, cx: &mut Context<S>) {
         if self.is_busy(cx) {
             return;
         }
@@ -240,7 +240,7 @@ impl<S: Store> LogKeeper<S> {
         }
         self.slot = Slot::Opening { may_lose: false };
         self.synced_end = 0;
-        cx.start(Task::Log(LogTask::Open), Job::OpenLog { committed_end: self.high_watermark });
+        cx.start(Task::Log(LogTask::Open), Job::OpenLog { committed_end: self.high_watermark, archived_end });
     }
 
     fn begin(&mut self, rework: Rework, cx: &mut Context<S>) {
@@ -393,11 +393,16 @@ impl<S: Store> LogKeeper<S> {
         }
     }
 
-    /// Where the log would start without its committed segments that are older than `time_ms` and end by `limit`.
-    pub fn trim_point(&self, time_ms: i64, limit: Offset) -> Option<Offset> {
-        let limit = limit.min(self.high_watermark);
-        let expired = self.settled()?.sealed().take_while(|(end, last_ms)| *last_ms < time_ms && *end <= limit);
-        expired.last().map(|(end, _)| end)
+    /// Answers damage by dropping the sealed segments that remote storage has. Says whether there were any, or some
+    /// are being dropped. Damage elsewhere is met again.
+    pub fn shed(&mut self, archived_end: Offset, cx: &mut Context<S>) -> bool {
+        let limit = archived_end.min(self.high_watermark);
+        let archived = self.settled().and_then(|log| log.sealed().take_while(|(end, _)| *end <= limit).last());
+        let Some((start, _)) = archived else { return false };
+        tracing::warn!(bucket = %cx.id, "the log is damaged, so remote storage serves it below offset {start}");
+        self.closings += 1;
+        self.trim(start, cx);
+        true
     }
 
     pub fn trim(&mut self, start: Offset, cx: &mut Context<S>) {

@@ -15,7 +15,7 @@ use super::messages::{Answer, Attempt, Backlog, Effect, Input, Inspection, Link,
 use super::permission::Allowance;
 use super::promotion::ATTEMPTS;
 use super::role::Role;
-use super::rows_keeper::RowsKeeper;
+use super::rows_keeper::{self, RowsKeeper};
 use super::store::{Settings, Store};
 use super::upkeep::{self, Retention};
 use crate::log::LogOps;
@@ -78,8 +78,10 @@ impl<S: Store> Machine<S> {
     }
 
     pub fn handle(&mut self, input: Input<S>, cx: &mut Context<S>) {
-        if let Err(fault) = self.on_input(input, cx) {
-            self.on_fault(fault, cx);
+        match self.on_input(input, cx) {
+            Err(fault) if fault.kind == FaultKind::LogCorrupt && self.base.log.shed(self.base.archived_end(), cx) => {}
+            Err(fault) => self.on_fault(fault, cx),
+            Ok(()) => {}
         }
     }
 
@@ -99,6 +101,7 @@ impl<S: Store> Machine<S> {
                 base.rows.cancel_load(cx);
                 role.abandon(error!(Unavailable, "the transition was cancelled"), base, cx);
             }
+            (Input::ShedLog, _) => _ = base.log.shed(base.archived_end(), cx),
             (Input::YieldRows, _) if base.assignment.is_standby() => base.rows.close(Unflushed::Flush, cx),
             // What it was meant for is over.
             (
@@ -124,6 +127,11 @@ impl<S: Store> Machine<S> {
                 leader.on_pull(caller, (link, attempt), base, cx)?
             }
             (Request::Pull(..), _) => cx.reply(caller, Ok(Answer::Update(None))),
+            (Request::Tail(shared), Role::Leading(leader)) => {
+                let tail = leader.tail_to_share(shared, base).map(|tail| (tail, base.opening()));
+                cx.reply(caller, Ok(Answer::Tail(tail)))
+            }
+            (Request::Tail(_), _) => cx.reply(caller, Ok(Answer::Tail(None))),
             (Request::Update(update), Role::Following(follower)) => follower.on_update(caller, update),
             (Request::Update(_) | Request::Ping, _) => cx.reply(caller, Ok(Answer::Done)),
             (Request::ConfirmEpoch(epoch), _) => {
@@ -176,7 +184,7 @@ impl<S: Store> Machine<S> {
 
     fn inspect_log(&self, span: Range<Offset>, cx: &Context<S>) -> Result<Answer<S>> {
         let log = self.base.log.settled().ok_or_else(|| self.base.not_leader(cx))?;
-        Ok(leader::log_view(log.read(span.start, span.end)?, &self.base))
+        Ok(leader::log_view(log.read(span.start, span.end)?, None, &self.base))
     }
 
     fn on_done(&mut self, job: JobId, outcome: Outcome<S>, cx: &mut Context<S>) -> Result<(), Fault> {
@@ -270,7 +278,7 @@ impl<S: Store> Machine<S> {
             Role::Following(follower) => {
                 follower.on_tick(base, cx);
                 if let Some(log) = base.log.settled().filter(|_| !base.assignment.is_standby()) {
-                    base.rows.discard_if_useless(log.start(), cx);
+                    base.rows.discard_if_useless(rows_keeper::worth_replaying_from(&base.assignment.order, log), cx);
                 }
             }
             Role::Idle | Role::Promoting(_) => {}
@@ -278,13 +286,10 @@ impl<S: Store> Machine<S> {
         if let Some(retention) = self.retention(cx) {
             retention.seal(&mut self.base.log, cx);
         }
-        let awaits_flush = self.trim(cx);
+        let awaited_flush = self.trim(cx);
         if let Some(rows) = self.role.rows(&mut self.base) {
-            if awaits_flush {
-                rows.flush(cx)
-            } else {
-                upkeep::maybe_flush(rows, cx)
-            }
+            upkeep::maybe_flush(rows, cx);
+            awaited_flush.into_iter().for_each(|wanted| rows.flush(wanted, cx));
             rows.on_tick();
         }
         self.note_backlog(cx);
@@ -292,18 +297,18 @@ impl<S: Store> Machine<S> {
 
     /// `None` while rows that are on their way may need any of the log, or the clock may be wrong.
     fn retention(&self, cx: &Context<S>) -> Option<Retention> {
-        let Base { assignment, rows, .. } = &self.base;
+        let Base { assignment, log, rows } = &self.base;
         let is_awaited = assignment.is_standby() && assignment.has_rows() && rows.is_closed() && !rows.lacks_room();
         if rows.is_busy(cx) || is_awaited || matches!(self.role, Role::Promoting(_)) || !cx.env.is_time_confirmed {
             return None;
         }
-        Retention::of(&assignment.order, assignment.table()?, cx.env.wall_ms)
+        Some(Retention::of(&assignment.order, assignment.table()?, log.settled()?, cx))
     }
 
-    /// Says whether more of the log waits for the rows to be flushed.
-    fn trim(&mut self, cx: &mut Context<S>) -> bool {
+    /// Gives how far the rows have yet to be flushed for more of the log to go.
+    fn trim(&mut self, cx: &mut Context<S>) -> Option<Offset> {
         let flushed = self.role.peek_rows(&self.base).map(|rows| rows.notes.flushed);
-        self.retention(cx).is_some_and(|retention| retention.trim(&mut self.base.log, flushed, cx))
+        self.retention(cx)?.trim(&mut self.base.log, flushed, cx)
     }
 
     fn note_backlog(&mut self, cx: &mut Context<S>) {
@@ -354,7 +359,7 @@ impl<S: Store> Machine<S> {
         if base.log.awaits_reset() && !base.rows.erase(cx) {
             return Ok(());
         }
-        base.log.step(cx);
+        base.log.step(base.archived_end(), cx);
         if !role.is_leading() {
             base.log.maybe_sync(cx);
             // It may let the rows begin, and they may let it end.

@@ -6,10 +6,11 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::jobs::{Job, JobId, Outcome};
+use super::jobs::{Job, JobId, Outcome, Tail};
 use super::leadership::Proposal;
 use super::store::{LogRead, RowsReader, Store};
 use crate::Fault;
+use crate::archive::{ArchiveRead, Span};
 use crate::control::{Damage, Description, Frozen, Stop};
 use crate::log::EpochEnd;
 use crate::model::{
@@ -30,6 +31,8 @@ pub enum Input<S: Store> {
     CancelPromotion(LeaderEpoch),
     /// Whoever was given a view has met this.
     Fault(Opening, Fault),
+    /// The background check has met damage in the log, of which remote storage may have a copy.
+    ShedLog,
     /// The server is short of files, so a standby is to close its rows.
     YieldRows,
     /// About once a second.
@@ -55,6 +58,8 @@ pub enum Request<S: Store> {
     Inspect,
     /// In any role. [`Answer::Log`].
     InspectLog(Range<Offset>),
+    /// For an upload that many buckets share. It names the last piece that went that way. [`Answer::Tail`].
+    Tail(Option<Span>),
     /// [`Answer::Written`].
     Write(Box<Write<S>>),
     Read(Read<S>),
@@ -79,6 +84,8 @@ pub enum Answer<S: Store> {
     Rows(RowsView<S>),
     Log(Box<LogView<S>>),
     Update(Option<Update>),
+    /// `None` if there is nothing new, or the replica uploads it by itself.
+    Tail(Option<(Tail<S>, Opening)>),
 }
 
 /// A driver performs them in order.
@@ -185,7 +192,7 @@ pub enum IfSealed {
 }
 
 /// Rises whenever the log or the rows are closed or rewritten. What a view meets after that proves nothing.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Opening(pub(super) u64);
 
 /// For reads that are too slow for the actor. They see the committed rows of now or later.
@@ -198,9 +205,13 @@ pub struct RowsView<S: Store> {
 
 pub struct LogView<S: Store> {
     pub read: Option<LogRead<S>>,
+    /// Of the same batches, if remote storage has them. For a search by time, of all that it has below the local log.
+    pub archived: Option<ArchiveRead>,
     pub log_start: Offset,
+    /// Known if remote storage has the start.
+    pub time_before_start_ms: Option<i64>,
     pub high_watermark: Offset,
-    /// Between those two.
+    /// Between the start and that.
     pub lost: LostOffsets,
     pub opening: Opening,
 }
@@ -208,7 +219,7 @@ pub struct LogView<S: Store> {
 /// What a replica lets be seen of itself, in any role.
 pub struct Inspection<S: Store> {
     pub order: BucketState,
-    /// The committed part that has every change.
+    /// The committed part of the local log that has every change.
     pub log: Range<Offset>,
     pub rows: Option<RowsReader<S>>,
     pub opening: Opening,

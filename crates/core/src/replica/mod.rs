@@ -36,7 +36,7 @@ mod store;
 mod upkeep;
 
 use context::{Context, JobTable};
-pub use jobs::{Job, JobId, Outcome, RowsFor, SnapshotPoint, Source, Unflushed, Uploaded};
+pub use jobs::{Job, JobId, Outcome, RowsFor, SnapshotPoint, Source, Tail, Unflushed, Uploaded};
 pub use leadership::Proposal;
 pub use lease::{Lease, Renewal};
 pub use machine::Birth;
@@ -86,6 +86,11 @@ impl<S: Store> Replica<S> {
 
     pub fn log(&self) -> Option<&S::Log> {
         self.machine.base.log.settled()
+    }
+
+    /// The first offset that can be read, here or in remote storage.
+    pub fn log_start(&self) -> Option<Offset> {
+        self.log().map(|log| crate::archive::log_start(self.order(), log))
     }
 
     pub fn rows(&self) -> Option<&S::Rows> {

@@ -71,10 +71,13 @@ impl<S: Store> OpenRows<S> {
         unflushed_bytes > FLUSH_BYTES_MIN || (unflushed_bytes > 0 && unflushed_bytes == unflushed_at_tick)
     }
 
-    pub fn flush(&mut self, cx: &mut Context<S>) {
+    /// Unless the files turn out to reach `wanted` already.
+    pub fn flush(&mut self, wanted: Offset, cx: &mut Context<S>) {
         if !cx.is_running(Task::Rows(RowsTask::Flush)) {
-            self.notes.unflushed_bytes = 0;
-            cx.start(Task::Rows(RowsTask::Flush), Job::Flush(self.store.reader()));
+            if wanted >= self.applied_offset() {
+                self.notes.unflushed_bytes = 0;
+            }
+            cx.start(Task::Rows(RowsTask::Flush), Job::Flush(self.store.reader(), wanted));
         }
     }
 

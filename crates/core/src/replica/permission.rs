@@ -29,6 +29,12 @@ impl Permission {
         Self(())
     }
 
+    /// For a leader whose log lacks the archive's end, and so has nothing committed beyond where the two part.
+    pub(super) fn to_follow_archive(order: &BucketState, server: NodeId) -> Self {
+        assert!(order.leader == Some(server), "a follower copies its leader");
+        Self(())
+    }
+
     /// Only once the coordinator has stopped counting on the replica, and another leads.
     pub(super) fn to_discard_damaged(order: &BucketState, server: NodeId) -> Option<Self> {
         let another_leads = order.leader.is_some_and(|leader| leader != server);

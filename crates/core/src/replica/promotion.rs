@@ -1,17 +1,18 @@
 //! Becoming leader: have the rows reach the high watermark, stage the rest of the log as pending, and only then take
 //! the role. A failure or a cancellation leaves no partial leader.
 //!
-//! After an operator has accepted loss, a log that does not lead up to the newest whole snapshot starts over from
+//! A log that lacks the end of the archive starts over from there. After an operator has accepted loss, one that does not lead up to the newest whole snapshot starts over from
 //! there. It is given up only for a snapshot that has been downloaded and checked.
 
 use super::base::Base;
 use super::context::{Context, RoleTask, Task, mismatched};
 use super::jobs::{Job, Outcome, SnapshotPoint};
 use super::log_keeper::Rework;
-use super::permission::Allowance;
+use super::permission::{Allowance, Permission};
 use super::store::Store;
-use crate::log::LogOps;
-use crate::model::{Offset, Result, SnapshotRef, error};
+use crate::archive;
+use crate::log::{LogOps, LogSummary};
+use crate::model::{Archive, BucketEpoch, BucketState, Offset, Result, SnapshotRef, error};
 use crate::rows::Pending;
 use crate::{Fault, FaultKind};
 
@@ -55,6 +56,10 @@ impl<S: Store> Promotion<S> {
         }
         if let Stage::CheckLog { passed, .. } = &self.stage {
             let (order, log_end) = (base.order(), base.log.held().end());
+            if let Some(archive) = archive_to_follow(order, base.log.held()) {
+                cx.start(Task::Role(RoleTask::ReadArchiveEnd), Job::ReadArchiveEnd(archive));
+                return Ok(None);
+            }
             match order.snapshots.iter().rfind(|snapshot| !passed.contains(&snapshot.id)) {
                 Some(&snapshot) if order.accept_loss => {
                     cx.start(Task::Role(RoleTask::ReadManifest(snapshot)), Job::ReadManifest(snapshot));
@@ -101,11 +106,23 @@ impl<S: Store> Promotion<S> {
                     pending.push(batch, None);
                 }
             }
-            (RoleTask::ReadManifest(snapshot), Outcome::Manifest(Ok(found)), Stage::CheckLog { point, .. }) => {
+            (RoleTask::ReadArchiveEnd, Outcome::Summary(summary), Stage::CheckLog { .. }) => {
+                let permission = Permission::to_follow_archive(base.order(), cx.server());
+                base.log.request(Rework::Reset(summary?, permission));
+            }
+            (RoleTask::ReadManifest(snapshot), Outcome::Manifest(Ok(mut found)), Stage::CheckLog { point, passed }) => {
                 let (log, applied) = (base.log.held().outline(), found.applied);
+                let archive = base.order().lifecycle.archive.filter(|archive| archive.end > 0);
                 if applied.offset < log.start || log.continues(applied.offset, applied.epoch) {
                     self.stage = Stage::CatchUp;
+                } else if archive.is_some_and(|archive| !archive::is_continued_by(&archive, &found.log)) {
+                    passed.push(snapshot.id);
+                    let cause = error!(Damaged, "it is not part of the archive's history");
+                    base.rows.note_broken(snapshot, &cause, &base.assignment.order, cx);
                 } else {
+                    // The changelog before the gap stays readable.
+                    let gap = archive.map_or(0..0, |archive| archive.end..applied.offset);
+                    found.log = LogSummary { lost: found.log.lost.with(gap), ..found.log };
                     *point = Some(found);
                     cx.start(Task::Role(RoleTask::Download(snapshot)), Job::Download(snapshot));
                 }
@@ -132,6 +149,15 @@ impl<S: Store> Promotion<S> {
         }
         Ok(())
     }
+}
+
+/// A bucket that comes back after a drop must not gain a tail that some old replica still has.
+fn archive_to_follow(order: &BucketState, log: &impl LogOps) -> Option<Archive> {
+    order.lifecycle.archive.filter(|archive| {
+        let has_stale_tail =
+            order.accept_loss && archive.is_final && archive.flush == BucketEpoch::ZERO && log.end() > archive.end;
+        has_stale_tail || (archive.end > log.start() && !archive::is_continued_by(archive, log.summary()))
+    })
 }
 
 fn has_caught_up<S: Store>(base: &mut Base<S>) -> bool {

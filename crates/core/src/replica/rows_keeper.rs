@@ -13,6 +13,7 @@ use super::log_keeper::LogKeeper;
 use super::messages::Effect;
 use super::open_rows::{Notes, OpenRows};
 use super::store::{LogRead, Memtables, SpaceFor, Store};
+use crate::archive;
 use crate::log::{LogOps, Outline};
 use crate::model::{BucketState, Error, ErrorCode, Offset, Result, SnapshotRef, error};
 use crate::rows::{Applied, RowOps};
@@ -87,6 +88,13 @@ pub(super) struct RowsKeeper<S: Store> {
     pub broken_snapshots: Vec<u64>,
     /// Counts the times that the rows have been closed.
     pub closings: u64,
+}
+
+/// Remote storage may have days of log, but older rows than this are sooner rebuilt from a snapshot, or from the lake.
+pub(super) fn worth_replaying_from(order: &BucketState, log: &impl LogOps) -> Offset {
+    let oldest_snapshot = order.snapshots.first().map_or(0, |snapshot| snapshot.offset);
+    let base = if order.lifecycle.historical { order.lifecycle.tiered_offset } else { oldest_snapshot };
+    base.clamp(archive::log_start(order, log), log.start())
 }
 
 fn is_fetching(task: Task) -> bool {
@@ -229,13 +237,16 @@ impl<S: Store> RowsKeeper<S> {
             Offset::MAX
         };
         let mut outline = log.outline();
-        outline.start = outline.start.max(log.summary().lost.end_up_to(limit));
+        // Rows that are being replayed go on, even if newer snapshots come meanwhile.
+        let is_replaying = matches!(self.slot, Slot::Open(_));
+        let start = if is_replaying { archive::log_start(order, log) } else { worth_replaying_from(order, log) };
+        outline.start = start.max(log.summary().lost.end_up_to(limit));
         outline
     }
 
     /// Whether the rows may have been replayed across lost changes since they were last counted.
     pub fn owes_recount(&self, log: &S::Log, assignment: &Assignment) -> bool {
-        log.whole_from() > log.start()
+        log.summary().lost.end_up_to(Offset::MAX) > worth_replaying_from(&assignment.order, log)
             && assignment.may_lose_data()
             && self.peek().is_none_or(|rows| !rows.notes.is_recounted)
     }
@@ -414,10 +425,18 @@ impl<S: Store> RowsKeeper<S> {
                 cx.start(Task::Rows(RowsTask::Pause), Job::Wait(PAUSE_WHILE_OVER_BUDGET));
                 return Ok(());
             }
-            let read = log.plan_read(rows.applied_offset(), end);
-            self.is_caught_up &= S::Log::backlog_bytes(&read) <= 4 * REPLAY_BYTES as u64;
+            let (from, read) = (rows.applied_offset(), log.plan_read(rows.applied_offset().max(log.start()), end));
+            self.is_caught_up &= from >= log.start() && S::Log::backlog_bytes(&read) <= 4 * REPLAY_BYTES as u64;
             if need != Need::Promotion && !self.is_caught_up {
                 cx.check_space(SpaceFor::standby_at(cx.env.format_level))?;
+            }
+            if from < log.start() {
+                let read = archive::plan_read(&assignment.order, log, from, log.start());
+                let read = read.ok_or_else(|| error!(Storage, "the changes from offset {from} are lost"))?;
+                rows.notes.unflushed_bytes += INLINE_REPLAY_BYTES;
+                let rows = self.lend(cx);
+                cx.start(Task::Rows(RowsTask::Replay), Job::ReplayArchived { rows, read });
+                return Ok(());
             }
             let cached = self.is_caught_up.then(|| log.read_cached(&read, INLINE_REPLAY_BYTES)).flatten();
             // A failure is met again, and dealt with, by the job.
@@ -482,11 +501,14 @@ impl<S: Store> RowsKeeper<S> {
                     self.trouble = None;
                 }
             }
-            (RowsTask::ReadManifest(snapshot), Outcome::Manifest(Ok(point))) => match log.settled() {
-                Some(log) if log.outline().continues(point.applied.offset, point.applied.epoch) => {
+            (RowsTask::ReadManifest(snapshot), Outcome::Manifest(Ok(point))) => match log
+                .settled()
+                .map(|log| self.replayable(log, assignment))
+            {
+                Some(log) if log.continues(point.applied.offset, point.applied.epoch) => {
                     cx.start(Task::Rows(RowsTask::Download(snapshot)), Job::Download(snapshot));
                 }
-                Some(log) if log.outline().reaches(snapshot.offset) => {
+                Some(log) if log.reaches(snapshot.offset) => {
                     self.pass_over(snapshot, &error!(Damaged, "it is not part of this log's history"), assignment, cx)
                 }
                 // The log has changed meanwhile, so the choice is made again.
@@ -508,6 +530,11 @@ impl<S: Store> RowsKeeper<S> {
                     Ok(()) => self.trouble = None,
                     // The log was cut under the read, so what it met proves nothing.
                     Err(fault) if fault.ruins_log() && self.checked_at != log.closings => {}
+                    // Remote storage lacks some of the log, so only newer rows than these can be of use.
+                    Err(fault) if fault.kind == FaultKind::SnapshotCorrupt => {
+                        self.must_close = true;
+                        return Err(fault);
+                    }
                     Err(fault) => return Err(fault),
                 }
             }

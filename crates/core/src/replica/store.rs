@@ -44,6 +44,8 @@ pub struct Settings {
     pub lag_limit: Duration,
     pub writer_expiry: Duration,
     pub snapshot_interval: Duration,
+    /// Otherwise the log goes to remote storage only when an order asks for it.
+    pub uploads_log: bool,
     /// What one bucket may hold in pending writes.
     pub pending_bytes_max: usize,
     pub min_free_bytes: u64,

@@ -37,6 +37,7 @@ pub fn start_if_absent(world: &Rc<World>, server: NodeId, id: BucketId, has_file
         pending_bytes_max: 16 << 10,
         min_free_bytes: 1,
         has_coordinator: true,
+        uploads_log: world.setup.uploads_log,
         may_have_lost_writes: process.may_have_lost_writes,
     };
     process.buckets_started += 1;
@@ -110,6 +111,8 @@ impl Driver {
                 | Outcome::RowsBack(_, Err(fault))
                 | Outcome::Values(Err(fault))
                 | Outcome::Download(Err(fault))
+                | Outcome::Archived(Err(fault))
+                | Outcome::Summary(Err(fault))
                 | Outcome::Checkpoint(Err(fault))) = outcome
                 else {
                     return;
@@ -192,7 +195,7 @@ impl Driver {
             });
         }
         // A cancelled flush must not land in files that have been replaced. Other jobs may run on, and answer late.
-        let may_be_aborted = matches!(job, Job::Flush(_) | Job::Checkpoint(_)) || percent(50);
+        let may_be_aborted = matches!(job, Job::Flush(..) | Job::Checkpoint(_)) || percent(50);
         let (handle, registration) = AbortHandle::new_pair();
         if may_be_aborted {
             self.jobs.insert(job_id, handle);

@@ -23,7 +23,7 @@ use crate::server::{self, Addressee, control};
 use crate::store::{Memory, Unmetered};
 use crate::weather::{transit_time, work_time};
 use crate::world::World;
-use crate::{bucket, raft};
+use crate::{archive, bucket, raft};
 
 const TICK: Millis = 250;
 
@@ -49,12 +49,14 @@ pub fn restore(world: &Rc<World>, are_servers_lost: bool, vacancy: Millis) {
         let found = snapshots.entry(*id).or_default();
         found.push(stored.snapshot);
         found.sort_by_key(|snapshot| (snapshot.id, snapshot.leader_epoch));
-        found.drain(..found.len().saturating_sub(2));
     }
     let mut coordinator = world.coordinator.borrow_mut();
     coordinator.raft_term += 1;
-    coordinator.cluster =
-        coordinator.backup.clone().unwrap().restored(coordinator.cluster.generation + 1, are_servers_lost, snapshots);
+    let mut backup = coordinator.backup.clone().unwrap();
+    for (id, bucket) in backup.buckets.clone().iter().filter(|_| are_servers_lost) {
+        archive::recover(world, *id, &bucket.state).into_iter().for_each(|found| backup.note_recovered(*id, found));
+    }
+    coordinator.cluster = backup.restored(coordinator.cluster.generation + 1, are_servers_lost, snapshots);
 }
 
 struct Link {
@@ -71,6 +73,7 @@ async fn hold_office(world: Rc<World>) {
         coordinator.changes = Some(changes);
     }
     spawn(COORDINATOR, do_chores(world.clone()));
+    spawn(COORDINATOR, archive::keep_collecting(world.clone()));
     let (mut links, mut ticks_at) = (BTreeMap::<SessionId, Rc<Link>>::new(), now());
     loop {
         with_office(&world, |office, cluster| office.on_state(cluster, instant()));
@@ -231,7 +234,7 @@ async fn ask_leader(world: &Rc<World>, id: BucketId, request: Request<Memory>) -
 async fn retire(world: &Rc<World>) -> Result<()> {
     let (id, cluster) = (world.data_bucket.get(), world.cluster().clone());
     let Answer::Frozen(frozen) = ask_leader(world, id, Request::Freeze).await? else { unreachable!("it is frozen") };
-    let step = retirement::next_step(&cluster, id.table, id.partition, vec![frozen]);
+    let step = retirement::next_step(&cluster, id.table, id.partition, vec![frozen], runtime::wall_ms());
     let Step { adoptions, command } = step.ok_or_else(|| error!(Unavailable, "the lake has yet to catch up"))?;
     for Adoption { heir, original, writers } in adoptions {
         let adopt = async |writer| {
@@ -268,7 +271,9 @@ pub async fn force_election(world: Rc<World>) -> Result<String> {
     }
     let state = &cluster.buckets[&id].state;
     let snapshot_end = state.snapshots.last().map_or(0, |snapshot| snapshot.offset);
-    let (command, outcome) = logs::forced_choice(&cluster, id, &survey.remove(&id).unwrap_or_default(), snapshot_end)?;
+    let reports = survey.remove(&id).unwrap_or_default();
+    let archive = archive::recover(&world, id, logs::last_order(&cluster.buckets[&id], &reports));
+    let (command, outcome) = logs::forced_choice(&cluster, id, &reports, logs::Stored { snapshot_end, archive })?;
     raft::propose(&world, Command::Buckets(vec![(id, state.bucket_epoch, command)])).await?;
     back_up(&world);
     Ok(outcome)

@@ -22,6 +22,7 @@ pub enum Violation {
     MergedWithWrongRow,
     WrongRows,
     WrongLake,
+    WrongArchive,
     StaleRead,
     NoRecovery,
     Panic,

@@ -13,13 +13,13 @@ use tabletd_format::model::{BucketId, NodeId, SnapshotRef, error};
 
 use crate::network::call;
 use crate::observer::Milestone;
-use crate::raft;
 use crate::rows::{Contents, Files, Rows};
 use crate::runtime::{below, percent, sleep, within};
 use crate::store::{Memory, Unmetered};
 use crate::table::key_number;
 use crate::weather::{strikes, work_time};
 use crate::world::{BucketFiles, StoredSnapshot, World};
+use crate::{archive, raft};
 
 /// The line takes effect at once. The future makes it durable, with all before it.
 pub fn record(world: &Rc<World>, server: NodeId, line: Line) -> impl Future<Output = ()> + use<> {
@@ -36,7 +36,7 @@ pub fn record(world: &Rc<World>, server: NodeId, line: Line) -> impl Future<Outp
     }
 }
 
-fn by_luck() -> Result<(), Fault> {
+pub fn by_luck() -> Result<(), Fault> {
     if strikes(|weather| weather.failed_jobs) { Err(error!(Storage, "it fails for now").into()) } else { Ok(()) }
 }
 
@@ -47,6 +47,11 @@ pub async fn run(world: &Rc<World>, server: NodeId, id: BucketId, job: Job<Memor
         Job::Throttle { .. } => sleep(within(0..30)).await,
         Job::CommitSnapshot(Uploaded { snapshot, base }) => {
             let committed = raft::execute(world, server, Command::CommitSnapshot { bucket: id, snapshot, base }).await;
+            return Outcome::Done(committed.map(drop).map_err(Fault::from));
+        }
+        Job::UploadSegment(tail, summary) => return Outcome::Archived(archive::upload(world, id, tail, summary).await),
+        Job::CommitSegment(commit) => {
+            let committed = raft::execute(world, server, Command::CommitSegment(id, commit)).await;
             return Outcome::Done(committed.map(drop).map_err(Fault::from));
         }
         Job::Confirm { rivals, epoch } => {
@@ -82,8 +87,8 @@ fn perform(world: &World, server: NodeId, id: BucketId, job: Job<Memory>) -> Out
     let BucketFiles { log, rows: row_files } = world.disk(server).buckets.entry(id).or_default().clone();
     let segment_batches = world.setup.segment_batches;
     match job {
-        Job::OpenLog { committed_end } => {
-            Outcome::Log(by_luck().and_then(|()| log.open(segment_batches, committed_end)))
+        Job::OpenLog { committed_end, archived_end } => {
+            Outcome::Log(by_luck().and_then(|()| log.open_or_shed(segment_batches, committed_end, archived_end)))
         }
         Job::Cut { log, end, .. } => Outcome::Log(by_luck().and_then(|()| log.truncate(end))),
         Job::Reset(summary, _) => Outcome::Log(by_luck().and_then(|()| {
@@ -115,6 +120,12 @@ fn perform(world: &World, server: NodeId, id: BucketId, job: Job<Memory>) -> Out
             let replayed = read.run().and_then(|batches| rows.apply_patiently(&Edits::of(rows.applied(), &batches)?));
             Outcome::RowsBack(rows, replayed)
         }
+        Job::ReplayArchived { mut rows, read } => {
+            let batches = archive::read(world, id, &read);
+            let replayed = batches.and_then(|batches| rows.apply_patiently(&Edits::of(rows.applied(), &batches)?));
+            Outcome::RowsBack(rows, replayed)
+        }
+        Job::ReadArchiveEnd(known) => Outcome::Summary(archive::read_end(world, id, &known)),
         Job::Recount(mut rows) => {
             let counted = rows.reader().read().map(|_| {
                 rows.recount();
@@ -122,9 +133,11 @@ fn perform(world: &World, server: NodeId, id: BucketId, job: Job<Memory>) -> Out
             });
             Outcome::RowsBack(rows, counted)
         }
-        Job::Flush(reader) => {
+        Job::Flush(reader, wanted) => {
             let flushed = reader.flushed_offset();
-            reader.flush();
+            if flushed < wanted {
+                reader.flush();
+            }
             Outcome::Reached(Ok(flushed))
         }
         Job::CloseRows(rows, unflushed) => {
@@ -172,7 +185,13 @@ fn perform(world: &World, server: NodeId, id: BucketId, job: Job<Memory>) -> Out
         Job::Delete(_) => Outcome::Done(by_luck().map(|()| drop(world.disk(server).buckets.remove(&id)))),
         Job::Warm(_) | Job::Compact(_) => Outcome::Done(Ok(())),
         Job::ReserveIds(_) => unreachable!("the table has no auto-increment column"),
-        Job::Wait(_) | Job::Throttle { .. } | Job::Record(_) | Job::CommitSnapshot(_) | Job::Confirm { .. } => {
+        Job::Wait(_)
+        | Job::Throttle { .. }
+        | Job::Record(_)
+        | Job::CommitSnapshot(_)
+        | Job::Confirm { .. }
+        | Job::UploadSegment(..)
+        | Job::CommitSegment(_) => {
             unreachable!("it takes no disk")
         }
     }

@@ -14,11 +14,11 @@ use tabletd_format::record::Op;
 use crate::history::{Violation, show};
 use crate::network::call;
 use crate::observer::Milestone;
-use crate::raft;
 use crate::runtime::{OUTSIDE, sleep, within};
 use crate::store::{Memory, Unmetered};
 use crate::table::{KeyedRows, Shape, key_number, keyed_rows};
 use crate::world::{LakeSnapshot, World};
+use crate::{archive, raft};
 
 pub async fn keep_tiering(world: Rc<World>, period: u64) {
     loop {
@@ -114,10 +114,13 @@ async fn copy_changes(
     rows: &mut KeyedRows,
 ) -> Result<Offset> {
     while start < end {
-        let batches = read(world, id, Read::Changes { offset: Some(start), sleeper: Unmetered }, |answer| {
+        let shared = world.clone();
+        let batches = read(world, id, Read::Changes { offset: Some(start), sleeper: Unmetered }, move |answer| {
             let Answer::Log(view) = answer else { unreachable!("it is a view of the log") };
-            let LogView { read, opening, .. } = *view;
-            read.map_or(Ok(Vec::new()), |read| read.run()).map_err(|fault| (opening, fault))
+            let LogView { read, archived, opening, .. } = *view;
+            let batches =
+                archived.map(|read| archive::read(&shared, id, &read)).or_else(|| read.map(|read| read.run()));
+            batches.unwrap_or(Ok(Vec::new())).map_err(|fault| (opening, fault))
         });
         let batches = batches.await?;
         start =

@@ -187,6 +187,23 @@ impl LogFiles {
         Ok(())
     }
 
+    /// Damage costs it the sealed segments that remote storage has, in case it lies there.
+    pub fn open_or_shed(
+        &self,
+        segment_batches: usize,
+        committed_end: Offset,
+        archived_end: Offset,
+    ) -> Result<Log, Fault> {
+        self.open(segment_batches, committed_end).or_else(|damage| {
+            if self.0.borrow().is_poisoned {
+                return Err(damage);
+            }
+            let start = self.0.borrow().segments.iter().map(Segment::base).rfind(|base| *base <= archived_end);
+            self.trim(start.unwrap_or(0));
+            self.open(segment_batches, committed_end)
+        })
+    }
+
     pub fn trim(&self, start: Offset) {
         self.0.borrow_mut().segments.retain(|segment| segment.base() >= start);
     }

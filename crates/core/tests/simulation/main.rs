@@ -5,6 +5,7 @@
 //!
 //! `SIMULATION_SEEDS=FIRST-LAST` chooses the seeds, and `SIMULATION_TRACE=LINES` how much of a failure's trace is shown.
 
+mod archive;
 mod bucket;
 mod clients;
 mod coordinator;

@@ -30,6 +30,7 @@ milestones! {
     Cut CutBelowWatermark Reset Salvaged Trimmed SnapshotCommitted SnapshotDownloaded SnapshotPassedOver Recounted
     SyncFailed LogRotMet RowsRotMet TailLost PagesReordered DiskWiped CleanShutdown CoordinatorChanged
     PortRefused GivenUp
+    SegmentUploaded SegmentDeleted ArchiveRead PieceRecovered
     Tiered RowsRetiered Retired WriterAdopted TieredEntriesSought
 }
 

@@ -258,6 +258,8 @@ fn check_everything(world: &World) {
                 .and(observer.check_rows(*id, &replica));
             observer.judge(server, check);
         }
+        let check = crate::archive::check(&world.archives.borrow(), *id, &bucket.state, &mut observer);
+        observer.judge(OUTSIDE, check);
     }
     // A row that the table has lost may stay in the lake.
     let (truth, lake) = (observer.eras.last().unwrap().latest_rows(), world.lake.borrow().last().unwrap().rows.clone());

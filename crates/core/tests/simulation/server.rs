@@ -17,7 +17,7 @@ use crate::observer::Milestone;
 use crate::runtime::{self, COORDINATOR, Millis, OUTSIDE, SERVERS, below, instant, now, sleep, spawn, timeout, within};
 use crate::table::YESTERDAY;
 use crate::world::{Disk, Process, Routes, World};
-use crate::{bucket, jobs, raft};
+use crate::{archive, bucket, jobs, raft};
 
 const TICK: Millis = 500;
 const HEARTBEAT: Millis = 500;
@@ -38,6 +38,9 @@ pub fn start(world: &Rc<World>, server: NodeId) {
     }
     spawn(server, keep_session(world.clone(), server));
     spawn(server, tick(world.clone(), server));
+    if world.setup.uploads_log {
+        spawn(server, archive::keep_sharing(world.clone(), server));
+    }
 }
 
 /// The page cache survives, with some of the ledger's last lines.

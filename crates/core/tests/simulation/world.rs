@@ -14,6 +14,7 @@ use tabletd_format::model::{
     BucketId, BucketState, LeaderEpoch, NodeId, Offset, ReplicaReport, Result, SessionId, SnapshotRef, error,
 };
 
+use crate::archive::Stored;
 use crate::log::LogFiles;
 use crate::observer::{Milestone, Observer};
 use crate::rows::{Contents, RowsFiles};
@@ -34,6 +35,7 @@ pub struct Setup {
     pub snapshot_interval: Millis,
     pub log_ttl: Millis,
     pub segment_batches: usize,
+    pub uploads_log: bool,
 }
 
 impl Setup {
@@ -59,6 +61,7 @@ impl Setup {
             snapshot_interval: 600_000,
             log_ttl: 600_000,
             segment_batches: 100,
+            uploads_log: false,
         }
     }
 
@@ -88,6 +91,7 @@ impl Setup {
             snapshot_interval: pick(&[700, 2500, plain.snapshot_interval]),
             log_ttl: pick(&[500, 2000, plain.log_ttl]),
             segment_batches: pick(&[2, 6, plain.segment_batches]),
+            uploads_log: percent(75),
         }
     }
 }
@@ -197,6 +201,7 @@ pub struct World {
     servers: Vec<Server>,
     /// Every one that has been uploaded, oldest first.
     pub snapshots: RefCell<Vec<(BucketId, StoredSnapshot)>>,
+    pub archives: RefCell<BTreeMap<BucketId, Stored>>,
     /// By snapshot id. The first is the empty lake.
     pub lake: RefCell<Vec<LakeSnapshot>>,
     /// The bucket that clients write to, and that of the historical partition.
@@ -211,6 +216,7 @@ impl World {
             setup,
             observer: RefCell::new(observer),
             cut_until: RefCell::default(),
+            archives: RefCell::default(),
             refusing_until: RefCell::default(),
             coordinator: RefCell::new(coordinator),
             servers: SERVERS.map(|_| Server::default()).collect(),

@@ -67,10 +67,8 @@ impl TableChange {
 }
 
 fn check_level(options: &Options, level: FormatLevel) -> Result<()> {
-    if options.contains_key(TableOptions::MIN_IN_SYNC) {
-        level.require(FormatLevel::SECOND, TableOptions::MIN_IN_SYNC)?;
-    }
-    Ok(())
+    let newer = [TableOptions::MIN_IN_SYNC, TableOptions::LOCAL_LOG_TTL, TableOptions::LOCAL_SEGMENTS];
+    newer.iter().filter(|key| options.contains_key(**key)).try_for_each(|key| level.require(FormatLevel::SECOND, key))
 }
 
 /// A stored table is held only to the limit on its outermost comments, because release 0.1 counted no others.

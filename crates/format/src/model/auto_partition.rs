@@ -38,6 +38,25 @@ pub struct Expiry {
     pub lake_snapshot: u64,
     /// To be deleted from the lake, which is not asked for these names until that is done.
     pub dropped: BTreeMap<PartitionId, String>,
+    /// Those whose snapshots and changes remote storage still has. Routes leave out the ones that were dropped.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub ended: BTreeMap<PartitionId, Ended>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ended {
+    pub name: String,
+    pub at_ms: i64,
+    pub how: Ending,
+    /// Whether its last changes have been uploaded.
+    pub is_stored: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Ending {
+    Dropped,
+    /// By its age, or by way of the lake. Its changes can still be read.
+    Expired,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::{BucketEpoch, LeaderEpoch, NodeId, Offset, SessionId, Table};
+use super::{Archive, BucketEpoch, LeaderEpoch, NodeId, Offset, SessionId, Table};
 
 /// What the coordinator has decided about one bucket.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +48,11 @@ impl BucketState {
         [snapshot, lake, leased_offset].into_iter().flatten().min().unwrap_or(Offset::MAX)
     }
 
+    /// Whether it has been dropped, and stays on the servers only until remote storage has all of its log.
+    pub fn is_closing(&self) -> bool {
+        self.lifecycle.stage == Stage::Sealed && self.lifecycle.archive.is_some_and(|archive| archive.is_final)
+    }
+
     /// Whether `server` is trusted to hold every committed record.
     pub fn counts_on(&self, server: NodeId) -> bool {
         self.isr.contains(&server) || self.eligible.contains(&server)
@@ -65,10 +70,13 @@ pub struct Lifecycle {
     pub lake_snapshot: u64,
     /// Not zero if the log has lost records, which voids the offset that the lake has for it.
     pub retier: BucketEpoch,
-    /// The lake has been off since that loss, so the log may be trimmed past changes that it lacks.
+    /// The lake may have rows whose deletes no log holds: it has been off since that loss, or was ahead of a restore.
     pub untended: bool,
     /// A reader of a leased snapshot needs the log from here.
     pub leased_offset: Option<Offset>,
+    /// `None` below format level 2, and under a coordinator that keeps no track of it. Then no log is uploaded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub archive: Option<Archive>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,7 +85,7 @@ pub enum Stage {
     Open,
     /// It takes no new writes, but still answers repeated ones.
     Frozen,
-    /// It serves no rows either, since the historical partition is about to.
+    /// It serves no rows either, since the historical partition is about to, or it has been dropped.
     Sealed,
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{FormatLevel, LeaderEpoch, Offset, Result};
+use super::{FormatLevel, LeaderEpoch, Offset, Result, bail};
 
 /// In order, and never adjacent.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -35,9 +35,28 @@ impl LostOffsets {
         self.0.iter().map(|span| span.end - span.start).sum()
     }
 
-    /// The span that holds `offset`, or else the first after it.
-    pub fn next_from(&self, offset: Offset) -> Option<&Range<Offset>> {
-        self.0.iter().find(|span| span.end > offset)
+    /// A reader who was let past lost changes would end up with other rows than the table has.
+    pub fn unbroken_until(&self, offset: Offset) -> Result<Offset> {
+        match self.0.iter().find(|span| span.end > offset) {
+            Some(lost) if lost.contains(&offset) => {
+                let (span, end) = (Self::from_iter([lost.clone()]), lost.end);
+                bail!(OffsetOutOfRange, "the changelog has lost {span} to damage; it goes on at offset {end}")
+            }
+            later => Ok(later.map_or(Offset::MAX, |lost| lost.start)),
+        }
+    }
+
+    pub fn with(&self, more: Range<Offset>) -> Self {
+        let (before, after, mut all) =
+            (self.within(0..more.start), self.within(more.end..Offset::MAX), Self::default());
+        before
+            .0
+            .into_iter()
+            .chain([more])
+            .chain(after.0)
+            .filter(|span| !span.is_empty())
+            .for_each(|span| all.record(span));
+        all
     }
 
     /// Where the last span that ends at or below `limit` ends; zero if there is none.

@@ -2,6 +2,7 @@
 
 mod admission;
 mod alter;
+mod archive;
 mod auto_partition;
 mod bucket_state;
 mod data_type;
@@ -23,7 +24,8 @@ mod value;
 mod write_checks;
 
 pub use alter::{Edits, TableChange};
-pub use auto_partition::{AutoPartition, Expiry, HISTORICAL, Original};
+pub use archive::Archive;
+pub use auto_partition::{AutoPartition, Ended, Ending, Expiry, HISTORICAL, Original};
 pub use bucket_state::{BucketState, Lifecycle, ReplicaReport, ReplicaStatus, SnapshotRef, Stage};
 pub use data_type::{DataType, Field, TypeKind};
 pub use epochs::{BucketEpoch, CoordinatorEpoch, LeaderEpoch, SessionId, TieringEpoch};
@@ -34,10 +36,15 @@ pub use lost::{LostOffsets, Remains};
 pub use options::{Aggregate, ArrowCompression, DeleteBehavior, MergeEngine, TableOptions, nearest};
 pub use safeguard::Safeguard;
 pub use schema::{Schema, finder, position};
-pub use table::{History, Table, TableDescriptor};
+pub use table::{History, Renamed, Table, TableDescriptor};
 pub use value::Value;
 
 pub use crate::{bail, error};
+
+/// For sums with times in milliseconds.
+pub fn millis(duration: std::time::Duration) -> i64 {
+    duration.as_millis().try_into().unwrap_or(i64::MAX)
+}
 
 /// The stated limits. A request past one is refused before it changes anything.
 pub mod limits {

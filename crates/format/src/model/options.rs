@@ -11,6 +11,7 @@ const MERGE_ENGINE: &str = "table.merge-engine";
 const VERSION_COLUMN: &str = "table.merge-engine.versioned.ver-column";
 const CHANGELOG_IMAGE: &str = "table.changelog.image";
 const LOG_TTL: &str = "table.log.ttl";
+const LOCAL_SEGMENTS_DEFAULT: i64 = 2;
 const LOG_TTL_DAYS: u64 = 7;
 const LAKE_FORMAT: &str = "table.datalake.format";
 const KEY_FORMAT: &str = "table.kv.format-version";
@@ -85,6 +86,9 @@ pub struct TableOptions {
     pub full_image: bool,
     /// `None` keeps the log for ever.
     pub log_ttl: Option<Duration>,
+    /// How long, and in how many segments, a replica keeps what remote storage has. The one being written counts.
+    pub local_log_ttl: Option<Duration>,
+    pub local_segments: usize,
     pub replication_factor: Option<u32>,
     /// It counts only where it is more than half of the replicas.
     pub min_in_sync: u32,
@@ -107,11 +111,15 @@ impl TableOptions {
     pub const LAKE: &str = "table.datalake.enabled";
     pub const HISTORICAL: &str = "table.datalake.historical-partition.enabled";
     pub const DELETE_BEHAVIOR: &str = "table.delete.behavior";
-    pub(super) const ALTERABLE: [&str; 13] = [
+    pub const LOCAL_LOG_TTL: &str = "table.log.local-ttl";
+    pub const LOCAL_SEGMENTS: &str = "table.log.tiered.local-segments";
+    pub(super) const ALTERABLE: [&str; 15] = [
         Self::REPLICATION_FACTOR,
         Self::MIN_IN_SYNC,
         Self::STANDBY,
         LOG_TTL,
+        Self::LOCAL_LOG_TTL,
+        Self::LOCAL_SEGMENTS,
         Self::DELETE_BEHAVIOR,
         Self::LAKE,
         FRESHNESS,
@@ -189,10 +197,12 @@ impl TableOptions {
             }
             _ => {}
         }
-        let log_ttl = match options.get(LOG_TTL).map(|ttl| ttl.trim()) {
-            Some("0" | "-1") => None,
-            _ => Some(duration(options, LOG_TTL)?.unwrap_or(Duration::from_secs(LOG_TTL_DAYS * 86_400))),
-        };
+        let log_ttl = ttl(options, LOG_TTL, Some(Duration::from_secs(LOG_TTL_DAYS * 86_400)))?;
+        let local_log_ttl = ttl(options, Self::LOCAL_LOG_TTL, log_ttl)?;
+        if local_log_ttl.zip(log_ttl).is_some_and(|(local, whole)| local > whole) {
+            bail!(InvalidConfig, "{} must not be longer than {LOG_TTL}", Self::LOCAL_LOG_TTL);
+        }
+        let local_segments = number(options, Self::LOCAL_SEGMENTS, 1..=i32::MAX.into())?;
         let level = number(options, ZSTD_LEVEL, 1..=22)?.unwrap_or(3) as i32;
         let codecs = [
             ("NONE", ArrowCompression::None),
@@ -223,7 +233,9 @@ impl TableOptions {
             merge_engine,
             delete_behavior,
             full_image,
-            log_ttl: log_ttl.filter(|ttl| !ttl.is_zero()),
+            log_ttl,
+            local_log_ttl: local_log_ttl.or(log_ttl),
+            local_segments: local_segments.unwrap_or(LOCAL_SEGMENTS_DEFAULT) as usize,
             replication_factor: replication_factor.map(|count| count as u32),
             min_in_sync: min_in_sync as u32,
             standby: flag(options, Self::STANDBY)?,
@@ -355,6 +367,14 @@ fn duration(options: &Options, key: &str) -> Result<Option<Duration>> {
         humantime::parse_duration(&compact).map_err(|_| invalid(key, text, "a duration like 30s or 7d"))
     };
     options.get(key).map(parse).transpose()
+}
+
+/// `None` is for ever.
+fn ttl(options: &Options, key: &str, default: Option<Duration>) -> Result<Option<Duration>> {
+    match options.get(key).map(|ttl| ttl.trim()) {
+        Some("0" | "-1") => Ok(None),
+        _ => Ok(duration(options, key)?.or(default).filter(|ttl| !ttl.is_zero())),
+    }
 }
 
 pub(super) fn choice<T: Clone>(options: &Options, key: &str, choices: &[(&str, T)]) -> Result<Option<T>> {

@@ -3,7 +3,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::text::quote;
-use super::{Error, ErrorCode, Field, Result, Schema, TableId, TableOptions, TablePath, TypeKind, Value, bail, limits};
+use super::{
+    BucketId, Error, ErrorCode, Field, PartitionId, Result, Schema, TableId, TableOptions, TablePath, TypeKind, Value,
+    bail, limits,
+};
 
 /// A table as its creator describes it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,6 +52,17 @@ pub struct History {
     pub earlier_widths: Vec<u32>,
     pub created_ms: i64,
     pub modified_ms: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub renamed: Option<Renamed>,
+}
+
+/// Clients remember which id a name has, so a table that is renamed or brought back gets a new one for them. Its replicas
+/// and files keep the first. [`Table::id`] is the public one in routes, and the stored one in orders and the catalogue.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Renamed {
+    pub public_id: TableId,
+    pub stored_id: TableId,
+    pub first_path: TablePath,
 }
 
 /// A checked table, with its column names resolved to positions.
@@ -152,6 +166,40 @@ impl Table {
             None if schema_id == self.schema_id => Ok(self.columns()),
             None => bail!(SchemaNotExist, "table {} has schemas 1 to {}, not {schema_id}", self.path, self.schema_id),
         }
+    }
+
+    pub fn public_id(&self) -> TableId {
+        self.history.renamed.as_ref().map_or(self.id, |renamed| renamed.public_id)
+    }
+
+    pub fn stored_id(&self) -> TableId {
+        self.history.renamed.as_ref().map_or(self.id, |renamed| renamed.stored_id)
+    }
+
+    pub fn first_path(&self) -> &TablePath {
+        self.history.renamed.as_ref().map_or(&self.path, |renamed| &renamed.first_path)
+    }
+
+    pub fn renamed(&self, path: TablePath, public_id: TableId) -> Self {
+        let renamed = Some(Renamed { public_id, stored_id: self.stored_id(), first_path: self.first_path().clone() });
+        Self { path, history: History { renamed, ..self.history.clone() }, ..self.clone() }
+    }
+
+    /// Another table, with the columns that this one had under an earlier schema.
+    pub fn copy_as_of(&self, schema_id: u16, id: TableId, path: TablePath, now_ms: i64) -> Result<Self> {
+        let mut descriptor = self.descriptor.clone();
+        for later in descriptor.schema.columns.split_off(self.columns_at(schema_id)?.len()) {
+            let own = [".agg", ".listagg.delimiter", ".string_agg.delimiter"];
+            own.iter().for_each(|suffix| drop(descriptor.options.remove(&format!("fields.{}{suffix}", later.name))));
+        }
+        let earlier_widths = self.history.earlier_widths[..usize::from(schema_id) - 1].to_vec();
+        let history = History { earlier_widths, created_ms: now_ms, modified_ms: now_ms, renamed: None };
+        Self::new(id, path, schema_id, descriptor)?.with_history(history)
+    }
+
+    pub fn buckets_of(&self, partition: PartitionId) -> impl Iterator<Item = BucketId> + use<> {
+        let table = self.id;
+        (0..self.descriptor.bucket_count).map(move |bucket| BucketId { table, partition, bucket })
     }
 
     pub fn is_log(&self) -> bool {

@@ -79,6 +79,11 @@ pub fn format(value: &Value, kind: &TypeKind) -> String {
     }
 }
 
+/// For a message.
+pub fn utc(millis: i64) -> String {
+    format(&Value::Timestamp { millis, nanos: 0 }, &TypeKind::TimestampLtz(3))
+}
+
 /// `None` outside the years -9999 to 9999.
 pub fn date_time(millis: i64, nanos: u32) -> Option<DateTime> {
     EPOCH.checked_add(SignedDuration::from_millis(millis) + SignedDuration::from_nanos(nanos.into())).ok()

@@ -240,7 +240,7 @@ fn one_cause_has_one_line_and_a_drain_is_advised_only_if_it_would_end() {
     scene.kill("3");
     let reasons = scene.reasons(&scene.reports());
     assert!(reasons.lines().count() == 2 && !reasons.contains("drain"), "it would be refused: {reasons}");
-    scene.run(Command::DropTable { path: "wide".parse().unwrap(), if_exists: false });
+    scene.run(Command::PurgeTable { path: "wide".parse().unwrap(), if_exists: false });
     assert_eq!(
         scene.reasons(&scene.reports()),
         "fluss.t bucket 0, fluss.t bucket 1 and 48 more: not all replicas are in sync: server 3 is down; start it, or `tabletd drain 3`"

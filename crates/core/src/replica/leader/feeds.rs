@@ -4,8 +4,9 @@
 use std::collections::BTreeMap;
 
 use crate::Fault;
-use crate::log::LogOps;
-use crate::model::{Error, NodeId, Offset, Result, error};
+use crate::archive;
+use crate::log::{LogOps, LogSummary};
+use crate::model::{Archive, Error, NodeId, Offset, Result, error};
 use crate::record::ChangeBatch;
 use crate::replica::base::Base;
 use crate::replica::context::{Context, RoleTask, Task, mismatched};
@@ -162,11 +163,16 @@ impl<S: Store> Feeds<S> {
 /// Why a follower cannot simply go on from where its log ends.
 fn objection<S: Store>(follower: NodeId, position: &Position, base: &Base<S>) -> Option<News> {
     let (order, log) = (base.order(), base.log.held());
-    let reset = || Some(News::Reset(log.summary_at_start().encode().into()));
+    // It copies nothing that remote storage has.
+    let archive = archive::adjoining(order, log).filter(|archive| archive.end > log.start());
+    let reset = || {
+        let at_end = |Archive { end, last_time_ms, .. }| LogSummary { last_time_ms, ..log.summary().rewound(end) };
+        Some(News::Reset(archive.map_or_else(|| log.summary_at_start(), at_end).encode().into()))
+    };
     if !order.replicas.contains(&follower) {
         return Some(News::Refused(error!(UnknownTableOrBucket, "server {follower} is not a replica")));
     }
-    if position.log.end < log.start() {
+    if position.log.end < log.start() || (position.log.end == 0 && archive.is_some()) {
         return reset();
     }
     if let Some(ours) = log.summary().epochs.divergence(log.end(), position.log) {

@@ -3,6 +3,7 @@
 //!
 //! An error from here is a grave fault, which ends the role.
 
+mod archiving;
 mod feeds;
 mod gate;
 mod line;
@@ -15,6 +16,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use archiving::Archiving;
 use feeds::Feeds;
 pub(super) use feeds::tell;
 use gate::{Asked, Gate, Question};
@@ -26,11 +28,12 @@ use snapshots::Snapshots;
 
 use super::base::Base;
 use super::context::{Context, RoleTask, Task, mismatched};
-use super::jobs::{Job, JobId, Outcome};
+use super::jobs::{Job, JobId, Outcome, Tail};
 use super::leadership::Leadership;
 use super::messages::{Acks, Answer, Attempt, Effect, Link, Position, Read, Write};
 use super::open_rows::OpenRows;
 use super::store::{Listener, Store};
+use crate::archive::Span;
 use crate::control::Frozen;
 use crate::log::LogOps;
 use crate::model::{BucketEpoch, Error, Offset, Result, Stage, Table, bail, error};
@@ -51,6 +54,7 @@ pub(super) struct Leader<S: Store> {
     reads: Reads<S>,
     feeds: Feeds<S>,
     snapshots: Snapshots,
+    archiving: Archiving,
     /// Orders to step down that have yet to be confirmed.
     stepping_down: Vec<S::Caller>,
 }
@@ -74,6 +78,7 @@ impl<S: Store> Leader<S> {
             snapshots: Snapshots::new(
                 cx.env.wall_ms + cx.settings.snapshot_interval.mul_f64(snapshot_phase).as_millis() as i64,
             ),
+            archiving: Archiving::new(snapshot_phase),
             stepping_down: Vec::new(),
         }
     }
@@ -230,7 +235,12 @@ impl<S: Store> Leader<S> {
         Ok(Frozen { final_offset: log.end(), sealed: stage == Stage::Sealed, writers })
     }
 
+    pub fn tail_to_share(&mut self, shared: Option<Span>, base: &Base<S>) -> Option<Tail<S>> {
+        self.archiving.share(shared, base)
+    }
+
     pub fn on_tick(&mut self, base: &Base<S>, cx: &mut Context<S>) {
+        self.archiving.on_tick(base, cx);
         self.feeds.forget_closed(&mut self.pipeline.rules, cx);
         self.pipeline.rules.refresh_liveness(cx.env.is_live);
         self.uncommitted.retain(|(_, caller)| !caller.is_gone());
@@ -266,6 +276,7 @@ impl<S: Store> Leader<S> {
             (RoleTask::Lookup, Outcome::Values(read)) => self.reads.on_read(job, read, &mut self.pipeline, base, cx),
             (RoleTask::Ship(follower), outcome) => self.feeds.on_done(follower, outcome, base, cx),
             (RoleTask::Snapshot, outcome) => self.snapshots.on_done(outcome, base, cx),
+            (RoleTask::Archive, outcome) => self.archiving.on_done(outcome, base, cx),
             (task, _) => mismatched(task),
         }
     }
@@ -280,6 +291,7 @@ impl<S: Store> Leader<S> {
         self.commit(base, cx)?;
         self.acknowledge(base, cx);
         self.feeds.announce(base, cx);
+        self.archiving.step(base, cx);
         let admitted = self.gate.release(&self.pipeline.rules, base, cx);
         self.serve(admitted, base, cx)
     }

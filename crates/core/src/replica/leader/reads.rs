@@ -5,8 +5,9 @@ use bytes::Bytes;
 use super::gate::{Asked, Question};
 use super::pipeline::Pipeline;
 use crate::Fault;
+use crate::archive::{self, ArchiveRead};
 use crate::log::LogOps;
-use crate::model::{Error, LostOffsets, Offset, Result, Stage, bail, error};
+use crate::model::{Error, Offset, Result, Stage, bail, error};
 use crate::replica::base::Base;
 use crate::replica::context::{Context, RoleTask, Task};
 use crate::replica::jobs::{Job, JobId, RowsFor};
@@ -73,16 +74,16 @@ impl<S: Store> Reads<S> {
                 Answer::Rows(RowsView { reader: rows.store.reader(), count, opening: base.opening() })
             }),
             Question::Read(Read::Changes { offset, sleeper }) => {
-                let offset = offset.unwrap_or(log.start());
+                let offset = offset.unwrap_or_else(|| archive::log_start(base.order(), log));
                 if offset >= high_watermark {
                     self.sleepers.push(sleeper);
                 }
-                // A log table is its log, so what is left of that is the whole table.
-                let end = if pipeline.table.is_log() { Ok(Offset::MAX) } else { unbroken_until(log, offset) };
-                end.and_then(|end| log.read(offset, high_watermark.min(end))).map(|read| log_view(read, base))
+                view_changes(offset, pipeline.table.is_log(), base)
             }
             Question::Read(Read::Offsets { time_ms }) => {
-                Ok(log_view(time_ms.map(|time_ms| log.plan_read_from_time(time_ms, high_watermark)), base))
+                let start = archive::log_start(base.order(), log);
+                let archived = time_ms.and_then(|_| archive::plan_read(base.order(), log, start, log.start()));
+                Ok(log_view(time_ms.map(|time_ms| log.plan_read_from_time(time_ms, high_watermark)), archived, base))
             }
         };
         cx.reply(caller, answer);
@@ -159,10 +160,33 @@ fn start_reading<S: Store>(keys: Vec<Bytes>, rows: &OpenRows<S>, cx: &mut Contex
     cx.start(Task::Role(RoleTask::Lookup), read)
 }
 
-pub fn log_view<S: Store>(read: Option<LogRead<S>>, base: &Base<S>) -> Answer<S> {
+fn view_changes<S: Store>(offset: Offset, is_log_table: bool, base: &Base<S>) -> Result<Answer<S>> {
+    let (order, log) = (base.order(), base.log.held());
+    let (start, log_end) = (archive::log_start(order, log), log.end());
+    if !(start..=log_end).contains(&offset) {
+        bail!(OffsetOutOfRange, "offset {offset} is outside the log, which spans {start} to {log_end}");
+    }
+    // A log table is its log, so what is left of that is the whole table.
+    let end = if is_log_table { Offset::MAX } else { log.summary().lost.unbroken_until(offset)? };
+    let end = end.min(base.log.high_watermark());
+    let archived = archive::plan_read(order, log, offset, end);
+    let read = if offset < log.start() && archived.is_some() { None } else { log.read(offset, end)? };
+    Ok(log_view(read, archived, base))
+}
+
+pub fn log_view<S: Store>(read: Option<LogRead<S>>, archived: Option<ArchiveRead>, base: &Base<S>) -> Answer<S> {
     let (log, high_watermark) = (base.log.held(), base.log.high_watermark());
-    let lost = log.summary().lost.within(log.start()..high_watermark);
-    Answer::Log(Box::new(LogView { read, log_start: log.start(), high_watermark, lost, opening: base.opening() }))
+    let log_start = archive::log_start(base.order(), log);
+    let archive = archive::adjoining(base.order(), log).filter(|archive| archive.start == log_start);
+    Answer::Log(Box::new(LogView {
+        read,
+        archived,
+        log_start,
+        time_before_start_ms: archive.map(|archive| archive.time_before_start_ms),
+        high_watermark,
+        lost: log.summary().lost.within(log_start..high_watermark),
+        opening: base.opening(),
+    }))
 }
 
 fn served_rows<'a, S: Store>(
@@ -176,16 +200,5 @@ fn served_rows<'a, S: Store>(
         .rows
         .as_ref()
         .filter(|_| is_open)
-        .ok_or_else(|| error!(NotLeaderOrFollower, "the partition is being retired"))
-}
-
-/// A reader who was let past lost changes would end up with other rows than the table has.
-fn unbroken_until(log: &impl LogOps, offset: Offset) -> Result<Offset> {
-    match log.summary().lost.next_from(offset).filter(|_| offset >= log.start()) {
-        Some(lost) if lost.contains(&offset) => {
-            let (span, end) = (LostOffsets::from_iter([lost.clone()]), lost.end);
-            bail!(OffsetOutOfRange, "the changelog has lost {span} to damage; it goes on at offset {end}")
-        }
-        later => Ok(later.map_or(Offset::MAX, |lost| lost.start)),
-    }
+        .ok_or_else(|| error!(NotLeaderOrFollower, "the partition is being retired or dropped"))
 }

@@ -4,8 +4,9 @@
 use std::time::Duration;
 
 use crate::Fault;
+use crate::archive;
 use crate::log::LogOps;
-use crate::model::{ErrorCode, Result, SnapshotRef};
+use crate::model::{ErrorCode, Offset, Result, SnapshotRef};
 use crate::replica::base::Base;
 use crate::replica::context::{Context, RoleTask, Task, mismatched};
 use crate::replica::jobs::{Job, Outcome, Uploaded};
@@ -46,12 +47,15 @@ impl Snapshots {
         let newest = order.snapshots.last().copied();
         let covered = newest.map_or(0, |snapshot| snapshot.offset);
         // With a gap between snapshot and log, no other replica could be rebuilt.
-        let is_due = now_ms >= self.due_ms || (covered < log.whole_from() && now_ms >= self.last_id as i64 + RETRY_MS);
-        let is_possible = !order.lifecycle.historical && cx.settings.has_coordinator && !cx.is_disk_full();
+        let log_start = archive::log_start(order, log);
+        let has_gap = covered < log_start.max(log.summary().lost.end_up_to(Offset::MAX));
+        let is_due = now_ms >= self.due_ms || (has_gap && now_ms >= self.last_id as i64 + RETRY_MS);
+        let is_possible =
+            !order.lifecycle.historical && !order.is_closing() && cx.settings.has_coordinator && !cx.is_disk_full();
         if is_due && is_possible && matches!(self.stage, Stage::Idle) && covered < base.log.high_watermark() {
             self.last_id = (now_ms as u64).max(self.last_id + 1).max(newest.map_or(0, |snapshot| snapshot.id + 1));
             // A gap means that a later snapshot was broken, perhaps in a file that it shared with this one.
-            self.stage = Stage::Copying { base: newest.filter(|_| covered >= log.start()) };
+            self.stage = Stage::Copying { base: newest.filter(|_| covered >= log_start) };
             cx.start(TASK, Job::Checkpoint(rows.store.reader()));
         }
     }

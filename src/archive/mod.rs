@@ -1,0 +1,17 @@
+//! Logs in remote storage. `docs/formats.md` has the layout, and the core's `archive` the rules.
+//!
+//! An `object` is compressed blocks of batches and an index. A bucket's own are `segments`. `bundles` have the newest
+//! changes of all of a server's buckets, and are read only by a `recovery`, which turns them into segments.
+
+pub mod bundles;
+mod copy;
+mod object;
+mod reader;
+mod recovery;
+pub mod segments;
+mod uploader;
+
+pub use copy::copy_log;
+pub use reader::Reader;
+pub use recovery::recover;
+pub use uploader::{Source, Uploader};

@@ -1,0 +1,63 @@
+//! Begins a new table's lake with the files that another's had at some time.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use paimon::spec::Snapshot;
+
+use super::expiry::Retention;
+use super::manifest::net_entries;
+use super::store::{PARALLEL_REQUESTS, Site, Store};
+use super::view::View;
+use super::{Committer, Position, snapshots};
+use crate::model::text::utc;
+use crate::model::{Result, Table, TieringEpoch, bail, error};
+use crate::remote::Remote;
+
+/// Gives how far the copy has each bucket. It is safe to repeat. `Damaged` means that those files are gone.
+pub async fn copy_as_of(remote: &Remote, source: Arc<Table>, time_ms: i64, table: Arc<Table>) -> Result<Position> {
+    let site = Site::without_rows(remote);
+    let (source, store) = (site.store(source), site.store(table));
+    if let Some(copied) = snapshots::latest(&store).await? {
+        return snapshots::position(&copied);
+    }
+    let Some(snapshot) = last_until(&source, time_ms).await? else { return Ok(Position::default()) };
+    let Position { offsets, partitions, .. } = snapshots::position(&snapshot)?.of_table(store.table.id);
+    let mut paths = Vec::from_iter((0..=snapshot.schema_id()).map(|id| format!("schema/schema-{id}")));
+    let view = View::default().at(&source, snapshot).await?;
+    let entries = Vec::from_iter(net_entries(&view.manifests).filter(|entry| entry.added).cloned());
+    for entry in &entries {
+        paths.push(entry.slice.path(&store.table, &entry.file.file_name)?);
+    }
+    let copies = Vec::from_iter(paths.iter().map(|path| store.copy_from(&source, path)));
+    stream::iter(copies).buffer_unordered(PARALLEL_REQUESTS).try_collect::<()>().await?;
+    let mut committer = Committer::open(store, TieringEpoch::ZERO, Retention::DEFAULT).await?;
+    committer.add_files(entries.into_iter());
+    committer.commit(offsets, partitions).await.cloned()
+}
+
+/// `None` if the lake had no snapshot yet.
+async fn last_until(store: &Store, time_ms: i64) -> Result<Option<Snapshot>> {
+    let (ids, mut found) = (store.list_numbered("snapshot").await?, None);
+    let mut unseen = &ids[..];
+    while let Some(id) = unseen.get(unseen.len() / 2) {
+        let snapshot =
+            snapshots::read(store, *id).await?.ok_or_else(|| error!(Storage, "snapshot {id} has just expired"))?;
+        if snapshot.time_millis() as i64 <= time_ms {
+            (found, unseen) = (Some(snapshot), &unseen[unseen.len() / 2 + 1..]);
+        } else {
+            unseen = &unseen[..unseen.len() / 2];
+        }
+    }
+    if found.is_none()
+        && !snapshots::none_has_expired(store).await?
+        && let Some(oldest) = snapshots::read(store, ids.first().copied().unwrap_or(0)).await?
+    {
+        let earliest = utc(oldest.time_millis() as i64);
+        bail!(
+            OffsetOutOfRange,
+            "the lake has no snapshot that old; the earliest time that can be restored is {earliest}"
+        );
+    }
+    Ok(found)
+}
