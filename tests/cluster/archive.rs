@@ -79,11 +79,11 @@ async fn survives_the_loss_of_every_disk(cluster: &mut Cluster) {
     assert_eq!(before.each_ref().map(Vec::len), [399, 601, 500]);
     wait_uploaded(cluster, Duration::from_secs(10));
     let said = lose_everything(cluster, 3);
-    assert!(said.contains("fluss.plain bucket 2: changes from offset"), "{said}");
+    assert!(said.contains("fluss.keyed bucket 2: changes from offset"), "{said}");
     assert_eq!(look(cluster), before);
     write_notes(cluster, "keyed", 400..410, "third").await;
     assert_eq!(cluster.cli("scan keyed --count").json(), 409);
-    cluster.cli("verify").ok();
+    cluster.cli("verify keyed").ok();
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -141,7 +141,11 @@ async fn many_trickling_buckets_share_their_uploads() {
 #[tokio::test(flavor = "multi_thread")]
 async fn damage_in_a_sole_replicas_old_segment_costs_no_change() {
     let mut cluster = Cluster::start(1, &[QUICK, SMALL_SEGMENTS]);
-    cluster.create("plain", "id INT, note STRING", "--replicas 1 --buckets 1 --option table.log.tiered.local-segments=100");
+    cluster.create(
+        "plain",
+        "id INT, note STRING",
+        "--replicas 1 --buckets 1 --option table.log.tiered.local-segments=100",
+    );
     write_notes(&cluster, "plain", 0..500, "row").await;
     let all = sorted(&cluster, "changes plain");
     wait_uploaded(&cluster, Duration::from_secs(3));
@@ -157,11 +161,21 @@ async fn a_retired_partition_keeps_its_changes_and_its_rows_through_the_loss_of_
     let options = ["auto-partition.enabled=true", "auto-partition.num-retention=5", "datalake.enabled=true"];
     let options = String::from_iter(options.map(|option| format!(" --option table.{option}")));
     let historical = "--option table.datalake.historical-partition.enabled=true";
-    cluster.create("days", COLUMNS, &format!("--key id,day --partition-by day --replicas 1 --buckets 1{options} {historical}"));
+    cluster.create(
+        "days",
+        COLUMNS,
+        &format!("--key id,day --partition-by day --replicas 1 --buckets 1{options} {historical}"),
+    );
     let day = days_ago(3);
     (0..5).for_each(|id| put(&cluster, "days", id, 10, &day));
     cluster.cli("table alter days --option table.auto-partition.num-retention=1").ok();
-    wait_until("the partition to retire", || !cluster.cli("partition list days").ok().stdout.contains(&day));
+    wait_until("the partition to retire", || {
+        cluster
+            .cli("partition list days")
+            .ok()
+            .lines()
+            .contains(&serde_json::json!({"name": day, "state": "historical"}))
+    });
     put(&cluster, "days", 0, 11, &day);
     drain_to_lake(&cluster, "days");
     let changes = sorted(&cluster, &format!("changes days --partition {day}"));

@@ -217,7 +217,8 @@ async fn a_start_time_fails_exactly_if_changes_since_then_are_trimmed() {
     wait_until("every log to be empty", || cluster.nodes.values().all(|node| node.log_bytes() == 0));
     wait_until("the change to expire", || cluster.cli("changes sums").ok().stdout.is_empty());
     wait_until("it to be deleted", || {
-        let is_kept = |path: &std::path::PathBuf| path.file_name().unwrap().to_str().unwrap().starts_with(&"0".repeat(20));
+        let is_kept =
+            |path: &std::path::PathBuf| path.file_name().unwrap().to_str().unwrap().starts_with(&"0".repeat(20));
         !files(std::path::Path::new(&cluster.remote), ".log").iter().any(is_kept)
     });
     cluster.cli("table alter sums --option table.log.ttl=-1").ok();

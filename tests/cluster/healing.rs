@@ -110,8 +110,10 @@ async fn a_failover_does_not_fill_a_survivor_with_a_standby() {
 
 /// Rows in a table file, and a log of several segments. Nothing reads either again.
 async fn settled_with_scrubbing(servers: u32) -> Cluster {
-    let mut cluster =
-        Cluster::start(servers, &["scrub.interval=500ms", "log.segment-size=4KiB", "replica.offline-retry=1s"]);
+    let mut cluster = Cluster::start(
+        servers,
+        &["scrub.interval=500ms", "log.segment-size=4KiB", "replica.offline-retry=1s", "log.upload-interval=0"],
+    );
     let table = cluster.create_sums(&format!("--replicas {servers}")).await;
     for round in 0..10 {
         crowd::fill(&cluster, "sums", (0..200).map(|id| vec![(round * 200 + id).into(), i64::MAX.into()])).await;

@@ -21,13 +21,20 @@ pub fn get(cluster: &Cluster, table: &str, id: i32, day: &str) -> Option<i64> {
     found.lines().pop().map(|row| row["total"].as_i64().unwrap())
 }
 
-/// The day's changes, each as its kind, key and total.
+/// The day's changes since it expired, each as its kind, key and total.
 pub fn changes(cluster: &Cluster, table: &str, day: &str) -> Vec<String> {
     let change = |line: &Json| {
         assert_eq!((&line["historical"], &line["partition"]), (&json!(true), &json!(day)));
         format!("{} {}={}", line["op"].as_str().unwrap(), line["row"]["id"], line["row"]["total"])
     };
-    cluster.cli(&format!("changes {table} --partition {day}")).ok().lines().iter().map(change).collect()
+    cluster
+        .cli(&format!("changes {table} --partition {day}"))
+        .ok()
+        .lines()
+        .iter()
+        .skip_while(|line| line["historical"] == false)
+        .map(change)
+        .collect()
 }
 
 /// Afterwards, every expired row is only in the lake.
@@ -171,7 +178,7 @@ async fn switching_it_off_tiers_it_first() {
     cluster.cli(&format!("delete sums id=1 day={OLD}")).fails_with("table.datalake.historical-partition.enabled");
     cluster.cli("table alter sums --option table.datalake.enabled=true --option table.datalake.historical-partition.enabled=true").ok();
     put(&cluster, "sums", 1, 6, OLD);
-    assert_eq!(changes(&cluster, "sums", OLD), ["-U 1=5", "+U 1=6"]);
+    assert_eq!(changes(&cluster, "sums", OLD), ["+I 1=5", "-U 1=5", "+U 1=6"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -203,7 +203,7 @@ async fn what_was_meant_for_a_dropped_table_never_reaches_its_namesake() {
     cluster.network.set(3, 1, Link::Held);
     let held = tokio::spawn(async move { add(&old, 1, 1).await });
     wait_until("the write to be waiting", || cluster.nodes[&1].log_bytes() > 0);
-    cluster.cli("table drop sums").ok();
+    cluster.cli("table drop sums --purge").ok();
     cluster.network.heal();
     cluster.create_sums("").await;
     assert_eq!(held.await.unwrap().unwrap_err().code, ErrorCode::TableNotExist);

@@ -274,17 +274,20 @@ async fn a_leader_whose_disk_hangs_gives_way() {
 async fn slow_followers_push_back_within_the_budget() {
     let (cluster, table) = start(&["memory.budget=64MiB", "replica.lag-limit=10m"]).await;
     cluster.create("other", "id INT", "--key id --replicas 1 --buckets 3");
-    for follower in [2, 3] {
-        cluster.network.set(follower, 1, Link::BytesPerSecond(2000));
-    }
     let mut accepted = 0;
-    while add_unreplicated(&cluster, 1, 1000)
-        .await
-        .inspect(|code| assert_eq!(*code, proto::ErrorCode::Overloaded))
-        .is_none()
-    {
-        accepted += 1000;
-        assert!(accepted < 100_000, "there is no push-back");
+    // Then held, so that no room is made for the next write.
+    for link in [Link::BytesPerSecond(2000), Link::Held] {
+        for follower in [2, 3] {
+            cluster.network.set(follower, 1, link);
+        }
+        while add_unreplicated(&cluster, 1, 1000)
+            .await
+            .inspect(|code| assert_eq!(*code, proto::ErrorCode::Overloaded))
+            .is_none()
+        {
+            accepted += 1000;
+            assert!(accepted < 100_000, "there is no push-back");
+        }
     }
     let impatient = cluster.client(Duration::from_millis(500)).await.table("sums").await.unwrap();
     assert_eq!(add(&impatient, 99, 1).await.unwrap_err().code, ErrorCode::Overloaded);
@@ -344,7 +347,8 @@ async fn a_damaged_replica_is_rebuilt_before_it_leads_again() {
     // In the last segment it is found on opening. In a sealed one, only the changelog's reader finds it.
     for segment_size in ["64MiB", "1KiB"] {
         let (mut cluster, table) =
-            start(&["leader.auto-return=true", &format!("log.segment-size={segment_size}")]).await;
+            start(&["leader.auto-return=true", "log.upload-interval=0", &format!("log.segment-size={segment_size}")])
+                .await;
         let workload = Workload::start(&table);
         flip_bit(&files(&cluster.node(1).terminate().data(), ".segment")[0], 70);
         cluster.node(1).start();

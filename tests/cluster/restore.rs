@@ -11,6 +11,8 @@ pub fn restore(cluster: &mut Cluster, flags: &[&str]) -> String {
     assert_eq!(cluster.define_as(C1, &["coordinator", "--id", "1", "--bootstrap"]).spawn().wait_exit(), 2);
     let data = cluster.define(C1).data();
     let mut command = std::process::Command::new(binary());
+    let of_s3 = cluster.settings.iter().filter(|setting| setting.starts_with("s3."));
+    let flags = Vec::from_iter(of_s3.flat_map(|setting| ["--set", setting]).chain(flags.iter().copied()));
     let said =
         Outcome::of(command.args(["restore", "--id", "1", "--remote", &cluster.remote, "--dir"]).arg(data).args(flags))
             .ok()
@@ -63,8 +65,7 @@ async fn surviving_servers_keep_every_write_although_the_backup_is_stale() {
     cluster.cli(r#"put later {"id":1}"#).ok();
     cluster.node(1).terminate();
     workload.progress();
-    let (epoch, later_logs) =
-        (cluster.cli("buckets sums").json()["leader_epoch"].as_u64(), cluster.nodes[&2].logs().len());
+    let epoch = cluster.cli("buckets sums").json()["leader_epoch"].as_u64();
 
     lose_backups_after(&mut cluster, &backup);
     assert!(restore(&mut cluster, &[]).contains("Restored 1 tables"));
@@ -77,12 +78,7 @@ async fn surviving_servers_keep_every_write_although_the_backup_is_stale() {
             && bucket["replicas"] == serde_json::json!([1, 2, 4]),
         "{bucket}"
     );
-    cluster.create("later", "id INT", "--key id --buckets 1 --replicas 3");
-    assert_eq!(cluster.cli("scan later --count").json(), 0, "its id is new");
-    assert!(
-        later_logs == 2 && cluster.nodes[&2].logs().values().filter(|log| !log.is_empty()).count() == 2,
-        "the unknown table is kept"
-    );
+    assert_eq!(cluster.cli("get later id=1").json()["id"], 1, "the table is taken from the servers");
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -22,6 +22,7 @@ const GRPC: [(&str, &str); 4] = [
         "reader",
         "Admin/GetMetadata Admin/ListDatabases Admin/DescribeDatabase Admin/ListTables Admin/DescribeTable \
         Admin/DescribeTabletServers Admin/GetClusterHealth Admin/DescribeBuckets Admin/DescribeMoves Admin/DescribeQuorum \
+        Admin/ListDropped Admin/DescribeRestore \
         Admin/WatchMetadata Admin/DescribeTableStats \
         Admin/LeaseSnapshots Admin/ReleaseSnapshots Admin/DescribeProducer Tables/Lookup Tables/PrefixLookup Tables/Scan \
         Tables/Count Tables/Changes Tablet/Lookup Tablet/ScanKv Tablet/CountRows Tablet/FetchLog Tablet/ListOffsets \
@@ -35,6 +36,7 @@ const GRPC: [(&str, &str); 4] = [
     (
         "admin",
         "Admin/CreateDatabase Admin/AlterDatabase Admin/DropDatabase Admin/CreateTable Admin/AlterTable \
+        Admin/UndropTable Admin/UndropPartition Admin/RenameTable Admin/RestoreTable \
         Admin/DropTable Admin/DropPartition Admin/RetirePartition Admin/Drain Admin/RemoveServer Admin/Rebalance \
         Admin/ForceElection Admin/AddVoter Admin/RemoveVoter Admin/Backup Admin/FormatLevel Tablet/DigestReplica",
     ),
@@ -42,7 +44,7 @@ const GRPC: [(&str, &str); 4] = [
         "node",
         "Control/NotifyLeaderAndIsr Control/StopReplica Control/UpdateMetadata Control/DescribeReplicas \
         Control/FreezeBucket Control/AdoptWriters Control/AssignTiering Replication/Follow Replication/ConfirmEpoch \
-        Coordinator/Register Coordinator/Heartbeat Coordinator/AdjustIsr Coordinator/CommitSnapshot \
+        Coordinator/Register Coordinator/Heartbeat Coordinator/AdjustIsr Coordinator/CommitSegment Coordinator/CommitSnapshot \
         Coordinator/ControlledShutdown Coordinator/EndSession Coordinator/ReserveIds Coordinator/ReportTiering \
         Quorum/Raft Quorum/Observe Quorum/AutoAddVoter Quorum/AutoRemoveVoter Quorum/DeclareFormat",
     ),

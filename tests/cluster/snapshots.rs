@@ -40,7 +40,7 @@ fn snapshots(cluster: &Cluster) -> Vec<Vec<PathBuf>> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_standby_takes_over_while_s3_is_unreachable() {
-    let (mut cluster, _minio) = Cluster::empty(true, &OFTEN).on_s3(3);
+    let (mut cluster, _minio) = Cluster::empty(true, &[&OFTEN[..], &["log.upload-interval=0"]].concat()).on_s3(3);
     let refused = cluster.define(4).set("s3.secret-key=wrong-secret").spawn();
     assert_eq!(refused.wait_exit(), 2);
     assert!(
@@ -98,14 +98,15 @@ async fn kept_snapshots_stay_whole_and_others_are_deleted() {
         let mut used = [kept.concat(), files(&remote, "manifest.json")].concat();
         used.sort();
         used.dedup();
-        kept.len() == 2 && used == files(&remote, "")
+        let is_of_a_snapshot = |path: &PathBuf| !path.parent().unwrap().ends_with("log");
+        kept.len() == 2 && used.into_iter().eq(files(&remote, "").into_iter().filter(is_of_a_snapshot))
     });
 
     // With the logs gone, a restart of everything has only the rows and the snapshots to go by.
     cluster.nodes.values_mut().for_each(|node| _ = node.kill());
     cluster.nodes.values_mut().for_each(|node| _ = node.spawn());
     assert_eq!(cluster.check().await, Vec::from_iter((0..KEYS).map(|id| vec![id.into(), rounds.into()])));
-    cluster.cli("table drop sums").ok();
+    cluster.cli("table drop sums --purge").ok();
     wait_until("the remote files to go", || files(&remote, "").is_empty());
 }
 

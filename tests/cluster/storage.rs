@@ -67,7 +67,7 @@ async fn damaged_rows_are_never_served_and_are_rebuilt_from_the_log() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_restart_does_not_read_sealed_segments() {
     let mut cluster = Cluster::dev(&["log.segment-size=1KiB"]);
-    cluster.create("t", "id INT, text STRING", "--key id");
+    cluster.create("t", "id INT, text STRING", "--key id --option table.log.tiered.local-segments=1000");
     let (mut writer, text) = (cluster.table("t").await.writer(), Value::from("x".repeat(1024)));
     for id in 0..203 {
         writer.upsert(&[id.into(), text.clone()]).await.unwrap();

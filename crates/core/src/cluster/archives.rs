@@ -43,8 +43,14 @@ impl Bucket {
     /// The older they are, the fewer stay. One is then never much further from a time than that time is from now.
     pub(super) fn thin_out_snapshots(&mut self, ttl_ms: i64) {
         let (all, mut kept) = (self.all_snapshots(), Vec::<SnapshotRef>::new());
+        // Otherwise they expire with the segments.
+        let has_no_segments = self.state.lifecycle.archive.is_none_or(|archive| archive.end == 0);
         for (snapshot, next) in self.older_snapshots.iter().zip(all.iter().skip(1)) {
-            let gap_max_ms = (GAP_TO_AGE * all[all.len() - 1].id.saturating_sub(next.id)).min(ttl_ms as u64 / 2);
+            let age_ms = all[all.len() - 1].id.saturating_sub(next.id);
+            if has_no_segments && age_ms > ttl_ms as u64 {
+                continue;
+            }
+            let gap_max_ms = (GAP_TO_AGE * age_ms).min(ttl_ms as u64 / 2);
             if kept.last().is_none_or(|before| next.id.saturating_sub(before.id) > gap_max_ms) {
                 kept.push(*snapshot);
             }

@@ -187,8 +187,10 @@ pub fn check(all: &BTreeMap<BucketId, Stored>, id: BucketId, order: &BucketState
         }
         let batches = stored.read(&read).filter(|batches| !batches.is_empty()).ok_or_else(|| missing(read.from))?;
         // Where a salvaged log has a placeholder, remote storage may still have the original.
-        let is_kept = |batch: &&ChangeBatch| !summary.lost.spans().iter().any(|lost| lost.contains(&batch.header.base_offset));
-        let agreement = observer.era(order.leader_epoch).check_agrees(id, &Vec::from_iter(batches.iter().filter(is_kept).cloned()));
+        let is_kept =
+            |batch: &&ChangeBatch| !summary.lost.spans().iter().any(|lost| lost.contains(&batch.header.base_offset));
+        let agreement =
+            observer.era(order.leader_epoch).check_agrees(id, &Vec::from_iter(batches.iter().filter(is_kept).cloned()));
         agreement.map_err(|(_, detail)| (Violation::WrongArchive, detail))?;
         read.from = batches[batches.len() - 1].header.end_offset();
     }
