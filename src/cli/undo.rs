@@ -32,7 +32,10 @@ fn until(kept_until_ms: Option<i64>) -> String {
 impl Trash {
     pub async fn look(client: &Client) -> Result<Self> {
         match list(client).await {
-            Err(error) if error.code == ErrorCode::UnsupportedVersion => Ok(Self(None)),
+            // Every role may ask, but a 0.1.0 node with logins denies the methods that it does not know.
+            Err(error) if matches!(error.code, ErrorCode::UnsupportedVersion | ErrorCode::PermissionDenied) => {
+                Ok(Self(None))
+            }
             listed => listed.map(Some).map(Self),
         }
     }
