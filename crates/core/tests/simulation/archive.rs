@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
 use tabletd_core::Fault;
-use tabletd_core::archive::{ArchiveRead, Recovery, Span, is_garbage};
+use tabletd_core::archive::{ArchiveRead, Recovery, Span, is_garbage, whole_from};
 use tabletd_core::cluster::Command;
 use tabletd_core::log::LogSummary;
 use tabletd_core::replica::{Answer, Input, Request, Tail};
@@ -180,6 +180,10 @@ pub fn check(all: &BTreeMap<BucketId, Stored>, id: BucketId, order: &BucketState
     let missing = |offset: Offset| (Violation::WrongArchive, format!("{archive:?} lacks offset {offset}"));
     let summary = stored.summary(&archive).ok_or_else(|| missing(archive.end))?;
     let mut read = ArchiveRead { from: archive.start, end: archive.end, epochs: summary.epochs.clone() };
+    // A restore may forget that the oldest changes have expired, until the coordinator next lists the segments.
+    if order.leader_epoch.generation() > 0 {
+        read.from = read.from.max(whole_from(&stored.segments, &summary));
+    }
     while read.from < archive.end {
         if let Some(lost) = summary.lost.spans().iter().find(|lost| lost.contains(&read.from)) {
             read.from = lost.end;
@@ -187,10 +191,9 @@ pub fn check(all: &BTreeMap<BucketId, Stored>, id: BucketId, order: &BucketState
         }
         let batches = stored.read(&read).filter(|batches| !batches.is_empty()).ok_or_else(|| missing(read.from))?;
         // Where a salvaged log has a placeholder, remote storage may still have the original.
-        let is_kept =
-            |batch: &&ChangeBatch| !summary.lost.spans().iter().any(|lost| lost.contains(&batch.header.base_offset));
-        let agreement =
-            observer.era(order.leader_epoch).check_agrees(id, &Vec::from_iter(batches.iter().filter(is_kept).cloned()));
+        let era = observer.era(order.leader_epoch);
+        let kept = batches.iter().filter(|batch| !era.has_placeholder_at(id, batch.header.base_offset));
+        let agreement = era.check_agrees(id, &Vec::from_iter(kept.cloned()));
         agreement.map_err(|(_, detail)| (Violation::WrongArchive, detail))?;
         read.from = batches[batches.len() - 1].header.end_offset();
     }

@@ -91,6 +91,10 @@ impl Era {
         self.batch_at(id, batch.header.base_offset).is_some_and(|own| own.bytes == batch.bytes)
     }
 
+    pub fn has_placeholder_at(&self, id: BucketId, offset: Offset) -> bool {
+        self.batch_at(id, offset).is_some_and(|batch| batch.header.is_placeholder)
+    }
+
     fn batch_at(&self, id: BucketId, offset: Offset) -> Option<&ChangeBatch> {
         let batches = &self.logs.get(&id)?.batches;
         let (batch, _) = batches.get(batches.partition_point(|(batch, _)| batch.header.end_offset() <= offset))?;

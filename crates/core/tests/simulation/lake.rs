@@ -32,7 +32,15 @@ pub async fn keep_tiering(world: Rc<World>, period: u64) {
 async fn round(world: &Rc<World>) -> Result<()> {
     let table = world.data_bucket.get().table;
     let epoch = world.cluster().lakes[&table].epoch;
-    let buckets = Vec::from_iter(world.cluster().buckets.iter().map(|(id, bucket)| (*id, bucket.state.lifecycle)));
+    // As in a table's description, a retired bucket that still uploads its log is left out.
+    let buckets = Vec::from_iter(
+        world
+            .cluster()
+            .buckets
+            .iter()
+            .filter(|(_, bucket)| !bucket.state.is_closing())
+            .map(|(id, bucket)| (*id, bucket.state.lifecycle)),
+    );
     let before = world.lake.borrow().last().unwrap().clone();
     let (mut next, mut marks) = (LakeSnapshot { rows: before.rows.clone(), offsets: BTreeMap::new() }, Vec::new());
     for (id, lifecycle) in buckets {

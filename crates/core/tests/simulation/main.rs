@@ -36,7 +36,7 @@ use history::Violation;
 use observer::MILESTONES;
 use tabletd_format::model::Safeguard;
 
-const SEEDS: RangeInclusive<u64> = 1..=5000;
+const SEEDS: RangeInclusive<u64> = 1..=10_000;
 /// A search for the fault behind a safeguard goes through these in order, until it has found it.
 const SEARCHED_SEEDS: RangeInclusive<u64> = 1..=200_000;
 const TRACE_LINES: usize = 40;
