@@ -2,8 +2,10 @@
 
 import datetime as dt
 import json
+import shutil
 
 from support import flights
+from support.cluster import COORDINATOR, tabletd
 from support.flights import HISTORICAL, KEY, TABLE, Client, CommandLine, Wire, in_order, key_of, read_lake, sync
 from support.waiting import wait_for
 from support.wire import Api, Connection, table_path
@@ -43,6 +45,31 @@ def test_a_loaded_file_moves_to_the_lake(start_cluster, tmp_path):
     with Connection(cluster.bootstrap) as connection:
         snapshot = connection.call(Api.GET_LAKE_SNAPSHOT, {1: table_path(TABLE)})
     assert snapshot[2] == [cluster.cli("lake", "status", TABLE)[0]["snapshot"]]
+
+
+def test_the_lake_equals_the_table_after_every_disk_is_lost(start_cluster, tmp_path):
+    cluster, days = start_cluster(servers=3, settings=["log.upload-interval=1h"]), [OLD_DAYS[0], recent_day()]
+    rows = flights.generate(days, per_day=40)
+    kept, late = in_order(rows[:60]), rows[60:]
+    flights.load(cluster, kept, tmp_path / "flights.csv.gz")
+    sync(cluster)
+    # A restore has the leaders upload what they have.
+    cluster.cli("table", "restore", TABLE, "--at", "0s", "--as", "copy")
+    cluster.put(TABLE, late)
+    sync(cluster)
+    assert read_lake(cluster) == in_order(rows)
+
+    cluster.cli("backup")
+    for node in cluster.nodes.values():
+        node.kill()
+        shutil.rmtree(node.home / "data")
+    places = ["--dir", cluster.nodes[COORDINATOR].home / "data", "--remote", cluster.remote]
+    assert tabletd("restore", "--id", 1, "--servers-lost", *places).returncode == 0
+    for node in cluster.nodes.values():
+        node.start()
+    cluster.wait_green()
+    sync(cluster)
+    assert read_lake(cluster) == in_order(cluster.cli("scan", TABLE)) == kept
 
 
 def test_a_row_sent_under_the_wrong_name_is_refused(start_cluster, tmp_path):

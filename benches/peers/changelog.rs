@@ -6,8 +6,9 @@ use std::time::Duration;
 use tabletd::{ChangesFrom, Client};
 use tabletd_client::proto::{ChangesRequest, tables_client::TablesClient};
 
-use crate::load::{self, Shape, Verb};
+use crate::load::{self, Sample, Shape, Verb};
 use crate::report::{Report, Work};
+use crate::rows::Rows;
 use crate::system::{Door, Name, Setup, System};
 use crate::usage::wait_until_quiet;
 use crate::{REPEATS, fluss_client};
@@ -53,23 +54,30 @@ async fn through_tables(address: String) -> usize {
     count
 }
 
+fn read_often(system: &System, read: &dyn Fn() -> usize) -> Vec<Sample> {
+    let once = |_| {
+        load::timed(system, || {
+            let count = read();
+            assert_eq!(count, Setup::FOLLOWED.keys as usize, "changes were lost or doubled");
+            (count, Vec::new())
+        })
+    };
+    // The first is for the JVM's compiler.
+    Vec::from_iter((0..=REPEATS).map(once)).split_off(1)
+}
+
+pub fn fetch_often(system: &System, rows: &Rows) -> Vec<Sample> {
+    read_often(system, &|| crate::block_on(fetch_all(system, rows.buckets.len())))
+}
+
 pub fn follow(report: &mut Report, name: Name) {
     let (system, rows) = (System::start(name, Setup::FOLLOWED), Setup::FOLLOWED.rows());
     load::fill(&system.door(), &rows);
     wait_until_quiet(&system.pids());
     report.note_figure(name, SIZE, vec![system.log_bytes() as f64 / 1e6]);
-    let mut through = |door, read: &dyn Fn() -> usize| {
-        let once = |_| {
-            load::timed(&system, || {
-                let count = read();
-                assert_eq!(count, Setup::FOLLOWED.keys as usize, "changes were lost or doubled");
-                (count, Vec::new())
-            })
-        };
-        // The first is for the JVM's compiler.
-        report.note_samples(Work::Following(door), name, Vec::from_iter((0..=REPEATS).map(once)).split_off(1));
-    };
-    through("Fluss's FetchLog", &|| crate::block_on(fetch_all(&system, rows.buckets.len())));
+    report.note_samples(Work::Following("Fluss's FetchLog"), name, fetch_often(&system, &rows));
+    let mut through =
+        |door, read: &dyn Fn() -> usize| report.note_samples(Work::Following(door), name, read_often(&system, read));
     if let Some(address) = system.grpc_address() {
         through("Tablet/FetchLog", &|| crate::block_on(through_library(address.clone())));
         through("Tables/Changes", &|| crate::block_on(through_tables(address.clone())));

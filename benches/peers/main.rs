@@ -17,6 +17,7 @@ mod rows;
 mod system;
 mod throughput;
 mod uncached;
+mod uploads;
 
 use std::fmt::Debug;
 
@@ -29,7 +30,7 @@ use tabletd_harness::{self as support, usage};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const SCENARIOS: [&str; 10] = [
+const SCENARIOS: [&str; 11] = [
     "one-replica",
     "three-replicas",
     "ten-million",
@@ -38,6 +39,7 @@ const SCENARIOS: [&str; 10] = [
     "slow-disk",
     "appends",
     "changelog",
+    "uploads",
     "start",
     "stop",
 ];
@@ -93,6 +95,7 @@ fn main() {
             "slow-disk" => uncached::slow_disk(&mut report),
             "appends" => changelog::appends(&mut report, &with_logs),
             "changelog" => with_logs.iter().for_each(|name| changelog::follow(&mut report, *name)),
+            "uploads" => uploads::run(&mut report),
             "start" => with_logs.iter().for_each(|name| lifecycle::start(&mut report, *name)),
             _ => with_logs.iter().for_each(|name| lifecycle::stop(&mut report, *name)),
         }

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use crate::load::{Sample, Shape, Verb};
 use crate::system::{Name, Setup};
 use crate::usage::Spread;
-use crate::{changelog, uncached};
+use crate::{changelog, uncached, uploads};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Work {
@@ -14,6 +14,8 @@ pub enum Work {
     FirstReads,
     /// Through that door.
     Following(&'static str),
+    /// With whether the changes are only in remote storage.
+    CatchingUp(Setup, bool),
 }
 
 impl std::fmt::Display for Work {
@@ -22,6 +24,14 @@ impl std::fmt::Display for Work {
             Self::Steady(setup, verb, shape) => write!(f, "{}: {verb:?} {shape:?}", setup.label),
             Self::FirstReads => write!(f, "First reads"),
             Self::Following(door) => write!(f, "Changes through {door}"),
+            Self::CatchingUp(setup, is_remote) => {
+                write!(
+                    f,
+                    "{}: catching up from {}",
+                    setup.label,
+                    if *is_remote { "remote storage" } else { "the disk" }
+                )
+            }
         }
     }
 }
@@ -104,6 +114,15 @@ impl Report {
         row("A cached table's p99 beside a slow disk, against quiet".into(), growth, at_most(2.0));
         let size = ratio(figure(Always, changelog::SIZE), figure(Fluss, changelog::SIZE));
         row("Changelog size, against Fluss".into(), size, at_most(1.5));
+        for work in uploads::WRITTEN.map(|setup| Steady(setup, Upsert, Uniform)) {
+            row(format!("{work}, against no uploads"), ratio(rate(work, Always), rate(work, NoUploads)), at_least(0.9));
+        }
+        for setup in [Setup::FOLLOWED, Setup::FOLLOWED.on_minio()] {
+            let [local, remote] = [false, true].map(|is_remote| CatchingUp(setup, is_remote));
+            row(format!("{remote}, against the disk"), ratio(rate(remote, Always), rate(local, Always)), at_least(0.5));
+        }
+        let size = ratio(figure(Always, uploads::REMOTE_SIZE), figure(Fluss, changelog::SIZE));
+        row("Remote changelog size, against Fluss".into(), size, at_most(1.0));
         row("Idle memory, MiB".into(), figure(Always, "Idle memory, MiB"), at_most(40.0));
     }
 }

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::fluss_cluster::Fluss;
 use crate::process::Process;
 use crate::rows::Rows;
-use crate::support::{C1, Cluster, files};
+use crate::support::{C1, Cluster, MINIO, Minio, files};
 use crate::usage::{cpu_seconds, mebibytes, wait_long};
 use crate::{bare, fluss_client, kvrocks};
 
@@ -42,6 +42,8 @@ pub struct Setup {
     pub budget_mebibytes: usize,
     pub pages: Pages,
     pub snapshots_often: bool,
+    /// Or else remote storage is a folder.
+    pub is_on_minio: bool,
 }
 
 impl Setup {
@@ -56,6 +58,7 @@ impl Setup {
         budget_mebibytes: 2048,
         pages: Pages::Unused,
         snapshots_often: false,
+        is_on_minio: false,
     };
     pub const REPLICATED: Self = Self { label: "1M keys, 3 replicas", replicas: 3, ..Self::CACHED };
     pub const LARGE: Self = Self { label: "10M keys", keys: 10_000_000, pages: Pages::Cached, ..Self::CACHED };
@@ -68,10 +71,14 @@ impl Setup {
         pages: Pages::Evicted,
         ..Self::CACHED
     };
-    pub const FOLLOWED: Self = Self { compresses: true, ..Self::CACHED };
+    pub const FOLLOWED: Self = Self { label: "1M keys that compress", compresses: true, ..Self::CACHED };
     pub const APPENDED: Self = Self { label: "Log table", has_key: false, ..Self::FOLLOWED };
     pub const STOPPED: Self =
         Self { keys: 2_000_000, row_bytes: 1000, buckets_per_core: 0, snapshots_often: true, ..Self::REPLICATED };
+
+    pub const fn on_minio(self) -> Self {
+        Self { label: "1M keys, on MinIO", is_on_minio: true, ..self }
+    }
 
     fn buckets(self) -> usize {
         (self.buckets_per_core * crate::cores()).next_multiple_of(self.replicas).max(1)
@@ -91,6 +98,8 @@ pub enum Name {
     Interval,
     /// tabletd with its default, `log.sync=always`.
     Always,
+    /// tabletd with `log.upload-interval=0`.
+    NoUploads,
     Kvrocks,
     RocksDB,
 }
@@ -104,6 +113,7 @@ enum Running {
 
 pub struct System {
     running: Running,
+    _minio: Option<Minio>,
     root: TempDir,
 }
 
@@ -130,6 +140,7 @@ impl System {
         let create = |address: &str, options| {
             crate::block_on(fluss_client::create_table(address, TABLE, buckets, setup.has_key, options))
         };
+        let mut minio = None;
         let running = match name {
             Name::Fluss => {
                 let interval = if setup.snapshots_often { "kv.snapshot.interval: 20s" } else { "" };
@@ -142,10 +153,15 @@ impl System {
                 fluss.wait_for_replicas(buckets);
                 Running::Fluss(Box::new(fluss))
             }
-            Name::Interval | Name::Always => {
-                let sync = format!("log.sync={name:?}").to_lowercase();
-                let mut cluster =
-                    Cluster::empty(false, &[&format!("memory.budget={}MiB", setup.budget_mebibytes), &sync]);
+            Name::Interval | Name::Always | Name::NoUploads => {
+                let mut cluster = Cluster::empty(false, &[&format!("memory.budget={}MiB", setup.budget_mebibytes)]);
+                cluster.settings.extend((name == Name::Interval).then(|| "log.sync=interval".into()));
+                cluster.settings.extend((name == Name::NoUploads).then(|| "log.upload-interval=0".into()));
+                if setup.is_on_minio {
+                    let started = cluster.with_s3();
+                    (cluster, minio) = (started.0, Some(started.1));
+                    cluster.settings.push(format!("s3.endpoint=http://{}", cluster.address(MINIO)));
+                }
                 (1..=servers as u32).chain([C1]).for_each(|id| _ = cluster.define(id).spawn());
                 create(&cluster.fluss_address(C1), options);
                 Running::Tabletd(Box::new(cluster))
@@ -156,7 +172,7 @@ impl System {
             }
             Name::RocksDB => Running::RocksDB(bare::open(root.path(), buckets, setup.budget_mebibytes << 20)),
         };
-        Self { running, root }
+        Self { running, _minio: minio, root }
     }
 
     pub fn door(&self) -> Door {
@@ -203,7 +219,16 @@ impl System {
 
     pub fn log_bytes(&self) -> u64 {
         let suffix = if matches!(self.running, Running::Fluss(_)) { "00000.log" } else { ".segment" };
-        files(self.root(), suffix).iter().map(|path| path.metadata().unwrap().len()).sum()
+        size_of_files(self.root(), suffix)
+    }
+
+    /// In a folder.
+    pub fn remote_log_bytes(&self) -> u64 {
+        size_of_files(Path::new(&self.cluster().remote), ".log")
+    }
+
+    pub fn cluster(&self) -> &Cluster {
+        if let Running::Tabletd(cluster) = &self.running { cluster } else { panic!("it is not tabletd") }
     }
 
     pub fn with_pages<T>(&self, pages: Pages, turn: impl FnOnce() -> T) -> T {
@@ -276,6 +301,11 @@ impl System {
             _ => panic!("it has no replicas"),
         }
     }
+}
+
+/// Some may go while they are listed.
+fn size_of_files(dir: &Path, suffix: &str) -> u64 {
+    files(dir, suffix).iter().flat_map(|path| path.metadata()).map(|file| file.len()).sum()
 }
 
 impl Door {

@@ -9,9 +9,10 @@ mod object;
 mod reader;
 mod recovery;
 pub mod segments;
+mod spares;
 mod uploader;
 
 pub use copy::copy_log;
 pub use reader::Reader;
-pub use recovery::recover;
+pub use recovery::{Recovered, recover};
 pub use uploader::{Source, Uploader};

@@ -9,13 +9,18 @@ use tabletd_core::archive::Span;
 use tabletd_core::log::LogSummary;
 use zstd::bulk::Compressor;
 
+use super::spares::Spares;
 use crate::model::{BucketId, LeaderEpoch, Result, error};
-use crate::record::{BatchHeader, crc32c};
+use crate::record::{BatchHeader, ChangeBatch, crc32c};
 use crate::remote::Remote;
 
 /// What one request fetches for a reader.
 const BLOCK_BYTES: usize = 1 << 20;
 const LEVEL: i32 = 1;
+/// It does little more than copy.
+const HASTY_LEVEL: i32 = -10_000;
+/// So many blocks get that level after a full one that did not shrink by a quarter.
+const HASTY_BLOCKS: u32 = 64;
 
 /// Batches of one bucket and one epoch.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -44,6 +49,8 @@ pub struct Writer {
     /// The batches of the last block, until it is compressed.
     open: Vec<u8>,
     compressor: Compressor<'static>,
+    hasty_blocks: u32,
+    spares: Spares,
 }
 
 impl AsRef<Span> for Block {
@@ -81,7 +88,12 @@ impl Index {
 
 impl Writer {
     pub fn new() -> Result<Self> {
-        Ok(Self { bytes: Vec::new(), blocks: Vec::new(), open: Vec::new(), compressor: Compressor::new(LEVEL)? })
+        Self::reusing(Spares::default())
+    }
+
+    pub fn reusing(spares: Spares) -> Result<Self> {
+        let (bytes, compressor) = (spares.take(), Compressor::new(LEVEL)?);
+        Ok(Self { bytes, blocks: Vec::new(), open: Vec::new(), compressor, hasty_blocks: 0, spares })
     }
 
     pub fn size_bytes(&self) -> usize {
@@ -93,6 +105,10 @@ impl Writer {
     }
 
     pub fn push(&mut self, bucket: BucketId, era: LeaderEpoch, header: &BatchHeader, stored: &[u8]) -> Result<()> {
+        // Rows compress better in a block than batch by batch.
+        let unpacked = (stored.len() + 1..=BLOCK_BYTES).contains(&ChangeBatch::size_in_memory(stored));
+        let unpacked = unpacked.then(|| ChangeBatch::take(&mut Bytes::copy_from_slice(stored))).transpose()?;
+        let stored = unpacked.as_ref().map_or(stored, |batch| &batch.bytes);
         let (start, end, epoch) = (header.base_offset, header.end_offset(), header.leader_epoch);
         let has_room = !self.open.is_empty() && self.open.len() + stored.len() <= BLOCK_BYTES;
         match self.blocks.last_mut().filter(|last| has_room && (last.bucket, last.span.epoch) == (bucket, epoch)) {
@@ -129,7 +145,10 @@ impl Writer {
     }
 
     fn compress_as_last_block(&mut self, plain: &[u8]) -> Result<()> {
+        self.compressor.set_compression_level(if self.hasty_blocks > 0 { HASTY_LEVEL } else { LEVEL })?;
         let place = self.append_frame(plain)?;
+        let was_futile = plain.len() > BLOCK_BYTES / 2 && place.end - place.start > plain.len() as u64 / 4 * 3;
+        self.hasty_blocks = self.hasty_blocks.checked_sub(1).unwrap_or(if was_futile { HASTY_BLOCKS } else { 0 });
         let last = self.blocks.last_mut().expect("a block has been begun");
         (last.place, last.plain_bytes) = (place, plain.len());
         Ok(())
@@ -148,9 +167,10 @@ impl Writer {
         self.close_block()?;
         let json =
             serde_json::to_vec(&Index { blocks: std::mem::take(&mut self.blocks), summary }).expect("plain data");
+        self.compressor.set_compression_level(LEVEL)?;
         let index_at = self.append_frame(&json)?.start;
         let checksum = crc32c(&self.bytes[index_at as usize..]);
         self.bytes.extend_from_slice(&checksum.to_le_bytes());
-        Ok(Object { bytes: self.bytes.into(), index_at })
+        Ok(Object { bytes: self.spares.lend(self.bytes), index_at })
     }
 }

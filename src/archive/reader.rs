@@ -81,22 +81,29 @@ impl Reader {
 
     /// Of the log where the archive ends.
     pub async fn summary(&self, bucket: BucketId, archive: Archive) -> Result<LogSummary> {
-        segments::list(&self.remote, bucket).await?.summary(&self.remote, bucket, &archive).await
+        segments::list_reaching(&self.remote, bucket, archive.end).await?.summary(&self.remote, bucket, &archive).await
     }
 
     /// All that is stored of a bucket which has been shelved.
-    pub async fn ended(&self, bucket: BucketId, ended_ms: i64) -> Result<Arc<(Archive, LogSummary)>> {
-        let survey = async {
-            let segments = segments::list(&self.remote, bucket).await?.segments;
-            let recovery = Recovery::plan(&BucketState::default(), &segments, &segments[..0]);
-            let summary = match recovery.base {
-                Some(last) => segments[last].summary(&self.remote, bucket).await?,
-                None => LogSummary::default(),
-            };
-            let archive = recovery.archive(Archive::default(), &segments, &summary);
-            Ok(Arc::new((archive, LogSummary { writers: Default::default(), ..summary })))
+    pub async fn ended(self: &Arc<Self>, bucket: BucketId, ended_ms: i64) -> Result<Arc<(Archive, LogSummary)>> {
+        if let Some(known) = self.ends.get(&(bucket, ended_ms)) {
+            return Ok(known);
+        }
+        let this = self.clone();
+        let survey = async move { this.ends.get_or_insert_async(&(bucket, ended_ms), this.survey(bucket)).await };
+        // A long listing outlasts its caller's deadline, and serves the retry.
+        tokio::spawn(survey).await.map_err(|_| error!(Unavailable, "the server is stopping"))?
+    }
+
+    async fn survey(&self, bucket: BucketId) -> Result<Arc<(Archive, LogSummary)>> {
+        let segments = segments::list(&self.remote, bucket).await?.segments;
+        let recovery = Recovery::plan(&BucketState::default(), &segments, &segments[..0]);
+        let summary = match recovery.base {
+            Some(last) => segments[last].summary(&self.remote, bucket).await?,
+            None => LogSummary::default(),
         };
-        self.ends.get_or_insert_async(&(bucket, ended_ms), survey).await
+        let archive = recovery.archive(Archive::default(), &segments, &summary);
+        Ok(Arc::new((archive, LogSummary { writers: Default::default(), ..summary })))
     }
 
     /// One that has this offset, unless remote storage has lost it.
@@ -104,7 +111,7 @@ impl Reader {
         if let Some(known) = self.listings.get(&bucket).filter(|known| read.find(known).is_some()) {
             return Ok(known);
         }
-        let fresh = Arc::<[_]>::from(segments::list(&self.remote, bucket).await?.segments);
+        let fresh = Arc::<[_]>::from(segments::list_reaching(&self.remote, bucket, read.from + 1).await?.segments);
         self.listings.insert(bucket, fresh.clone());
         Ok(fresh)
     }
@@ -159,10 +166,26 @@ impl Reader {
         })
     }
 
+    /// Bisects over listings, of which the first is enough for most buckets.
+    async fn first_segment_since(&self, bucket: BucketId, read: ArchiveRead, time_ms: i64) -> Result<Offset> {
+        let (mut low, mut high, mut probe) = (read.from, read.end, read.from);
+        while low < high {
+            let rest = ArchiveRead { from: probe, ..read.clone() };
+            let listing = self.listing(bucket, &rest).await?;
+            let reach = listing.iter().map(|segment| segment.span.within(&read.epochs)).filter(|part| !part.is_empty());
+            match (rest.first_since(time_ms, &listing), reach.map(|part| part.end).max()) {
+                (found, _) if probe < found && found < read.end => return Ok(found),
+                (found, Some(reach)) if found > probe && reach > probe => low = reach,
+                _ => high = probe,
+            }
+            probe = low.midpoint(high);
+        }
+        Ok(low.min(read.end))
+    }
+
     /// The first offset of the read whose batch is of this time or later, or else its end.
     pub async fn offset_at(&self, bucket: BucketId, mut read: ArchiveRead, time_ms: i64) -> Result<Offset> {
-        let last = ArchiveRead { from: read.end.saturating_sub(1), ..read.clone() };
-        read.from = read.first_since(time_ms, &self.listing(bucket, &last).await?);
+        read.from = self.first_segment_since(bucket, read.clone(), time_ms).await?;
         while read.from < read.end {
             let (at, mut found) = (self.locate(bucket, &read).await?, None);
             if at.block.span.last_time_ms >= time_ms {

@@ -3,17 +3,18 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io::Write;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use tabletd_core::archive::Recovery;
+use tabletd_core::archive::{Recovery, holes};
 use tabletd_core::log::LogSummary;
 
 use super::bundles::{self, Bundle, REQUESTS_AT_ONCE};
 use super::object::{Block, Writer};
 use super::segments::{self, Finished, Segment};
-use crate::model::{Archive, BucketId, BucketState, Error, ErrorCode, IoContext, Result};
+use crate::model::{Archive, BucketId, BucketState, Error, ErrorCode, IoContext, Offset, Result};
 use crate::record::ChangeBatch;
 use crate::remote::Remote;
 
@@ -29,12 +30,18 @@ struct Spool {
     pieces: HashMap<BucketId, Vec<Block>>,
 }
 
-/// Gives each bucket's archive as it then is. `orders` has the newest that is known of each. It blocks now and then.
+pub struct Recovered {
+    pub archive: Archive,
+    /// Their objects have gone missing.
+    pub holes: Vec<Range<Offset>>,
+}
+
+/// `orders` has the newest that is known of each. It blocks now and then.
 pub async fn recover(
     remote: &Remote,
     orders: &BTreeMap<BucketId, BucketState>,
     local: &Path,
-) -> Result<HashMap<BucketId, Archive>> {
+) -> Result<HashMap<BucketId, Recovered>> {
     let list = |id| async move { Ok::<_, Error>((id, segments::list(remote, id).await?.segments)) };
     let ids = orders.iter().filter(|(_, order)| order.lifecycle.archive.is_some()).map(|(id, _)| *id);
     let listed: HashMap<_, _> =
@@ -107,7 +114,7 @@ impl Spool {
         id: BucketId,
         order: &BucketState,
         mut segments: Vec<Segment>,
-    ) -> Result<Archive> {
+    ) -> Result<Recovered> {
         let pieces = self.pieces.get(&id).map_or(&[][..], Vec::as_slice);
         let (recovery, mut summary) = loop {
             let recovery = Recovery::plan(order, &segments, pieces);
@@ -136,6 +143,7 @@ impl Spool {
             segments.push(Finished::new(writer, summary.clone(), recovery.era)?.store(remote, id).await?);
         }
         segments.sort();
-        Ok(recovery.archive(order.lifecycle.archive.unwrap_or_default(), &segments, &summary))
+        let archive = recovery.archive(order.lifecycle.archive.unwrap_or_default(), &segments, &summary);
+        Ok(Recovered { archive, holes: holes(&segments, &summary, archive.start) })
     }
 }

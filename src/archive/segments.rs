@@ -4,9 +4,12 @@ use tabletd_core::archive::Span;
 use tabletd_core::log::LogSummary;
 
 use super::object::{Index, Object, Writer};
-use crate::model::{Archive, BucketId, LeaderEpoch, Result, error};
+use crate::model::{Archive, BucketId, LeaderEpoch, Offset, Result, error};
 use crate::remote::{IfTaken, Remote, staged_for};
 use crate::remote_paths;
+
+/// What S3 lists in one request.
+const WINDOW: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Segment {
@@ -30,12 +33,12 @@ impl AsRef<Span> for Segment {
 impl Segment {
     pub fn path(&self, bucket: BucketId) -> String {
         let (Span { start, end, epoch, era, last_time_ms }, prefix) = (self.span, remote_paths::log_prefix(bucket));
-        format!("{prefix}{start:020}-{end}-{epoch}-{era}-{}-{}.log", last_time_ms.max(0), self.index_at)
+        format!("{prefix}{end:020}-{start}-{epoch}-{era}-{}-{}.log", last_time_ms.max(0), self.index_at)
     }
 
     fn named(path: &str) -> Option<Self> {
         let numbers = path.rsplit('/').next()?.strip_suffix(".log")?.split('-').map(|number| number.parse().ok());
-        let [start, end, epoch, era, time_ms, index_at] = numbers.collect::<Option<Vec<u64>>>()?.try_into().ok()?;
+        let [end, start, epoch, era, time_ms, index_at] = numbers.collect::<Option<Vec<u64>>>()?.try_into().ok()?;
         let (epoch, era) = (LeaderEpoch(epoch), LeaderEpoch(era));
         Some(Self { span: Span { start, end, epoch, era, last_time_ms: time_ms.try_into().ok()? }, index_at })
     }
@@ -51,15 +54,23 @@ impl Segment {
 }
 
 pub async fn list(remote: &Remote, bucket: BucketId) -> Result<Listing> {
-    let paths = remote.list(&remote_paths::log_prefix(bucket)).await?;
-    let mut segments = Vec::from_iter(paths.iter().filter_map(|path| Segment::named(path)));
-    segments.sort();
-    let staged =
-        paths.into_iter().filter_map(|path| Segment::named(&staged_for(&path)?).map(|to_be| (path, to_be.span)));
-    Ok(Listing { segments, staged: staged.collect() })
+    remote.list(&remote_paths::log_prefix(bucket)).await.map(Listing::of)
+}
+
+/// The first segments that end at this offset or later. A busy bucket has too many to list for each reader.
+pub async fn list_reaching(remote: &Remote, bucket: BucketId, end: Offset) -> Result<Listing> {
+    remote.list_after(&remote_paths::log_prefix(bucket), &format!("{end:020}"), WINDOW).await.map(Listing::of)
 }
 
 impl Listing {
+    fn of(paths: Vec<String>) -> Self {
+        let mut segments = Vec::from_iter(paths.iter().filter_map(|path| Segment::named(path)));
+        segments.sort();
+        let staged =
+            paths.into_iter().filter_map(|path| Segment::named(&staged_for(&path)?).map(|to_be| (path, to_be.span)));
+        Self { segments, staged: staged.collect() }
+    }
+
     /// Of the log where the archive ends.
     pub async fn summary(&self, remote: &Remote, bucket: BucketId, archive: &Archive) -> Result<LogSummary> {
         match self.segments.iter().rfind(|segment| segment.span.ends(archive)) {

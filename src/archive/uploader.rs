@@ -1,6 +1,7 @@
 //! A server's uploads of its logs, a few at a time and on threads of their own.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tabletd_core::archive::Span;
@@ -11,6 +12,7 @@ use tokio::sync::Semaphore;
 use super::bundles;
 use super::object::Writer;
 use super::segments::Finished;
+use super::spares::Spares;
 use crate::log::LogRead;
 use crate::model::{BucketId, Error, LeaderEpoch, Offset, Result};
 use crate::record::BatchHeader;
@@ -18,6 +20,8 @@ use crate::remote::Remote;
 use crate::runtime::{Background, MemoryBudget, Metrics, Permit, Workers};
 
 const SEGMENTS_AT_ONCE: u32 = 3;
+/// An upload that is still wanted has been tried again by then.
+const FAILURE_LIFE: Duration = Duration::from_secs(200);
 
 pub struct Uploader {
     remote: Remote,
@@ -26,8 +30,9 @@ pub struct Uploader {
     threads: Arc<Background>,
     packers: Workers,
     turns: Semaphore,
-    /// Of the last segment, and of the last bundle.
-    failures: Mutex<[Option<Error>; 2]>,
+    spares: Spares,
+    /// Of the last upload.
+    failure: Mutex<Option<(Error, Instant)>>,
 }
 
 /// Some of a bucket's committed batches, on the local disk.
@@ -43,11 +48,25 @@ pub type Shared = Result<(Option<Span>, bool), Fault>;
 impl Uploader {
     pub fn new(remote: Remote, budget: MemoryBudget, metrics: Metrics, threads: Arc<Background>) -> Arc<Self> {
         let (packers, turns) = (Workers::new(SEGMENTS_AT_ONCE + 1), Semaphore::new(SEGMENTS_AT_ONCE as usize));
-        Arc::new(Self { remote, budget, metrics, threads, packers, turns, failures: Mutex::default() })
+        Arc::new(Self {
+            remote,
+            budget,
+            metrics,
+            threads,
+            packers,
+            turns,
+            spares: Spares::default(),
+            failure: Mutex::default(),
+        })
+    }
+
+    /// To be called every few seconds.
+    pub fn free_spare_memory(&self) {
+        self.spares.free();
     }
 
     pub fn failure(&self) -> Option<Error> {
-        self.failures.lock().iter().flatten().next().cloned()
+        self.failure.lock().clone().filter(|(_, at)| at.elapsed() < FAILURE_LIFE).map(|(error, _)| error)
     }
 
     /// `summary` is of the log's end, but has the time of the last batch before `start`.
@@ -60,8 +79,9 @@ impl Uploader {
         self.threads.run(async move {
             let (_turn, bucket) = (this.turns.acquire().await, source.bucket);
             let (limit_bytes, mut permit) = (this.budget.archive_bytes, this.budget.reads.charge(0));
+            let spares = this.spares.clone();
             let pack = move || {
-                let mut writer = Writer::new()?;
+                let mut writer = Writer::reusing(spares)?;
                 let fits = |writer: &Writer, next: &BatchHeader| {
                     writer.blocks().first().is_none_or(|first| first.span.epoch == next.leader_epoch)
                         && writer.size_bytes() < limit_bytes
@@ -74,7 +94,7 @@ impl Uploader {
             };
             let (finished, _permit) = this.packers.run(pack).await?;
             let size_bytes = finished.size_bytes();
-            Ok(this.note(0, size_bytes, finished.store(&this.remote, bucket).await)?.span)
+            Ok(this.note(size_bytes, finished.store(&this.remote, bucket).await)?.span)
         })
     }
 
@@ -97,15 +117,16 @@ impl Uploader {
             };
             let (shared, object, _permit) = this.packers.run(pack).await?;
             if let Some(object) = object {
-                this.note(1, object.bytes.len(), bundles::store(&this.remote, object).await)?;
+                this.note(object.bytes.len(), bundles::store(&this.remote, object).await)?;
             }
             Ok(shared)
         };
         self.threads.run(upload).await
     }
 
-    fn note<T>(&self, kind: usize, size_bytes: usize, outcome: Result<T>) -> Result<T> {
-        let earlier = std::mem::replace(&mut self.failures.lock()[kind], outcome.as_ref().err().cloned());
+    fn note<T>(&self, size_bytes: usize, outcome: Result<T>) -> Result<T> {
+        let earlier = self.failure();
+        *self.failure.lock() = outcome.as_ref().err().map(|error| (error.clone(), Instant::now()));
         match &outcome {
             Ok(_) => _ = (self.metrics.log_uploads.inc(), self.metrics.uploaded_log_bytes.inc_by(size_bytes as u64)),
             Err(error) if earlier.is_none() => {

@@ -248,7 +248,7 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Resu
             client.purge_table(&name, if_exists).await?
         }
         Command::Table(TableCommand::Drop { name, if_exists, purge: false }) => {
-            Trash::tell_of_drop(client, client.drop_table(&name, if_exists)).await?
+            Trash::tell_of_drop(client, client.drop_table(&name, if_exists), None).await?
         }
         Command::Table(TableCommand::Undrop { name, new_name }) => {
             client.undrop_table(&name, new_name.as_deref()).await?;
@@ -282,10 +282,20 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Resu
             client.table(&name).await?.create_partition(&partition, false).await?
         }
         Command::Partition(PartitionCommand::Drop { name, partition, from_lake: true }) => {
-            Trash::tell_of_drop(client, client.table(&name).await?.drop_partition_from_lake(&partition, false)).await?
+            Trash::tell_of_drop(
+                client,
+                client.table(&name).await?.drop_partition_from_lake(&partition, false),
+                Some("Only the lake had that partition, so this cannot be undone."),
+            )
+            .await?
         }
         Command::Partition(PartitionCommand::Drop { name, partition, from_lake: false }) => {
-            Trash::tell_of_drop(client, client.table(&name).await?.drop_partition(&partition, false)).await?
+            Trash::tell_of_drop(
+                client,
+                client.table(&name).await?.drop_partition(&partition, false),
+                Some("It takes no more writes, and moves to the lake."),
+            )
+            .await?
         }
         Command::Database(DatabaseCommand::List) => output.records(named(client.list_databases().await?)),
         Command::Database(DatabaseCommand::Create { name }) => client.create_database(&name, false).await?,
@@ -293,7 +303,7 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Resu
             client.drop_database(&name, false, false).await?
         }
         Command::Database(DatabaseCommand::Drop { name, cascade: true }) => {
-            Trash::tell_of_drop(client, client.drop_database(&name, false, true)).await?
+            Trash::tell_of_drop(client, client.drop_database(&name, false, true), None).await?
         }
     }
     Ok(())

@@ -244,7 +244,7 @@ async fn seed_demo(endpoint: &str) -> Result<()> {
 
 async fn restore(settings: &Settings, servers_lost: bool) -> Result<()> {
     let dir = DataDir::open(Path::new(settings.required("dir")?), Role::Coordinator, settings.id()?)?;
-    let Restored { state, backup_time_ms, unknown_tables } =
+    let Restored { state, backup_time_ms, unknown_tables, missing_changes } =
         backup::restore(&dir, &node::open_remote(settings).await?, servers_lost).await?;
     println!(
         "Restored {} tables of cluster {} as generation {}.",
@@ -261,6 +261,10 @@ async fn restore(settings: &Settings, servers_lost: bool) -> Result<()> {
     unknown_tables
         .iter()
         .for_each(|prefix| println!("Not in the backup: the files under {prefix}, which are left alone"));
+    for (id, offsets) in missing_changes {
+        let (name, first, last) = (state.bucket_name(id), offsets.start, offsets.end - 1);
+        println!("Lost: {name}: the changelog from offset {first} to {last}, whose files are missing");
+    }
     for (id, bucket) in state.buckets.iter().filter(|_| servers_lost) {
         let (name, archive) = (state.bucket_name(*id), bucket.state.lifecycle.archive.unwrap_or_default());
         let lost = |offset, time_ms| {

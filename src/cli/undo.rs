@@ -40,23 +40,30 @@ impl Trash {
         }
     }
 
-    pub async fn tell_of_drop(client: &Client, drop: impl Future<Output = Result<()>>) -> Result<()> {
+    /// `otherwise` is said if nothing has gone to the trash.
+    pub async fn tell_of_drop(
+        client: &Client,
+        drop: impl Future<Output = Result<()>>,
+        otherwise: Option<&str>,
+    ) -> Result<()> {
         let before = Self::look(client).await?;
         drop.await?;
         if before.0.as_ref().is_none_or(|before| before.retention_ms == 0) {
             eprintln!("This cluster keeps nothing that is dropped, so that cannot be undone.");
-            return Ok(());
+        } else if let (false, Some(note)) = (before.tell_what_went(client).await?, otherwise) {
+            eprintln!("{note}");
         }
-        before.tell_what_went(client).await
+        Ok(())
     }
 
-    async fn tell_what_went(&self, client: &Client) -> Result<()> {
-        let Some(before) = &self.0 else { return Ok(()) };
+    /// Says whether anything did.
+    async fn tell_what_went(&self, client: &Client) -> Result<bool> {
+        let Some(before) = &self.0 else { return Ok(false) };
         let identity = |dropped: &Dropped| (dropped.table.clone(), dropped.partition.clone(), dropped.dropped_ms);
         let mut new = BTreeMap::from_iter(list(client).await?.dropped.into_iter().map(|each| (identity(&each), each)));
         before.dropped.iter().for_each(|known| drop(new.remove(&identity(known))));
-        for Dropped { table, partition, kept_until_ms, .. } in new.into_values() {
-            let until = until(kept_until_ms);
+        for Dropped { table, partition, kept_until_ms, .. } in new.values() {
+            let until = until(*kept_until_ms);
             match partition.as_str() {
                 "" => eprintln!("Dropped {table}. {until}, `tabletd table undrop {table}` brings it back."),
                 _ => eprintln!(
@@ -64,7 +71,7 @@ impl Trash {
                 ),
             }
         }
-        Ok(())
+        Ok(!new.is_empty())
     }
 
     pub async fn tell_of_alter(self, client: &Client, before: &TableClient) -> Result<()> {

@@ -8,13 +8,13 @@ use tabletd_core::control::LogDescription;
 use super::control::Control;
 use crate::cluster::Command;
 use crate::kv::snapshot;
-use crate::model::{Result, Table};
+use crate::model::{NodeId, Result, Table};
 use crate::quorum::Quorum;
 use crate::remote::Remote;
 use crate::runtime::now_ms;
 use crate::wire;
 
-pub async fn adopt(quorum: &Quorum, remote: &Remote, control: &Control) -> Result<()> {
+pub async fn adopt(quorum: &Quorum, remote: &Remote, (server, control): (NodeId, &Control)) -> Result<()> {
     if !quorum.state().has_been_restored() {
         return Ok(());
     }
@@ -40,6 +40,9 @@ pub async fn adopt(quorum: &Quorum, remote: &Remote, control: &Control) -> Resul
             find.table.path
         );
         quorum.propose(Command::Adopt { find, now_ms: now_ms() }).await?;
+    }
+    if quorum.state().unheard.contains(&server) {
+        quorum.propose(Command::NoteHeard(server)).await?;
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Deletes from remote storage what nothing needs any more: dropped data, old snapshots, bundles and segments.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream};
@@ -16,6 +16,8 @@ use crate::remote::Remote;
 use crate::runtime::clock;
 
 const BUNDLE_PAUSE: Duration = Duration::from_secs(5);
+/// An upload that was under way can land after its prefix has been deleted.
+const SWEEP_DELAYS: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(200)];
 const BUCKETS_AT_ONCE: usize = 4;
 /// A replaced leader's upload may land after any look.
 const UNSEEN_MS_MAX: i64 = 24 * 3_600_000;
@@ -27,6 +29,8 @@ const PAUSES_PER_TTL: i64 = 16;
 pub struct Bundles {
     collector: Collector,
     collected_at: Option<Instant>,
+    /// Prefixes to delete once more, and when.
+    sweeps: BTreeSet<(Instant, String)>,
 }
 
 impl Bundles {
@@ -37,6 +41,11 @@ impl Bundles {
         for prefix in &prefixes {
             remote.delete(prefix).await?;
             self.collector.forget();
+            self.sweeps.extend(SWEEP_DELAYS.map(|delay| (Instant::now() + delay, prefix.clone())));
+        }
+        while let Some((_, prefix)) = self.sweeps.first().filter(|(due, _)| *due <= Instant::now()) {
+            remote.delete(prefix).await?;
+            self.sweeps.pop_first();
         }
         let is_due = !prefixes.is_empty() || self.collected_at.is_none_or(|at| at.elapsed() > BUNDLE_PAUSE);
         if is_due && cluster.format_level >= FormatLevel::SECOND {

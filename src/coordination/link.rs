@@ -49,7 +49,7 @@ impl Link {
     pub async fn run(self, routed: watch::Sender<u64>, on_stepped_down: impl Fn(Vec<(BucketId, BucketEpoch)>)) {
         let Ok(control) = Control::new(&self.quorum.state(), &self.server, self.epoch) else { return };
         let routes = async {
-            // A writer whose partition was missing from the routes would create it anew.
+            // Readers would find no rows in a partition that was missing from the routes.
             let mut adopted = self.adopt(&control).boxed();
             let rest = tokio::time::timeout(ADOPTION_PATIENCE, &mut adopted).await.is_err().then_some(adopted);
             tokio::join!(self.push_routes(&control, routed), OptionFuture::from(rest))
@@ -58,12 +58,9 @@ impl Link {
     }
 
     async fn adopt(&self, control: &Control) {
-        for pause in pauses().build() {
-            if adopt(&self.quorum, &self.remote, control).await.is_ok() {
-                return;
-            }
-            tokio::time::sleep(pause).await;
-        }
+        let attempt = || adopt(&self.quorum, &self.remote, (self.server.id, control));
+        let warn = |error: &_, _| tracing::warn!("server {} has yet to show what it holds: {error}", self.server.id);
+        let _ = attempt.retry(pauses()).notify(warn).await;
     }
 
     async fn push_tiering(&self, control: &Control) {

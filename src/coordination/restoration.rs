@@ -10,7 +10,7 @@ use crate::archive::{self, segments};
 use crate::cluster::restoration::{Copied, Restoration};
 use crate::cluster::{Bucket, ClusterState, Command};
 use crate::kv::snapshot;
-use crate::lake::{self, Position};
+use crate::lake::{self, Wanted};
 use crate::model::{Archive, BucketId, ErrorCode, Offset, Result, SnapshotRef, bail, error};
 use crate::remote::Remote;
 use crate::runtime::now_ms;
@@ -21,7 +21,12 @@ const CACHE_BYTES: usize = 2 << 20;
 pub async fn advance(overview: &Overview) -> Result<()> {
     let (cluster, mut outcome) = (overview.quorum.state(), Ok(()));
     for (table, restoration) in cluster.restorations.iter().filter(|(_, restoration)| restoration.failure.is_none()) {
-        match copy(overview, &cluster, restoration).await {
+        let mut states = overview.quorum.subscribe();
+        let copied = tokio::select! {
+            copied = copy(overview, &cluster, restoration) => copied,
+            _ = states.wait_for(|now| now.was_given_up(*table)) => continue,
+        };
+        match copied {
             Err(error) if error.code == ErrorCode::Damaged || !error.code.is_retriable() => {
                 drop(overview.quorum.propose(Command::FailRestoration(*table, error)).await)
             }
@@ -41,16 +46,16 @@ async fn copy(overview: &Overview, cluster: &ClusterState, restoration: &Restora
     if ready.is_empty() && !left.is_empty() {
         return Ok(());
     }
-    let (mut lake, mut lake_partitions) = (Position::default(), Vec::new());
-    if table.options.historical {
-        let source = cluster
-            .tables
-            .get(&restoration.source)
-            .or(cluster.trash.get(&restoration.source).map(|found| &found.entry));
-        let source = source.ok_or_else(|| error!(TableNotExist, "the source has been purged"))?;
-        lake = lake::copy_as_of(remote, source.table.clone(), restoration.at_ms, table.clone()).await?;
-        lake_partitions = lake::partition_names(remote, table.clone()).await?;
-    }
+    let source = cluster.tables.get(&restoration.source).or(cluster.trash.get(&restoration.source).map(|t| &t.entry));
+    let source = source.ok_or_else(|| error!(TableNotExist, "the source has been purged"))?;
+    let retired = source.expiry.retired.keys().filter(|name| !restoration.entry.partitions.contains_key(*name));
+    let wanted = match table.options.historical {
+        true => Wanted::AllAsOf(restoration.at_ms),
+        false => Wanted::Partitions(retired.cloned().collect()),
+    };
+    let lake = lake::copy(remote, source.table.clone(), wanted, table.clone()).await?;
+    let lake_partitions =
+        if lake.snapshot > 0 { lake::partition_names(remote, table.clone()).await? } else { Vec::new() };
     let (reader, is_last) =
         (archive::Reader::new(remote.clone(), CACHE_BYTES, overview.threads.clone()), ready.len() == left.len());
     let copy_one = async |(id, source): (BucketId, &Bucket)| {

@@ -73,6 +73,11 @@ impl Committer {
         })
     }
 
+    /// Replaced snapshots stay for at least this long.
+    pub fn keep_snapshots_for(&mut self, grace: std::time::Duration) {
+        self.expiry.keep_for(grace);
+    }
+
     pub fn position(&self) -> &Position {
         &self.position
     }

@@ -1,5 +1,6 @@
 //! Begins a new table's lake with the files that another's had at some time.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
@@ -14,18 +15,35 @@ use crate::model::text::utc;
 use crate::model::{Result, Table, TieringEpoch, bail, error};
 use crate::remote::Remote;
 
+pub enum Wanted {
+    AllAsOf(i64),
+    /// They have retired, and take no writes.
+    Partitions(BTreeSet<String>),
+}
+
 /// Gives how far the copy has each bucket. It is safe to repeat. `Damaged` means that those files are gone.
-pub async fn copy_as_of(remote: &Remote, source: Arc<Table>, time_ms: i64, table: Arc<Table>) -> Result<Position> {
+pub async fn copy(remote: &Remote, source: Arc<Table>, wanted: Wanted, table: Arc<Table>) -> Result<Position> {
     let site = Site::without_rows(remote);
     let (source, store) = (site.store(source), site.store(table));
     if let Some(copied) = snapshots::latest(&store).await? {
         return snapshots::position(&copied);
     }
-    let Some(snapshot) = last_until(&source, time_ms).await? else { return Ok(Position::default()) };
-    let Position { offsets, partitions, .. } = snapshots::position(&snapshot)?.of_table(store.table.id);
+    let snapshot = match &wanted {
+        Wanted::AllAsOf(time_ms) => last_until(&source, *time_ms).await?,
+        Wanted::Partitions(names) if names.is_empty() => None,
+        Wanted::Partitions(_) => snapshots::latest(&source).await?,
+    };
+    let Some(snapshot) = snapshot else { return Ok(Position::default()) };
+    let Position { offsets, partitions, .. } = match wanted {
+        Wanted::AllAsOf(_) => snapshots::position(&snapshot)?.of_table(store.table.id),
+        Wanted::Partitions(_) => Position::default(),
+    };
     let mut paths = Vec::from_iter((0..=snapshot.schema_id()).map(|id| format!("schema/schema-{id}")));
     let view = View::default().at(&source, snapshot).await?;
-    let entries = Vec::from_iter(net_entries(&view.manifests).filter(|entry| entry.added).cloned());
+    let mut entries = Vec::from_iter(net_entries(&view.manifests).filter(|entry| entry.added).cloned());
+    if let Wanted::Partitions(names) = &wanted {
+        entries.retain(|entry| names.contains(&entry.slice.partition));
+    }
     for entry in &entries {
         paths.push(entry.slice.path(&store.table, &entry.file.file_name)?);
     }

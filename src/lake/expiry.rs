@@ -42,6 +42,10 @@ impl Expiry {
         Ok(Self { retention, ids })
     }
 
+    pub fn keep_for(&mut self, grace: Duration) {
+        self.retention.grace = self.retention.grace.max(grace);
+    }
+
     pub async fn run(&mut self, store: &Store, head: &View) -> Result<()> {
         self.ids.extend(self.ids.back().map_or(1, |id| id + 1)..=head.id());
         let Some(now_ms) = clock::confirmed_ms() else { return Ok(()) };

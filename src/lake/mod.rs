@@ -36,7 +36,7 @@ use std::sync::Arc;
 pub use access::{LakeAccess, LakeSettings, Place};
 use bytes::Bytes;
 pub use committer::Committer;
-pub use copy::copy_as_of;
+pub use copy::{Wanted, copy};
 pub use round::Round;
 pub use schema::check_table;
 
@@ -111,10 +111,7 @@ impl Lake {
 
     /// Creates the Paimon table or adds the columns that it lacks, and reads the last position.
     pub async fn committer(&self, table: Arc<Table>, epoch: TieringEpoch) -> Result<Committer> {
-        // Only the lake has what expired partitions held at an earlier time.
-        let restorable = table.options.historical.then(|| table.options.log_ttl.unwrap_or(std::time::Duration::MAX));
-        let retention = Retention { grace: self.retention.grace.max(restorable.unwrap_or_default()), ..self.retention };
-        Committer::open(self.site.store(table), epoch, retention).await.map_err(outward)
+        Committer::open(self.site.store(table), epoch, self.retention).await.map_err(outward)
     }
 
     /// For each stored key, the schema id and row.

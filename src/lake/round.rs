@@ -67,7 +67,8 @@ impl Round {
             .map(|state| (wire::bucket_id(state.bucket), state.lifecycle.unwrap_or_default().into()))
             .collect();
 
-        let committer = self.lake.committer(table.clone(), self.epoch).await?;
+        let mut committer = self.lake.committer(table.clone(), self.epoch).await?;
+        committer.keep_snapshots_for(Duration::from_millis(lake.restorable_ms));
         let (before, source) = (committer.position().clone(), TableClient::new(self.router.clone(), table.clone()));
         if before.snapshot < lake.snapshot {
             bail!(Storage, "the lake table {} has lost snapshot {}; put its files back", lake.path, lake.snapshot);

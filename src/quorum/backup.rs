@@ -1,6 +1,7 @@
 //! Copies of the coordinators' state in remote storage, and the way back from one.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
@@ -11,7 +12,7 @@ use crate::archive;
 use crate::cluster::ClusterState;
 use crate::kv::snapshot;
 use crate::lake;
-use crate::model::{Error, ErrorCode, FormatLevel, Result, bail, error};
+use crate::model::{BucketId, Error, ErrorCode, FormatLevel, Offset, Result, bail, error};
 use crate::remote::{Remote, staged_for};
 use crate::runtime::{DataDir, now_ms};
 
@@ -77,6 +78,8 @@ pub struct Restored {
     pub backup_time_ms: i64,
     /// Tables that have files but are not in the backup. Their files are left alone.
     pub unknown_tables: Vec<String>,
+    /// From the middle of logs.
+    pub missing_changes: Vec<(BucketId, Range<Offset>)>,
 }
 
 /// Readies an empty directory to found the cluster's next generation from its newest backup.
@@ -98,12 +101,13 @@ pub async fn restore(dir: &DataDir, remote: &Remote, servers_lost: bool) -> Resu
     };
     let unknown_tables = remote.list("tables/").await?.into_iter().filter(|prefix| !known(prefix)).collect();
 
+    let mut missing_changes = Vec::new();
     if servers_lost {
         let orders = state.buckets.iter().map(|(id, bucket)| (*id, bucket.state.clone())).collect();
-        archive::recover(remote, &orders, &dir.path)
-            .await?
-            .into_iter()
-            .for_each(|(id, found)| state.note_recovered(id, found));
+        for (id, found) in archive::recover(remote, &orders, &dir.path).await? {
+            state.note_recovered(id, found.archive);
+            missing_changes.extend(found.holes.into_iter().map(|hole| (id, hole)));
+        }
     }
     let mut state = state.restored(generation, servers_lost, snapshots);
     for table in Vec::from_iter(state.lakes.keys().map(|id| state.tables[id].table.clone())) {
@@ -117,5 +121,5 @@ pub async fn restore(dir: &DataDir, remote: &Remote, servers_lost: bool) -> Resu
         bail!(InvalidConfig, "another restore has just founded generation {generation}");
     }
     dir.join_cluster(&state.cluster_id)?;
-    Ok(Restored { state, backup_time_ms: time_ms, unknown_tables })
+    Ok(Restored { state, backup_time_ms: time_ms, unknown_tables, missing_changes })
 }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
 use opendal::layers::{RetryLayer, TimeoutLayer};
 use opendal::services::Fs;
 use opendal::{ErrorKind, Operator};
@@ -138,6 +139,9 @@ impl Remote {
         match self.operator.read_with(path).range(place).await {
             Ok(contents) => Ok(Some(contents.to_bytes())),
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+            Err(cause) if cause.kind() == ErrorKind::RangeNotSatisfied => {
+                bail!(Damaged, "remote file {path} is cut short")
+            }
             Err(cause) => Err(failure(path, &cause)),
         }
     }
@@ -246,6 +250,17 @@ impl Remote {
     /// The paths directly under a prefix, sorted. Those of directories end with `/`.
     pub async fn list(&self, prefix: &str) -> Result<Vec<String>> {
         self.list_to_depth(prefix, false).await
+    }
+
+    /// The first few of [`Self::list`] whose names come after this one.
+    pub async fn list_after(&self, prefix: &str, name: &str, count: usize) -> Result<Vec<String>> {
+        let after = format!("{prefix}{name}");
+        if self.bucket().is_none() {
+            return Ok(self.list(prefix).await?.into_iter().filter(|path| *path > after).take(count).collect());
+        }
+        let entries = self.operator.lister_with(prefix).start_after(&after).await.map_err(|e| failure(prefix, &e))?;
+        let paths = entries.take(count).map_ok(|entry| entry.path().to_owned());
+        paths.try_collect().await.map_err(|e| failure(prefix, &e))
     }
 
     /// Like [`Self::list`], at every depth.

@@ -19,8 +19,7 @@ use crate::cluster::{ClusterState, Command, Heartbeat, Outcome, Registration, lo
 use crate::coordination::{self, Control, Overview};
 use crate::kv::snapshot;
 use crate::model::{
-    Archive, BucketId, BucketState, CoordinatorEpoch, FormatLevel, NodeId, Result, SessionId, Table, TablePath, bail,
-    error,
+    BucketId, BucketState, CoordinatorEpoch, FormatLevel, NodeId, Result, SessionId, Table, TablePath, bail, error,
 };
 use crate::quorum::Quorum;
 use crate::remote::Remote;
@@ -220,7 +219,10 @@ impl CoordinatorHandle {
     }
 
     /// Gives none while remote storage cannot be reached. The work outlasts its caller, so that asking again gets further.
-    async fn recover_archives(&self, orders: BTreeMap<BucketId, BucketState>) -> Result<HashMap<BucketId, Archive>> {
+    async fn recover_archives(
+        &self,
+        orders: BTreeMap<BucketId, BucketState>,
+    ) -> Result<HashMap<BucketId, archive::Recovered>> {
         let (remote, local) = (self.overview.remote.clone(), self.quorum.dir.path.clone());
         let reach = tokio::time::timeout(BACKUP_PATIENCE, remote.check_reach());
         if orders.values().all(|order| order.lifecycle.archive.is_none()) || !matches!(reach.await, Ok(Ok(()))) {
@@ -255,7 +257,7 @@ impl CoordinatorHandle {
         let (mut commands, mut outcomes) = (Vec::new(), Vec::new());
         for ((id, bucket), snapshot_end) in leaderless.into_iter().zip(reaches) {
             let reports = survey.remove(id).unwrap_or_default();
-            let stored = logs::Stored { snapshot_end, archive: archives.get(id).copied() };
+            let stored = logs::Stored { snapshot_end, archive: archives.get(id).map(|found| found.archive) };
             let (command, mut outcome) = logs::forced_choice(&cluster, *id, &reports, stored)?;
             if stored.archive.is_none() && bucket.state.lifecycle.archive.is_some() {
                 outcome += ". Remote storage cannot be reached, and may have more";

@@ -111,7 +111,13 @@ impl Gauger {
                 sleep(PERIOD).await;
             }
         };
-        tokio::join!(watch_storage, measure);
+        let free_memory = async {
+            loop {
+                sleep(5 * PERIOD).await;
+                self.hosted.uploader.free_spare_memory();
+            }
+        };
+        tokio::join!(watch_storage, measure, free_memory);
     }
 
     fn vitals(&self, storage_failure: Option<&Error>) -> Vitals {

@@ -126,6 +126,7 @@ async fn with_storage_down_writes_go_on_and_nothing_is_trimmed() {
     cluster.network.heal();
     wait_within(Duration::from_secs(120), "old segments to go", || (local_start(&cluster, 1) > 500).then_some(()));
     assert_eq!(sorted(&cluster, "changes plain").len(), 1000);
+    cluster.wait_green();
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -185,4 +186,57 @@ async fn a_retired_partition_keeps_its_changes_and_its_rows_through_the_loss_of_
     lose_everything(&mut cluster, 1);
     assert_eq!((get(&cluster, "days", 0, &day), get(&cluster, "days", 4, &day)), (Some(11), Some(10)));
     assert_eq!(sorted(&cluster, &format!("changes days --partition {day}")), changes);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_disk_that_runs_low_drops_uploaded_segments_and_takes_writes() {
+    let mut cluster = Cluster::start(1, &[QUICK, SMALL_SEGMENTS]);
+    let flags = "--replicas 1 --buckets 1 --option table.log.tiered.local-segments=100";
+    cluster.create("plain", "id INT, note STRING", flags);
+    write_notes(&cluster, "plain", 0..1000, "row").await;
+    wait_uploaded(&cluster, Duration::from_secs(1));
+    assert_eq!(local_start(&cluster, 1), 0);
+    let min_free_bytes = cluster.nodes[&1].metric("disk_free_bytes") / 10 * 7;
+    cluster.node(1).terminate().set(&format!("disk.min-free={min_free_bytes}")).start();
+    wait_until("old segments to go", || local_start(&cluster, 1) > 800);
+    write_notes(&cluster, "plain", 1000..1010, "row").await;
+    assert_eq!(sorted(&cluster, "changes plain").len(), 1010);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_missing_or_cut_object_is_reported_and_costs_only_its_own_changes() {
+    let mut cluster = Cluster::start(1, &[QUICK, SMALL_SEGMENTS]);
+    cluster.create("plain", "id INT, note STRING", "--replicas 1 --buckets 1");
+    let objects = || files(Path::new(&cluster.remote), ".log");
+    for (round, start) in (0..600).step_by(200).enumerate() {
+        write_notes(&cluster, "plain", start..start + 200, "row").await;
+        wait_until("a segment", || objects().len() > round);
+    }
+    wait_uploaded(&cluster, Duration::from_secs(1));
+    let (first, second) = (objects().remove(0), objects().remove(1));
+    let name = second.file_name().unwrap().to_str().unwrap();
+    let [end, start] = [0, 1].map(|place| name.split('-').nth(place).unwrap().parse::<usize>().unwrap());
+    std::fs::remove_file(&second).unwrap();
+    std::fs::write(Path::new(&cluster.remote).join("logs/000000000000001-cut-500.bundle"), "short").unwrap();
+    let said = lose_everything(&mut cluster, 1);
+    assert!(said.contains(&format!("the changelog from offset {start} to {}, whose files", end - 1)), "{said}");
+    assert_eq!(sorted(&cluster, &format!("changes plain --from-offset 0={end}")).len(), 600 - end);
+    assert_eq!(cluster.cli("scan plain --limit 5").ok().lines()[0]["id"], 0);
+    assert!(first.exists());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_time_is_found_among_the_segments_on_s3() {
+    let (cluster, _minio) = Cluster::empty(true, &[QUICK, SMALL_SEGMENTS]).on_s3(1);
+    cluster.create("plain", "id INT, note STRING", "--replicas 1 --buckets 1");
+    write_notes(&cluster, "plain", 0..1000, "row").await;
+    wait_until("old segments to go", || local_start(&cluster, 1) > 700);
+    let (mut changes, mut all) = (cluster.table("plain").await.changes(Default::default()).await.unwrap(), Vec::new());
+    while let Some(batch) = changes.next_batch().await.unwrap() {
+        all.extend(batch);
+    }
+    for time_ms in [5, 333, 650, 999].map(|place| all[place].time_ms) {
+        let first = all.iter().position(|change| change.time_ms == time_ms).unwrap();
+        assert_eq!(cluster.cli(&format!("changes plain --from-time {time_ms}")).ok().lines()[0]["offset"], first);
+    }
 }

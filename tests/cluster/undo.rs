@@ -1,5 +1,6 @@
 //! Restoring a table as of a time, the trash, and renaming.
 
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 
 use crate::archive::{QUICK, create_both_kinds, lose_everything, sorted, write_notes};
@@ -172,4 +173,46 @@ async fn raising_a_shortened_ttl_brings_the_rows_back() {
     wait_until("rows to expire", || (0..100).contains(&count()));
     cluster.cli("table alter plain --option table.log.ttl=7d").ok();
     wait_until("the rows to return", || count() == 500);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_restore_outlasts_its_coordinator() {
+    let (mut cluster, _minio) = Cluster::empty(true, &[]).with_s3();
+    cluster = cluster.with_nodes(3, 1);
+    cluster.create("keyed", "id INT, note STRING", "--key id --replicas 1 --buckets 4");
+    write_notes(&cluster, "keyed", 0..100, "good").await;
+    let (good, time) = (sorted(&cluster, "scan keyed"), moment());
+    write_notes(&cluster, "keyed", 50..150, "bad").await;
+
+    let active = 100 + cluster.quorum().unwrap()["leader"].as_u64().unwrap() as u32;
+    cluster.cut(active, S3);
+    let line = format!("table restore keyed --at {time} --as copy --timeout 90s");
+    let mut command = cluster.command(&Vec::from_iter(line.split(' ')));
+    let mut restore = command.stderr(std::process::Stdio::piped()).stdout(std::process::Stdio::null()).spawn().unwrap();
+    let mut progress = BufReader::new(restore.stderr.take().unwrap()).lines();
+    assert_eq!(progress.next().unwrap().unwrap(), "Buckets copied: 0 of 4");
+    assert_eq!(cluster.cli("scan keyed --count").json(), 150, "the source serves meanwhile");
+    cluster.node(active).kill();
+    let said = Vec::from_iter(progress.map(Result::unwrap));
+    assert!(restore.wait().unwrap().success(), "{said:?}");
+    assert_eq!(sorted(&cluster, "scan copy"), good);
+}
+
+#[test]
+fn a_restore_brings_the_days_that_only_the_lake_has() {
+    let cluster = Cluster::dev(&[QUICK]);
+    let options = "--option table.auto-partition.enabled=true --option table.datalake.enabled=true";
+    cluster.create("days", COLUMNS, &format!("--key id,day --partition-by day --buckets 1 {options}"));
+    let (retired, today) = (days_ago(3), days_ago(0));
+    [&retired, &today].iter().for_each(|day| put(&cluster, "days", 1, 7, day));
+    cluster.cli(&format!("partition retire days {retired} --timeout 60s")).ok();
+    wait_until("the day to retire", || cluster.cli("partition list days --dropped").stdout.contains(&retired));
+    let time = moment();
+    put(&cluster, "days", 1, 8, &today);
+    cluster.cli("lake sync days --timeout 60s").ok();
+    cluster.cli(&format!("table restore days --at {time} --as copy --timeout 60s")).ok();
+    cluster.cli(&format!("get copy id=1 day={retired}")).fails_with("only in the lake");
+    cluster.cli("table alter copy --option table.datalake.historical-partition.enabled=true").ok();
+    drain_to_lake(&cluster, "copy");
+    assert_eq!([&retired, &today].map(|day| get(&cluster, "copy", 1, day)), [Some(7); 2]);
 }

@@ -154,7 +154,7 @@ impl TryFrom<proto::Table> for Table {
 
 pub fn expiry(table_id: TableId, expiry: &Expiry) -> proto::Expiry {
     let Expiry { horizon, frozen, retired, lake_snapshot, dropped, ended } = expiry.clone();
-    let readable = |(id, Ended { name, at_ms, how, is_stored })| {
+    let readable = |(id, Ended { name, at_ms, how, is_stored, .. })| {
         (how == Ending::Expired).then_some((id, proto::EndedPartition { name, ended_ms: at_ms, is_stored }))
     };
     let (frozen, ended) = (frozen.into_iter().collect(), ended.into_iter().filter_map(readable).collect());
@@ -164,7 +164,7 @@ pub fn expiry(table_id: TableId, expiry: &Expiry) -> proto::Expiry {
 impl From<proto::Expiry> for Expiry {
     fn from(proto::Expiry { horizon, frozen, retired, lake_snapshot, dropped, ended, .. }: proto::Expiry) -> Self {
         let own = |(id, proto::EndedPartition { name, ended_ms, is_stored })| {
-            (id, Ended { name, at_ms: ended_ms, how: Ending::Expired, is_stored })
+            (id, Ended { name, at_ms: ended_ms, how: Ending::Expired, is_stored, erased_ms: None })
         };
         let (frozen, ended) = (frozen.into_iter().collect(), ended.into_iter().map(own).collect());
         Self { horizon, frozen, retired, lake_snapshot, dropped, ended }

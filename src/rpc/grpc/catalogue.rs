@@ -152,11 +152,14 @@ pub async fn describe_table(coordinator: Coordinator, request: DescribeTableRequ
         cluster.public_table(request.table_id)?
     };
     let table_id = entry.table.public_id();
+    let kept_log_ms = entry.kept_log_ms(now_ms(), crate::model::millis(coordinator.settings.trash_retention));
     let lake = cluster.lakes.get(&entry.table.id).map(|state| Lake {
         path: coordinator.overview.remote.url(&remote_paths::lake(&entry.table)),
         snapshot: state.snapshot,
         server_id: state.tierer.map(|(server, _)| server),
         trouble: state.trouble.clone(),
+        // Only the lake has what expired partitions held at an earlier time.
+        restorable_ms: if entry.table.options.historical { kept_log_ms as u64 } else { 0 },
     });
     Ok(DescribeTableResponse {
         lake,

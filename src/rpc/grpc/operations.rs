@@ -180,7 +180,9 @@ pub async fn format_level(
         if wanted > supported {
             bail!(UnsupportedVersion, "{node} supports only format {supported}; upgrade or remove it first");
         }
-        coordinator.change_catalogue(Command::RaiseFormatLevel(wanted)).await?;
+        coordinator
+            .change_catalogue(Command::RaiseFormatLevel { level: wanted, now_ms: crate::runtime::now_ms() })
+            .await?;
         // A restore from an earlier backup would bring the old level back.
         coordinator.try_backup().await;
     }

@@ -32,7 +32,7 @@ pub async fn list_dropped(coordinator: Coordinator, _: ListDroppedRequest) -> Re
         entry.expiry.ended.values().map(move |ended| Dropped {
             table: entry.table.path.to_string(),
             partition: ended.name.clone(),
-            dropped_ms: ended.at_ms,
+            dropped_ms: ended.gone_ms(),
             kept_until_ms: finite(entry.kept_until_ms(ended, now_ms, trash_ms)),
             expired: ended.how == Ending::Expired,
             is_stored: ended.is_stored,

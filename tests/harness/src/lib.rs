@@ -18,7 +18,7 @@ pub use cluster::{C1, C2, C3, Cluster};
 pub use http::{HttpRequest, HttpStage, http_reply};
 pub use network::{CLIENT, Link};
 pub use node::{Node, Outcome, binary};
-pub use s3::{Minio, S3, S3_DOMAIN};
+pub use s3::{MINIO, Minio, S3, S3_DOMAIN};
 pub use workload::{KEYS, Workload, add, check_table, number, total};
 
 pub use tabletd_client::proto;

@@ -6,6 +6,8 @@ use std::process::{Child, Stdio};
 use super::{Cluster, http_get, tool, wait_until};
 
 pub const S3: u32 = 50;
+/// Behind the proxy of [`S3`].
+pub const MINIO: u32 = 51;
 /// Under this name, which resolves nowhere, MinIO takes the bucket from the host.
 pub const S3_DOMAIN: &str = "s3.invalid";
 
@@ -26,7 +28,7 @@ impl Cluster {
 
     pub fn with_s3(self) -> (Cluster, Minio) {
         let mut cluster = self;
-        let (public, private) = (cluster.address(S3), cluster.address(51));
+        let (public, private) = (cluster.address(S3), cluster.address(MINIO));
         fs::create_dir_all(cluster.path("s3/bucket")).unwrap();
         let mut minio = tool("minio");
         minio

@@ -1,6 +1,6 @@
 //! How much of an archive is still wanted.
 
-use super::{ArchiveRead, Span, whole_from};
+use super::{ArchiveRead, Span, held_from};
 use crate::log::LogSummary;
 use crate::model::{Archive, Offset, SnapshotRef};
 
@@ -9,6 +9,8 @@ pub struct Cutoff<'a> {
     /// Every batch from this time on, and the means to rebuild the rows as of then.
     pub time_ms: i64,
     pub needed_from: Offset,
+    /// Where the archive starts now.
+    pub known_start: Offset,
     /// Oldest first. `None` for a bucket whose rows do not come from snapshots.
     pub snapshots: Option<&'a [SnapshotRef]>,
 }
@@ -16,7 +18,7 @@ pub struct Cutoff<'a> {
 impl Cutoff<'_> {
     /// Where the archive may start, with a time that no earlier batch is later than. `summary` is of its end.
     pub fn start(&self, segments: &[impl AsRef<Span>], summary: &LogSummary) -> (Offset, i64) {
-        let from = whole_from(segments, summary);
+        let from = held_from(segments, summary, self.known_start);
         let expired_end =
             ArchiveRead { from, end: summary.end, epochs: summary.epochs.clone() }.first_since(self.time_ms, segments);
         let base = self.snapshots.map_or(expired_end, |snapshots| {

@@ -128,10 +128,34 @@ pub fn is_continued_by(archive: &Archive, summary: &LogSummary) -> bool {
 
 /// From where the sorted segments hold the log without a hole, up to the summary's end. What was lost is no hole.
 pub fn whole_from(segments: &[impl AsRef<Span>], summary: &LogSummary) -> Offset {
-    let parts = segments.iter().map(|segment| segment.as_ref().within(&summary.epochs));
-    let mut parts = Vec::from_iter(parts.chain(summary.lost.spans().iter().cloned()));
+    let mut parts = parts(segments, summary);
     parts.sort_by_key(|part| part.end);
     let reach_back =
         |start: Offset, part: &Range<Offset>| if part.end >= start { start.min(part.start) } else { start };
     parts.iter().rev().fold(summary.end, reach_back)
+}
+
+/// Like [`whole_from`], but an object that has gone missing after `known_start` does not give up those before it.
+pub fn held_from(segments: &[impl AsRef<Span>], summary: &LogSummary, known_start: Offset) -> Offset {
+    let parts = segments.iter().map(|segment| segment.as_ref().within(&summary.epochs));
+    let known = parts.filter(|part| part.end > part.start.max(known_start));
+    known.map(|part| part.start).fold(whole_from(segments, summary), Offset::min)
+}
+
+/// The offsets from `start` on that the sorted segments should have, and do not.
+pub fn holes(segments: &[impl AsRef<Span>], summary: &LogSummary, start: Offset) -> Vec<Range<Offset>> {
+    let (mut reach, mut holes) = (start, Vec::new());
+    let mut parts = parts(segments, summary);
+    parts.retain(|part| !part.is_empty());
+    parts.sort_by_key(|part| part.start);
+    for part in parts.into_iter().chain(std::iter::once(summary.end..summary.end)) {
+        holes.extend(Some(reach..part.start.min(summary.end)).filter(|hole| !hole.is_empty()));
+        reach = reach.max(part.end);
+    }
+    holes
+}
+
+fn parts(segments: &[impl AsRef<Span>], summary: &LogSummary) -> Vec<Range<Offset>> {
+    let parts = segments.iter().map(|segment| segment.as_ref().within(&summary.epochs));
+    parts.chain(summary.lost.spans().iter().cloned()).collect()
 }

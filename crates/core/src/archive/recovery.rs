@@ -1,6 +1,6 @@
 //! What remote storage alone gives of a bucket's log, for a restore or a forced election.
 
-use super::{Span, whole_from};
+use super::{Span, held_from};
 use crate::log::LogSummary;
 use crate::model::{Archive, BucketEpoch, BucketState, LeaderEpoch};
 
@@ -40,7 +40,7 @@ impl Recovery {
 
     /// Once the pieces have been stored as segments too, which then add up to `summary`.
     pub fn archive(&self, known: Archive, segments: &[impl AsRef<Span>], summary: &LogSummary) -> Archive {
-        let (start, last) = (whole_from(segments, summary), Span::at_end_of(summary, self.era));
+        let (start, last) = (held_from(segments, summary, known.start), Span::at_end_of(summary, self.era));
         let (start, time_before_start_ms) = match start <= known.start && known.start <= last.end {
             true => (known.start, known.time_before_start_ms),
             false => (start, super::expiry::time_before(start, segments, summary)),

@@ -50,8 +50,9 @@ fn repeats_other_histories_and_expired_segments_are_garbage_and_uncommitted_ones
 fn the_log_is_kept_from_a_snapshot_that_is_older_than_the_cutoff() {
     let (segments, _, summary) = forked();
     let snapshots = [5, 12, 28].map(|offset| SnapshotRef { offset, ..SnapshotRef::default() });
-    let start =
-        |time_ms, needed_from, snapshots| Cutoff { time_ms, needed_from, snapshots }.start(&segments, &summary).0;
+    let start = |time_ms, needed_from, snapshots| {
+        Cutoff { time_ms, needed_from, known_start: 0, snapshots }.start(&segments, &summary).0
+    };
     assert_eq!([start(22, 30, None), start(22, 9, None), start(99, 30, None), start(1, 30, None)], [15, 9, 30, 0]);
     assert_eq!([start(22, 30, Some(&snapshots)), start(22, 30, Some(&snapshots[2..]))], [12, 0]);
 }
@@ -68,4 +69,17 @@ fn a_recovery_follows_the_newest_era_until_the_first_hole() {
     };
     assert_eq!([plan(0), plan(7)], [(Some(6), vec![2, 1]), (Some(6), vec![2, 1])]);
     assert_eq!(plan(9), (Some(5), vec![]), "that election has given up what the archive lacked");
+}
+
+#[test]
+fn a_missing_segment_is_a_hole_and_those_before_it_stay_until_they_expire() {
+    let (mut segments, archive, summary) = forked();
+    assert_eq!(holes(&segments, &summary, 0), []);
+    segments.remove(3);
+    assert_eq!(holes(&segments, &summary, 0), [Range { start: 15, end: 25 }]);
+    let start =
+        |time_ms| Cutoff { time_ms, needed_from: 30, known_start: 0, snapshots: None }.start(&segments, &summary).0;
+    assert_eq!([start(1), start(12), start(22)], [0, 10, 25]);
+    let recovery = Recovery { era: archive.era, base: None, pieces: Vec::new() };
+    assert_eq!(recovery.archive(archive, &segments, &summary).start, 0);
 }

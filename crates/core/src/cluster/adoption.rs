@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::catalogue::replicas_of;
 use super::{Bucket, ClusterState, TableEntry};
 use crate::model::{
-    BucketId, BucketState, Ending, HISTORICAL, Lifecycle, NodeId, PartitionId, SnapshotRef, Table, TableId, TablePath,
+    BucketId, BucketState, CoordinatorEpoch, Ending, HISTORICAL, Lifecycle, NodeId, PartitionId, Result, SnapshotRef,
+    Table, TableId, TablePath, bail,
 };
 
 /// A table's definition, and perhaps one of its partitions. An unpartitioned table has one, with id 0 and no name.
@@ -34,6 +36,21 @@ impl ClusterState {
 
     pub(super) fn is_unknown(&self, id: u64) -> bool {
         self.unknown_ids.iter().any(|range| range.contains(&id))
+    }
+
+    /// A partition that only unheard servers know would lose its name to a new one.
+    pub(super) fn check_all_partitions_are_known(&self, table: &Table) -> Result<()> {
+        let unheard = Vec::from_iter(self.unheard.iter().filter(|id| !self.servers[id].given_up));
+        let is_older = table.id < CoordinatorEpoch::first_of(self.generation).0;
+        if is_older && unheard.len() >= replicas_of(table).div_ceil(2) {
+            bail!(
+                Unavailable,
+                "servers {unheard:?} may have partitions of {} that the restored backup lacks; start them, or drain \
+                 and remove them",
+                table.path
+            );
+        }
+        Ok(())
     }
 
     fn learn_id(&mut self, id: u64) {

@@ -98,6 +98,7 @@ impl ClusterState {
             let cutoff = Cutoff {
                 time_ms: now_ms.saturating_sub(kept_ms.saturating_add(margin_ms)),
                 needed_from: bucket.state.log_needed_from(&entry.table),
+                known_start: archive.start,
                 snapshots: (!entry.table.is_log() && !lifecycle.historical).then_some(&snapshots),
             };
             cutoff.start(segments, summary)

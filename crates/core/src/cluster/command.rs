@@ -110,7 +110,7 @@ pub enum Command {
         now_ms: i64,
     },
 
-    /// This and the others down to `Adopt` are from format level 2.
+    /// This and the others down to `NoteHeard` are from format level 2.
     PurgeTable {
         path: TablePath,
         if_exists: bool,
@@ -149,6 +149,8 @@ pub enum Command {
         find: Find,
         now_ms: i64,
     },
+    /// All that this server holds has been adopted.
+    NoteHeard(NodeId),
 
     NudgeTiering(TablePath),
     ReportTiering(TieringReport),
@@ -177,7 +179,10 @@ pub enum Command {
         now_ms: i64,
     },
     RemoveServer(NodeId),
-    RaiseFormatLevel(FormatLevel),
+    RaiseFormatLevel {
+        level: FormatLevel,
+        now_ms: i64,
+    },
     /// A coordinator has said which format it supports.
     NoteCoordinatorFormat {
         coordinator: NodeId,

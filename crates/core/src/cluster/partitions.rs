@@ -81,6 +81,7 @@ impl ClusterState {
         if servers.len() < replicas_of(table) {
             self.check_enough_servers(table)?;
         }
+        self.check_all_partitions_are_known(table)?;
         let (partition, lifecycle) =
             (self.next_id(), Lifecycle { historical: name == HISTORICAL, ..Default::default() });
         self.entry_mut(table.id).partitions.insert(name, partition);
@@ -162,7 +163,12 @@ impl ClusterState {
             Err(_) => self.entry_mut(table.id).expiry.retired.remove(&name).unwrap_or_else(|| self.next_id()),
         };
         // A reader of its changes would meet rows that the table no longer has.
-        self.entry_mut(table.id).expiry.ended.entry(partition).and_modify(|ended| ended.how = Ending::Dropped);
+        let (is_undoable, entry) = (self.format_level >= FormatLevel::SECOND, self.entry_mut(table.id));
+        match entry.expiry.ended.get_mut(&partition) {
+            Some(ended) => (ended.how, ended.erased_ms) = (Ending::Dropped, Some(now_ms)),
+            None if is_undoable => entry.past.whole_since_ms = now_ms,
+            None => {}
+        }
         self.erase_from_lake(table.id, partition, name);
         Ok(())
     }
@@ -201,12 +207,14 @@ impl ClusterState {
         self.buckets.range(BucketId { table, partition, bucket: 0 }..=BucketId { table, partition, bucket: u32::MAX })
     }
 
-    fn due(&self, TableEntry { table, partitions, expiry, .. }: &TableEntry, now_ms: i64) -> Due {
+    fn due(&self, TableEntry { table, partitions, expiry, past }: &TableEntry, now_ms: i64) -> Due {
         let Some(rule) = &table.options.auto_partition else { return Due::default() };
         // What has been left to the lake stays there, even if the retention is raised.
         let horizon = rule.horizon(now_ms).max(if self.lakes.contains_key(&table.id) { expiry.horizon } else { 0 });
+        let is_undropped = |name: &str| partitions.get(name).is_some_and(|id| past.absences.contains_key(id));
         let is_over = |name: &str| match name {
             HISTORICAL => !table.options.historical,
+            _ if is_undropped(name) => rule.period(name).is_ok_and(|period| period < rule.horizon(now_ms)),
             _ => rule.period(name).is_ok_and(|period| period < horizon),
         };
         let wanted = table.options.historical.then(|| HISTORICAL.to_owned()).into_iter().chain(rule.upcoming(now_ms));
@@ -324,133 +332,4 @@ impl ClusterState {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::super::{Command, LakeMark, Registration, TieringReport};
-    use super::*;
-    use crate::model::{Edits, ErrorCode, TableChange};
-
-    const DAY_MS: i64 = 86_400_000;
-    /// 2026-03-10, at noon.
-    const NOW_MS: i64 = 1_773_144_000_000;
-
-    fn cluster(options: &[(&str, &str)]) -> (ClusterState, TableId) {
-        let mut cluster = ClusterState::new("c".into());
-        cluster
-            .apply(Command::Register(Registration {
-                server: 1,
-                format_version: FormatLevel::NEWEST,
-                ..Default::default()
-            }))
-            .unwrap();
-        let mut descriptor = Table::example("id INT, day STRING", &["id", "day"], &[]).unwrap().descriptor;
-        (descriptor.partition_key, descriptor.bucket_key) = (vec!["day".into()], vec!["id".into()]);
-        let usual = [("table.auto-partition.enabled", "true"), ("table.auto-partition.num-retention", "3")];
-        descriptor.options.extend(usual.iter().chain(options).map(|(key, value)| (key.to_string(), value.to_string())));
-        cluster.apply(Command::CreateTable { path: path(), descriptor, if_not_exists: false, now_ms: NOW_MS }).unwrap();
-        let table = cluster.table(&path()).unwrap().table.id;
-        (cluster, table)
-    }
-
-    fn path() -> TablePath {
-        "t".parse().unwrap()
-    }
-
-    fn create(cluster: &mut ClusterState, name: &str) -> Result<()> {
-        cluster.apply(Command::CreatePartition { path: path(), name: name.into(), if_not_exists: true }).map(drop)
-    }
-
-    fn names(cluster: &ClusterState) -> Vec<&str> {
-        cluster.table(&path()).unwrap().partitions.keys().map(String::as_str).collect()
-    }
-
-    fn alter(cluster: &mut ClusterState, key: &str, value: &str) {
-        let options = Edits { set: [(key.into(), value.into())].into(), reset: Vec::new() };
-        let change = TableChange { options, ..Default::default() };
-        cluster.apply(Command::AlterTable { path: path(), change, now_ms: NOW_MS + DAY_MS }).unwrap();
-    }
-
-    #[test]
-    fn without_a_lake_an_expired_day_is_dropped() {
-        let (mut cluster, table) = cluster(&[]);
-        create(&mut cluster, "20260307").unwrap();
-        assert!(create(&mut cluster, "20260306").unwrap_err().message.contains(TableOptions::HISTORICAL));
-        assert_eq!(
-            (names(&cluster), cluster.tables_to_advance(NOW_MS)),
-            (vec!["20260307", "20260310", "20260311"], vec![])
-        );
-        cluster.apply(Command::AdvancePartitions { table, now_ms: NOW_MS + DAY_MS }).unwrap();
-        assert_eq!(names(&cluster), ["20260310", "20260311", "20260312"]);
-    }
-
-    #[test]
-    fn with_a_lake_it_goes_only_once_tiered_and_sealed_and_never_comes_back() {
-        let (mut cluster, table) = cluster(&[(TableOptions::LAKE, "true"), (TableOptions::HISTORICAL, "true")]);
-        create(&mut cluster, "20260307").unwrap();
-        cluster.apply(Command::AdvancePartitions { table, now_ms: NOW_MS + DAY_MS }).unwrap();
-        let partition = cluster.tables[&table].partitions["20260307"];
-        let finish = |cluster: &mut ClusterState| {
-            cluster
-                .apply(Command::FinishRetirement { table, partition, final_offsets: vec![9], now_ms: NOW_MS })
-                .is_ok()
-        };
-        let report = |cluster: &mut ClusterState, epoch, offset| {
-            let marks =
-                vec![LakeMark { bucket: BucketId { table, partition, bucket: 0 }, offset, retier: BucketEpoch(0) }];
-            let report =
-                TieringReport { table, epoch, snapshot: offset, marks, cleared: Vec::new(), trouble: String::new() };
-            cluster.apply(Command::ReportTiering(report)).map(drop).map_err(|error| error.code)
-        };
-        let epoch = cluster.lakes[&table].epoch;
-        cluster.apply(Command::SealPartition { table, partition }).unwrap();
-        assert_eq!((report(&mut cluster, epoch, 8), finish(&mut cluster)), (Ok(()), false));
-        assert_eq!(
-            (report(&mut cluster, crate::model::TieringEpoch(epoch.0 - 1), 9), finish(&mut cluster)),
-            (Err(ErrorCode::FencedLeaderEpoch), false)
-        );
-        assert_eq!((report(&mut cluster, epoch, 9), finish(&mut cluster)), (Ok(()), true));
-        assert_eq!(cluster.tables[&table].expiry.lake_snapshot, 9);
-        alter(&mut cluster, "table.auto-partition.num-retention", "30");
-        assert!(create(&mut cluster, "20260307").is_err() && create(&mut cluster, "20260301").is_err());
-
-        alter(&mut cluster, TableOptions::LAKE, "false");
-        let entry = &cluster.tables[&table];
-        assert!(entry.expiry.frozen.contains(&entry.partitions[HISTORICAL]) && cluster.lakes[&table].tierer.is_some());
-        cluster.apply(Command::AdvancePartitions { table, now_ms: NOW_MS + 31 * DAY_MS }).unwrap();
-        assert_eq!(Vec::from_iter(cluster.tables[&table].expiry.retired.keys()), ["20260307", "20260310"]);
-    }
-
-    fn expiry(cluster: &ClusterState) -> (Vec<&String>, Vec<&String>) {
-        let expiry = &cluster.table(&path()).unwrap().expiry;
-        (expiry.retired.keys().collect(), expiry.dropped.values().collect())
-    }
-
-    #[test]
-    fn a_day_that_expires_while_the_lake_is_off_stays_in_it_at_either_level() {
-        for level in [FormatLevel::FIRST, FormatLevel::SECOND] {
-            let (mut cluster, _) = cluster(&[(TableOptions::LAKE, "true")]);
-            cluster.format_level = level;
-            create(&mut cluster, "20260307").unwrap();
-            alter(&mut cluster, TableOptions::LAKE, "false");
-            assert_eq!(
-                expiry(&cluster).1.len(),
-                usize::from(level == FormatLevel::FIRST),
-                "as the first release has it"
-            );
-            cluster.apply(Command::RaiseFormatLevel(FormatLevel::SECOND)).unwrap();
-            assert_eq!(expiry(&cluster), (vec![&"20260307".to_owned()], vec![]));
-        }
-    }
-
-    #[test]
-    fn a_partition_that_never_met_the_lake_can_be_made_again() {
-        let (mut cluster, _) = cluster(&[(TableOptions::LAKE, "true")]);
-        alter(&mut cluster, TableOptions::LAKE, "false");
-        create(&mut cluster, "20260320").unwrap();
-        for (name, is_free) in [("20260320", true), ("20260310", false)] {
-            cluster
-                .apply(Command::DropPartition { path: path(), name: name.into(), if_exists: false, now_ms: NOW_MS })
-                .unwrap();
-            assert_eq!(create(&mut cluster, name).is_ok(), is_free, "{name}");
-        }
-    }
-}
+mod tests;

@@ -44,11 +44,15 @@ impl Restoration {
 impl TableEntry {
     /// Of those that have had one name, the first that outlasted this time.
     fn partitions_at(&self, at_ms: i64) -> BTreeMap<String, PartitionId> {
-        let mut partitions = self.partitions.clone();
-        let mut later = Vec::from_iter(self.expiry.ended.iter().filter(|(_, ended)| ended.at_ms > at_ms));
-        later.sort_by_key(|(_, ended)| std::cmp::Reverse(ended.at_ms));
-        partitions.extend(later.into_iter().map(|(id, ended)| (ended.name.clone(), *id)));
-        partitions
+        let live = self.partitions.iter().map(|(name, id)| (name, *id, i64::MAX));
+        let ended = self.expiry.ended.iter().map(|(id, ended)| (&ended.name, *id, ended.gone_ms()));
+        let mut lives = Vec::from_iter(live.chain(ended).map(|(name, id, gone_ms)| {
+            let next_absence = self.past.absences.get(&id).into_iter().flatten().find(|away| away.end > at_ms);
+            (next_absence.map_or(gone_ms, |away| away.start), name, id)
+        }));
+        lives.retain(|(gone_ms, ..)| *gone_ms > at_ms);
+        lives.sort();
+        lives.into_iter().rev().map(|(_, name, id)| (name.clone(), id)).collect()
     }
 
     fn schema_at(&self, at_ms: i64) -> u16 {
@@ -60,6 +64,14 @@ impl TableEntry {
 impl ClusterState {
     pub fn restoration_of(&self, path: &TablePath) -> Option<&Restoration> {
         self.restorations.values().map(|found| &**found).find(|found| found.entry.table.path == *path)
+    }
+
+    /// The first format level keeps no record of when partitions went, or columns came.
+    pub(super) fn begin_pasts(&mut self, now_ms: i64) {
+        for table in Vec::from_iter(self.tables.values().map(|entry| entry.table.clone())) {
+            let widened_ms = if table.history.earlier_widths.is_empty() { 0 } else { table.history.modified_ms };
+            self.entry_mut(table.id).past.whole_since_ms = if table.is_partitioned() { now_ms } else { widened_ms };
+        }
     }
 
     pub(super) fn is_being_copied(&self, table: TableId) -> bool {
@@ -79,7 +91,7 @@ impl ClusterState {
                 _ => archive.time_before_start_ms,
             }
         };
-        let ended = entry.expiry.ended.iter().filter(|(_, ended)| ended.at_ms > earliest_ms).map(|(id, _)| *id);
+        let ended = entry.expiry.ended.iter().filter(|(_, ended)| ended.gone_ms() > earliest_ms).map(|(id, _)| *id);
         let ids = entry.partition_ids().into_iter().chain(ended).flat_map(|partition| table.buckets_of(partition));
         let of_buckets = ids.filter_map(|id| self.live_or_shelved(id)).map(of_bucket);
         of_buckets.chain([earliest_ms, entry.past.whole_since_ms]).max().unwrap_or(earliest_ms)
@@ -131,6 +143,10 @@ impl ClusterState {
         Ok(source.state.lifecycle.archive.is_some_and(|archive| archive.flush == BucketEpoch::ZERO).then_some(source))
     }
 
+    pub fn was_given_up(&self, restoration: TableId) -> bool {
+        !self.restorations.contains_key(&restoration) && !self.tables.contains_key(&restoration)
+    }
+
     fn running_restoration(&self, table: TableId) -> Result<Arc<Restoration>> {
         let running = self.restorations.get(&table).filter(|restoration| restoration.failure.is_none());
         running.cloned().ok_or_else(|| error!(TableNotExist, "table {table} is not being restored"))
@@ -173,6 +189,10 @@ impl ClusterState {
         self.databases.entry(entry.table.path.database.clone()).or_default();
         self.tables.insert(table, Arc::new(entry.clone()));
         self.reopen_partitions(table, entry.partition_ids());
+        if !lake_partitions.is_empty() {
+            // The copy is its first snapshot.
+            self.lakes.entry(table).or_default().snapshot = 1;
+        }
         self.learn_lake_partitions(table, lake_partitions);
         self.follow_options(&entry.table, now_ms);
         Ok(())
@@ -196,6 +216,6 @@ impl ClusterState {
 
     fn forget_copies(&mut self, Restoration { entry, .. }: &Restoration) {
         self.forget_table(entry.table.id);
-        self.garbage.extend(entry.table.options.historical.then(|| crate::remote_paths::lake(&entry.table) + "/"));
+        self.garbage.insert(crate::remote_paths::lake(&entry.table) + "/");
     }
 }

@@ -108,6 +108,7 @@ impl ClusterState {
             bail!(InvalidRequest, "server {id} is running; stop it first");
         }
         self.servers.remove(&id);
+        self.unheard.remove(&id);
         Ok(())
     }
 

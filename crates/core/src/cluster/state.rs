@@ -37,6 +37,9 @@ pub struct ClusterState {
     pub(super) last_id: u64,
     /// Ids that a lost quorum may have given out after its last backup. Their data is left alone.
     pub(super) unknown_ids: Vec<Range<u64>>,
+    /// After a restore: servers that have yet to show what they hold.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub unheard: BTreeSet<NodeId>,
     pub databases: BTreeMap<String, Database>,
     pub tables: OrdMap<TableId, Arc<TableEntry>>,
     pub buckets: Buckets,
@@ -101,6 +104,8 @@ pub struct Past {
     /// Some partition that it had before this time is gone for good.
     pub whole_since_ms: i64,
     pub former_ttl: Option<FormerTtl>,
+    /// When partitions that have been brought back were away.
+    pub absences: BTreeMap<PartitionId, Vec<Range<i64>>>,
 }
 
 /// The longest `table.log.ttl` that has been shortened, and when it last was.
@@ -182,6 +187,9 @@ impl ClusterState {
         let CoordinatorEpoch(base) = CoordinatorEpoch::first_of(generation);
         self.unknown_ids.push(self.last_id + 1..base + 1);
         (self.generation, self.coordinator_epoch, self.last_id) = (generation, CoordinatorEpoch(base), base);
+        let live = self.servers.iter().filter(|(_, server)| server.session.is_some()).map(|(id, _)| *id);
+        self.unheard.extend(live);
+        self.unheard.retain(|_| !servers_lost && self.format_level >= FormatLevel::SECOND);
         for server in self.servers.values_mut() {
             (server.session, server.shutting_down) = (None, false);
         }
@@ -265,6 +273,7 @@ impl ClusterState {
             Command::CommitSegment(bucket, commit) => self.commit_segment(bucket, commit)?,
             Command::ExpireLog(bucket, expiration) => self.expire_log(bucket, expiration)?,
             Command::Adopt { find, now_ms } => self.adopt(find, now_ms),
+            Command::NoteHeard(server) => _ = self.unheard.remove(&server),
             Command::NudgeTiering(path) => self.nudge_tiering(&path)?,
             Command::ReportTiering(report) => self.report_tiering(report)?,
             Command::ReserveIds { table, count } => return self.reserve_ids(table, count).map(Outcome::FirstId),
@@ -278,7 +287,7 @@ impl ClusterState {
             Command::DeleteProducer(producer) => drop(self.producers.remove(&producer)),
             Command::ExpireLeases { now_ms } => self.expire_leases(now_ms),
             Command::RemoveServer(server) => self.remove_server(server)?,
-            Command::RaiseFormatLevel(level) => self.raise_format_level(level),
+            Command::RaiseFormatLevel { level, now_ms } => self.raise_format_level(level, now_ms),
             Command::NoteCoordinatorFormat { coordinator, format_version } => {
                 _ = self.coordinator_formats.insert(coordinator, format_version)
             }
@@ -313,11 +322,12 @@ impl ClusterState {
         Ok(Outcome::Done)
     }
 
-    fn raise_format_level(&mut self, level: FormatLevel) {
+    fn raise_format_level(&mut self, level: FormatLevel, now_ms: i64) {
         if level > self.format_level {
             self.format_level = level;
             self.change_each(|_, _| true, |_| {});
             self.spare_partitions_in_idle_lakes();
+            self.begin_pasts(now_ms);
         }
     }
 

@@ -412,7 +412,7 @@ fn orders_carry_the_epoch_of_the_last_forced_election_from_the_second_level_on()
     scene.cluster.format_level = FormatLevel::FIRST;
     scene.kill("1");
     assert_eq!(epochs(&scene), (1, None));
-    scene.run(Command::RaiseFormatLevel(FormatLevel::SECOND));
+    scene.run(Command::RaiseFormatLevel { level: FormatLevel::SECOND, now_ms: 0 });
     scene.kill("23");
     assert_eq!(epochs(&scene), (2, Some(1)), "any earlier election may have been forced");
     scene.register(1, |_| {});

@@ -39,7 +39,7 @@ impl TableEntry {
     /// Until when remote storage keeps a partition.
     pub fn kept_until_ms(&self, ended: &Ended, now_ms: i64, trash_ms: i64) -> i64 {
         let readable_ms = if ended.how == Ending::Expired { self.kept_log_ms(now_ms, trash_ms) } else { 0 };
-        ended.at_ms.saturating_add(trash_ms.max(readable_ms))
+        ended.gone_ms().saturating_add(trash_ms.max(readable_ms))
     }
 }
 
@@ -66,7 +66,10 @@ impl ClusterState {
         if self.format_level < FormatLevel::SECOND {
             return self.forget_partition(table, partition);
         }
-        self.entry_mut(table).expiry.ended.insert(partition, Ended { name, at_ms, how, is_stored: false });
+        self.entry_mut(table)
+            .expiry
+            .ended
+            .insert(partition, Ended { name, at_ms, how, is_stored: false, erased_ms: None });
         self.close_buckets(self.bucket_ids(table, Some(partition)));
     }
 
@@ -196,7 +199,8 @@ impl ClusterState {
         self.check_enough_servers(table)?;
         let entry = self.entry_mut(table.id);
         entry.partitions.insert(name.into(), partition);
-        entry.expiry.ended.remove(&partition);
+        let gone_ms = entry.expiry.ended.remove(&partition).expect("it was just found").gone_ms();
+        entry.past.absences.entry(partition).or_default().push(gone_ms..now_ms);
         entry.expiry.retired.remove(name);
         self.reopen_partitions(table.id, vec![partition]);
         if self.lakes.contains_key(&table.id) {
@@ -205,12 +209,14 @@ impl ClusterState {
         Ok(())
     }
 
-    /// The table of that name, or else all that had it.
+    /// The table or the restore of that name, or else all that had it.
     pub(super) fn purge_table(&mut self, path: &TablePath, if_exists: bool) -> Result<()> {
         let dropped = Vec::from_iter(self.dropped_as(path).map(|(id, _)| *id));
         match self.table(path) {
             Ok(entry) => self.forget_table(entry.table.id),
-            Err(_) if !dropped.is_empty() => dropped.into_iter().for_each(|id| self.forget_table(id)),
+            Err(_) if !dropped.is_empty() && self.restoration_of(path).is_none() => {
+                dropped.into_iter().for_each(|id| self.forget_table(id))
+            }
             Err(_) => return self.drop_table(path, if_exists, 0),
         }
         Ok(())
@@ -223,7 +229,7 @@ impl ClusterState {
         let partitions = self.tables.iter().flat_map(|(table, entry)| {
             let ended = entry.expiry.ended.iter();
             let due = ended.filter(move |(_, ended)| entry.kept_until_ms(ended, now_ms, trash_ms) <= now_ms);
-            due.map(|(id, ended)| Discard { table: *table, partition: Some(*id), at_ms: ended.at_ms })
+            due.map(|(id, ended)| Discard { table: *table, partition: Some(*id), at_ms: ended.gone_ms() })
         });
         tables.chain(partitions).filter(|discard| !self.is_held(discard)).collect()
     }
@@ -237,13 +243,14 @@ impl ClusterState {
     /// One that has come back meanwhile stays, even if it has been dropped again.
     pub(super) fn discard(&mut self, discard: Discard) {
         let Discard { table, partition, at_ms } = discard;
-        let ended_at = |partition| Some(self.tables.get(&table)?.expiry.ended.get(&partition)?.at_ms);
+        let ended_at = |partition| Some(self.tables.get(&table)?.expiry.ended.get(&partition)?.gone_ms());
         match partition {
             _ if self.is_held(&discard) => {}
             None if self.trash.get(&table).is_some_and(|dropped| dropped.at_ms == at_ms) => self.forget_table(table),
             Some(partition) if ended_at(partition) == Some(at_ms) => {
                 let entry = self.entry_mut(table);
                 entry.expiry.ended.remove(&partition);
+                entry.past.absences.remove(&partition);
                 entry.past.whole_since_ms = entry.past.whole_since_ms.max(at_ms);
                 self.forget_partition(table, partition);
             }

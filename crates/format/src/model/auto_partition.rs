@@ -50,6 +50,15 @@ pub struct Ended {
     pub how: Ending,
     /// Whether its last changes have been uploaded.
     pub is_stored: bool,
+    /// When it was dropped from the lake, if it had retired before.
+    pub erased_ms: Option<i64>,
+}
+
+impl Ended {
+    /// From then on the table lacked its rows, or had them only in the lake.
+    pub fn gone_ms(&self) -> i64 {
+        self.erased_ms.unwrap_or(self.at_ms)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
