@@ -29,6 +29,8 @@ pub fn place(target: &Path, mut contents: impl Read, if_taken: IfTaken) -> io::R
     let mut file = File::create(&staged)?;
     io::copy(&mut contents, &mut file)?;
     file.sync_all()?;
+    // Few of these are read again, and they would push rows out of the page cache.
+    let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed);
     drop(file);
     match if_taken {
         IfTaken::Keep => Ok(staged.persist_noclobber(target)?),

@@ -289,7 +289,7 @@ impl<S: Store> Machine<S> {
         let awaited_flush = self.trim(cx);
         if let Some(rows) = self.role.rows(&mut self.base) {
             upkeep::maybe_flush(rows, cx);
-            awaited_flush.into_iter().for_each(|wanted| rows.flush(wanted, cx));
+            rows.await_flush(awaited_flush, cx);
             rows.on_tick();
         }
         self.note_backlog(cx);

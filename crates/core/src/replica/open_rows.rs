@@ -29,6 +29,7 @@ pub(super) struct Notes {
     /// Roughly what has been applied since the last flush began.
     pub unflushed_bytes: usize,
     unflushed_at_tick: usize,
+    awaited_flush: Offset,
     /// Whether they have been counted afresh since they may have crossed lost changes.
     pub is_recounted: bool,
     /// No historical entry below this offset is left.
@@ -79,6 +80,12 @@ impl<S: Store> OpenRows<S> {
             }
             cx.start(Task::Rows(RowsTask::Flush), Job::Flush(self.store.reader(), wanted));
         }
+    }
+
+    /// Rows that are written fast flush by themselves, so they are made to only for what has waited since the last tick.
+    pub fn await_flush(&mut self, wanted: Option<Offset>, cx: &mut Context<S>) {
+        let overdue = std::mem::replace(&mut self.notes.awaited_flush, wanted.unwrap_or(0));
+        wanted.into_iter().for_each(|wanted| self.flush(wanted.min(overdue), cx));
     }
 
     pub fn on_tick(&mut self) {
