@@ -27,9 +27,12 @@ use tabletd_format::{model, record, remote_paths};
 
 #[doc(hidden)]
 pub use cli::main;
-pub use client::{Change, Changes, ChangesFrom, Client, ClientOptions, Scan, TableClient, Writer};
+pub use client::{
+    Change, Changes, ChangesFrom, Client, ClientOptions, ConsumerLag, Event, Lag, Mutation, Outcome, Scan, Selection,
+    TableClient, WriteOptions, Writer,
+};
 pub use model::{DataType, Error, ErrorCode, Field, Result, Schema, TableDescriptor, TypeKind, Value};
-pub use record::Op;
+pub use record::{Comparison, Condition, Op, Operator};
 
 /// For the benchmark that runs bare RocksDB with the server's options.
 #[doc(hidden)]

@@ -1,7 +1,8 @@
 //! Failover and scale, with real processes and from a client's side. Run it on a quiet machine:
 //! `make bench-cluster`. `BENCH_ARGS` picks from `failover lookups rebuild saturated many-replicas idle-replicas
-//! many-tables crowd followers wide-rows coordinator historical lake-commits`.
+//! many-tables crowd followers wide-rows coordinator historical lake-commits conditions`.
 
+mod conditions;
 mod crowds;
 mod lake;
 mod load;
@@ -59,6 +60,9 @@ async fn main() {
     }
     if wanted("historical") {
         lake::historical().await;
+    }
+    if wanted("conditions") {
+        conditions::run().await;
     }
     if wanted("lake-commits") {
         lake::commits().await;

@@ -1,6 +1,5 @@
 //! How buckets are reached. Nothing here names an actor, so every other file may use it.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use actix::{Actor, Addr, Context, Handler, Message, Recipient};
@@ -69,7 +68,7 @@ answered! {
     Answer::Description(description) => *description, Description;
     Answer::Frozen(frozen) => frozen, Frozen;
     Answer::Inspection(inspection) => *inspection, Inspection<OnDisk>;
-    Answer::Written(offsets) => offsets, Range<Offset>;
+    Answer::Written(receipt) => receipt, crate::replica::Receipt;
     Answer::Values(values) => values, (Vec<Bytes>, Permit);
     Answer::Rows(view) => view, RowsView<OnDisk>;
     Answer::Log(view) => *view, LogView<OnDisk>;

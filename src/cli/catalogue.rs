@@ -90,7 +90,7 @@ pub enum TableCommand {
     Restore {
         name: String,
         /// ISO 8601 (UTC unless it has a zone), milliseconds since 1970, `now`, or an age like 5m
-        #[arg(long, value_name = "TIME", value_parser = super::rows::time)]
+        #[arg(long, value_name = "TIME", value_parser = super::time::parse)]
         at: i64,
         /// The new table's name
         #[arg(long = "as", value_name = "NEW")]

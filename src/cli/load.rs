@@ -17,7 +17,7 @@ use sink::Sink;
 
 use super::Output;
 use super::catalogue::Shape;
-use super::input::{Input, InputOptions, Progress, Rows};
+use super::input::{Exported, Input, InputOptions, Progress, Rows};
 use crate::client::{Client, TableClient};
 use crate::model::text::quote;
 use crate::model::{
@@ -45,16 +45,25 @@ pub struct LoadArgs {
 }
 
 /// Reading blocks this thread, which is not one of the runtime's workers: those go on sending.
-pub async fn run(args: LoadArgs, client: &Client, output: &mut Output) -> Result<()> {
+pub async fn run(mut args: LoadArgs, client: &Client, output: &mut Output) -> Result<()> {
     let started = Instant::now();
     let existing = match client.table(&args.name).await {
         Ok(table) => Some(check_shape(&args.shape, &table).map(|()| table)?),
         Err(error) if error.code == ErrorCode::TableNotExist => None,
         Err(error) => return Err(error),
     };
-    let known_columns = match &existing {
-        Some(table) => Some(table.schema().columns.clone()),
-        None => args.shape.columns.as_deref().map(Field::parse_list).transpose()?,
+    let paths = files::expand(&args.files)?;
+    let exported = if let [only] = &paths[..] { Exported::of(only)? } else { None };
+    // With other columns or another key, it is a file like any other.
+    let exported = exported.filter(|exported| match &existing {
+        Some(table) => table.schema().columns == exported.table.schema.columns,
+        None => args.shape.columns.is_none() && args.shape.key.is_empty(),
+    });
+    args.input.is_exported = exported.is_some();
+    let known_columns = match (&existing, &exported) {
+        (Some(table), _) => Some(table.schema().columns.clone()),
+        (None, Some(exported)) => Some(exported.table.schema.columns.clone()),
+        (None, None) => args.shape.columns.as_deref().map(Field::parse_list).transpose()?,
     };
     let names = match &known_columns {
         Some(columns) => columns.iter().map(|column| column.name.clone()).collect(),
@@ -62,13 +71,14 @@ pub async fn run(args: LoadArgs, client: &Client, output: &mut Output) -> Result
     };
     // Every file stays open between the two passes.
     OpenFiles::raise_limit();
-    let (paths, bar, mut skipped) = (files::expand(&args.files)?, Bar::show(), Skipped::default());
+    let (bar, mut skipped) = (Bar::show(), Skipped::default());
     let on_skip = |file: &str, lines, reason| skipped.add(file, lines, reason);
     let input = Input::survey(&paths, args.input.clone(), &names, &bar.progress, on_skip).map_err(untouched)?;
-    let descriptor = match (&existing, known_columns) {
-        (Some(table), _) => table.descriptor().clone(),
-        (None, Some(columns)) => new_descriptor(&args.shape, columns),
-        (None, None) => new_descriptor(&args.shape, input.infer(&args.shape.key).map_err(untouched)?),
+    let descriptor = match (&existing, &exported, known_columns) {
+        (Some(table), ..) => table.descriptor().clone(),
+        (None, Some(exported), _) => exported_descriptor(&args.shape, exported.table.clone()),
+        (None, None, Some(columns)) => new_descriptor(&args.shape, columns),
+        (None, None, None) => new_descriptor(&args.shape, input.infer(&args.shape.key).map_err(untouched)?),
     };
     // The files are checked against the table before that is created, so bad ones leave none behind.
     let planned = Table::new(0, args.name.parse()?, 1, descriptor.clone().with_defaults(1))?;
@@ -89,7 +99,11 @@ pub async fn run(args: LoadArgs, client: &Client, output: &mut Output) -> Result
         }
     };
     // A log table has no values to keep, so there a missing column is null in any case.
-    let mut sink = if args.partial && !planned.is_log() { Sink::partial(&table, &rows)? } else { Sink::whole(&table) };
+    let mut sink = match exported.filter(|_| created && planned.auto_increment.is_some()) {
+        Some(exported) => Sink::Alike(Box::new(table.copying_writer(exported.last_auto_increment).await?)),
+        None if args.partial && !planned.is_log() => Sink::partial(&table, &rows)?,
+        None => Sink::whole(&table),
+    };
 
     bar.drawn.set_message("loading");
     let (mut keys, mut read) = (Keys::new(&planned), 0);
@@ -140,6 +154,21 @@ fn new_descriptor(shape: &Shape, columns: Vec<Field>) -> TableDescriptor {
     if is_on(AutoPartition::ENABLED) && !is_on(TableOptions::LAKE) {
         descriptor.options.entry(AutoPartition::RETENTION.into()).or_insert_with(|| "-1".into());
     }
+    descriptor
+}
+
+/// The flags that are given take precedence.
+fn exported_descriptor(shape: &Shape, mut descriptor: TableDescriptor) -> TableDescriptor {
+    let asked = shape.descriptor(descriptor.schema.columns.clone());
+    for (own, asked) in
+        [(&mut descriptor.bucket_key, asked.bucket_key), (&mut descriptor.partition_key, asked.partition_key)]
+    {
+        *own = if asked.is_empty() { std::mem::take(own) } else { asked };
+    }
+    descriptor.schema.auto_increment = asked.schema.auto_increment.or(descriptor.schema.auto_increment);
+    descriptor.bucket_count = shape.buckets.unwrap_or(descriptor.bucket_count);
+    descriptor.comment = shape.comment.clone().unwrap_or(descriptor.comment);
+    descriptor.options.extend(asked.options);
     descriptor
 }
 

@@ -2,7 +2,10 @@
 
 mod bench;
 mod catalogue;
+mod changes;
+mod comparisons;
 mod describe;
+mod export;
 mod input;
 mod lake;
 mod load;
@@ -13,6 +16,7 @@ mod operate;
 mod output;
 mod rows;
 mod stats;
+mod time;
 mod undo;
 mod verify;
 
@@ -74,6 +78,10 @@ enum Command {
     Load(Box<load::LoadArgs>),
     #[command(flatten)]
     Rows(rows::Command),
+    #[command(flatten)]
+    Changes(changes::Command),
+    /// Write a table to a Parquet or JSON Lines file, from which `load` makes an equal one
+    Export(export::ExportArgs),
     #[command(flatten)]
     Operate(operate::Command),
     /// Bring a table's lake up to date, or show how it stands
@@ -147,6 +155,8 @@ fn run_client(command: Command, args: &ClientArgs, output: &mut Output) -> Verdi
             Command::Catalogue(command) => catalogue::run(command, &args.connect().await?, output).await.map(|()| true),
             Command::Load(load) => load::run(*load, &args.connect().await?, output).await.map(|()| true),
             Command::Rows(command) => rows::run(command, &args.connect().await?, output).await,
+            Command::Changes(command) => changes::run(command, &args.connect().await?, output).await.map(|()| true),
+            Command::Export(export) => export::run(export, &args.connect().await?, output).await.map(|()| true),
             Command::Operate(command) => operate::run(command, args, output).await,
             Command::Bench(bench) => bench::run(bench, &args.connect().await?, output).await.map(|()| true),
             Command::Lake(command) => lake::run(command, &args.connect().await?, output).await.map(|()| true),

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures::future::OptionFuture;
 use rocksdb::ReadOptions;
 use rocksdb::checkpoint::Checkpoint;
-use tabletd_core::rows::{Permit, historical};
+use tabletd_core::rows::{Applied, Permit, historical};
 use tabletd_core::{Fault, FaultKind};
 use tokio::sync::Semaphore;
 
@@ -21,15 +21,24 @@ use crate::runtime::files;
 #[derive(Clone)]
 pub struct TabletReader(pub(super) Arc<Instance>);
 
+#[derive(Default)]
 pub struct Page {
+    pub keys: Vec<Bytes>,
     pub values: Vec<Bytes>,
     /// Empty after the last page.
     pub resume_after: Bytes,
+    /// How far the rows were. Changes that left them as they are may have followed.
+    pub applied: Applied,
 }
 
 impl Page {
     pub fn size_bytes(&self) -> usize {
-        self.values.iter().map(|value| value.len() + size_of::<Bytes>()).sum()
+        self.keys.iter().chain(&self.values).map(|part| part.len() + size_of::<Bytes>()).sum()
+    }
+
+    pub fn push(&mut self, key: Bytes, value: Bytes) {
+        self.keys.push(key);
+        self.values.push(value);
     }
 }
 
@@ -67,13 +76,13 @@ impl TabletReader {
     }
 
     /// Visits the entries whose keys start with `prefix` and come after `after`, for as long as `visit` says.
-    fn walk(&self, prefix: &[u8], after: &[u8], mut visit: impl FnMut(&[u8], &[u8]) -> bool) -> Result<(), Fault> {
+    fn walk(&self, prefix: &[u8], after: &[u8], mut visit: impl FnMut(&[u8], &[u8]) -> bool) -> Result<Applied, Fault> {
         if self.0.is_blank() && !self.0.is_closed() {
-            return Ok(());
+            return Ok(Applied::default());
         }
         let (database, mut options) = (self.0.wake()?, ReadOptions::default());
         database.note_scan();
-        let (moment, pieces) = database.moment(|buffer| buffer.pieces());
+        let (moment, (pieces, applied)) = database.moment(|buffer| (buffer.pieces(), buffer.applied()));
         let mut buffered = write_buffer::sorted(&pieces, |key| key.starts_with(prefix) && key > after).peekable();
         options.fill_cache(!prefix.is_empty());
         let mut rows = moment.raw_iterator_opt(options);
@@ -87,10 +96,10 @@ impl TabletReader {
                 rows.status().map_err(classify)?;
             }
             let newer = buffered.next_if(|(key, _)| stored.is_none_or(|(stored_key, _)| *key <= stored_key));
-            let Some((key, value)) = newer.or(stored) else { return Ok(()) };
+            let Some((key, value)) = newer.or(stored) else { return Ok(applied) };
             database.note_row(value.len());
             if !value.is_empty() && !visit(key, value) {
-                return Ok(());
+                return Ok(applied);
             }
             if stored.is_some_and(|(stored_key, _)| stored_key == key) {
                 rows.next();
@@ -100,10 +109,11 @@ impl TabletReader {
 
     /// The rows whose keys start with `prefix` and come after `after`.
     pub fn page(&self, prefix: &[u8], after: &[u8], max_rows: usize, max_bytes: usize) -> Result<Page, Fault> {
-        let (mut page, mut size_bytes) = (Page { values: Vec::new(), resume_after: Bytes::new() }, 0);
-        self.walk(prefix, after, |key, value| {
-            page.values.push(Bytes::copy_from_slice(value));
-            size_bytes += value.len() + 32;
+        let (mut page, mut size_bytes) = (Page::default(), 0);
+        page.applied = self.walk(prefix, after, |key, value| {
+            let entry = Bytes::from([key, value].concat());
+            page.push(entry.slice(..key.len()), entry.slice(key.len()..));
+            size_bytes += entry.len() + 64;
             if page.values.len() >= max_rows || size_bytes >= max_bytes {
                 page.resume_after = Bytes::copy_from_slice(key);
             }

@@ -65,7 +65,7 @@ impl LakeAccess {
         }
     }
 
-    fn floor(&self, table: TableId) -> u64 {
+    pub fn floor(&self, table: TableId) -> u64 {
         self.floors.get(&table).map_or(0, |floor| *floor)
     }
 

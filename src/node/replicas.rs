@@ -129,6 +129,7 @@ pub fn start(
         uploader,
         budget,
         writing: Default::default(),
+        kept: Default::default(),
         metrics,
     });
     let control = Arc::new(Control::new(hosted.clone(), starter, supervisor.clone(), tierings.clone()));

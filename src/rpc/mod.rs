@@ -17,7 +17,7 @@ use crate::client::{Coordinators, Router};
 use crate::model::NodeId;
 use crate::remote::{Remote, S3Settings};
 use crate::runtime::{MemoryBudget, Metrics};
-use crate::service::{CoordinatorHandle, Server, Service};
+use crate::service::{ConsumerLags, CoordinatorHandle, Server, Service};
 use crate::wire;
 
 /// How long a node keeps retrying a request for its caller.
@@ -63,6 +63,7 @@ pub struct Doors {
     /// Where `Admin` calls are forwarded.
     coordinators: Arc<Coordinators>,
     service: Arc<Service>,
+    consumers: Arc<ConsumerLags>,
     access: Arc<Access>,
     fluss: Arc<FlussSettings>,
 }
@@ -91,7 +92,8 @@ impl Doors {
                 hosted: None,
             },
         };
-        Self { node, coordinators, service: Arc::new(service), access, fluss: Arc::new(fluss) }
+        let consumers = Arc::new(ConsumerLags::new(crate::client::Client { router: service.router.clone() }));
+        Self { node, coordinators, service: Arc::new(service), consumers, access, fluss: Arc::new(fluss) }
     }
 }
 

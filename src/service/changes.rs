@@ -1,6 +1,7 @@
 //! Reads of changelogs: of this server's buckets, from their local logs or from remote storage, and of any partition
 //! that has ended, which only remote storage has.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,8 +12,10 @@ use tokio::sync::Notify;
 
 use super::hosted::{Hosted, OVERHEAD_BYTES, PAGE_BYTES, READ_TIMEOUT};
 use crate::log::{Log, LogRead};
-use crate::model::{Archive, BucketId, ErrorCode, HISTORICAL, LostOffsets, Offset, Original, Result, bail};
-use crate::record::ChangeBatch;
+use crate::model::{
+    Archive, BucketId, ErrorCode, HISTORICAL, LeaderEpoch, LostOffsets, Offset, Original, Result, bail,
+};
+use crate::record::{ChangeBatch, WriterSequence};
 use crate::replica::{LogView, Opening, Read};
 use crate::runtime::Permit;
 use crate::store::{OnDisk, Sleeper};
@@ -36,6 +39,8 @@ pub struct Fetched {
     /// Another server does not say.
     pub log_start: Option<Offset>,
     pub high_watermark: Offset,
+    /// Of the change before the offset that was asked for.
+    pub epoch_before: Option<LeaderEpoch>,
     pub(super) _permit: Permit,
 }
 
@@ -46,6 +51,7 @@ pub struct Offsets {
     pub lost: LostOffsets,
     /// Set if batches from the time asked for may have been trimmed.
     pub trimmed_until_ms: Option<i64>,
+    pub epoch_starts: BTreeMap<u64, Offset>,
 }
 
 type Page = (Vec<ChangeBatch>, Permit);
@@ -94,16 +100,38 @@ impl Hosted {
             time_before_start_ms: Some(*time_before_start_ms),
             high_watermark: *end,
             lost: summary.lost.within(*start..*end),
+            epochs: summary.epochs.clone(),
             opening: Opening::default(),
         })
     }
 
+    /// Where a partition that has ended logged this batch, if remote storage still knows.
+    pub(super) async fn offset_in_ended(&self, id: BucketId, writer: WriterSequence) -> Result<Option<Offset>> {
+        let routes = self.membership.routes.table(id.table).ok_or_else(|| self.not_here(id))?;
+        let Some(ended) = routes.expiry.ended.get(&id.partition) else { return Ok(None) };
+        if !ended.is_stored {
+            bail!(Unavailable, "the last changes of partition {} are being uploaded", ended.name);
+        }
+        let stored = self.stored(id)?;
+        let summary = async { self.archives.summary(stored, self.archives.ended(stored, ended.at_ms).await?.0).await };
+        let logged = self.by_deadline(READ_TIMEOUT, summary).await?.writers.judge(writer, true)?;
+        Ok(logged.map(|offsets| offsets.start))
+    }
+
     pub(super) async fn offsets(&self, id: BucketId, time_ms: Option<i64>) -> Result<Offsets> {
         let _permit = self.budget.reads.reserve(OVERHEAD_BYTES).await?;
-        let LogView { read, archived, log_start, time_before_start_ms, high_watermark, lost, opening } =
+        let LogView { read, archived, log_start, time_before_start_ms, high_watermark, lost, epochs, opening } =
             self.view(id, Read::Offsets { time_ms }).await?;
+        let epoch_starts = epochs.starts().iter().map(|(epoch, start)| (epoch.0, *start)).collect();
         let Some(time_ms) = time_ms else {
-            return Ok(Offsets { log_start, high_watermark, at_time: None, lost, trimmed_until_ms: None });
+            return Ok(Offsets {
+                log_start,
+                high_watermark,
+                at_time: None,
+                lost,
+                trimmed_until_ms: None,
+                epoch_starts,
+            });
         };
         let read = read.map(Arc::new);
         let seek = read.clone().map(|read| self.offload_log(id, opening, move || read.run(1)));
@@ -120,7 +148,7 @@ impl Hosted {
             (known, _) => known,
         };
         let trimmed_until_ms = trimmed_until_ms.filter(|until_ms| *until_ms >= time_ms);
-        Ok(Offsets { log_start, high_watermark, at_time: Some(at_time), lost, trimmed_until_ms })
+        Ok(Offsets { log_start, high_watermark, at_time: Some(at_time), lost, trimmed_until_ms, epoch_starts })
     }
 
     /// One result for each position. It waits, up to `max_wait`, while no bucket has anything to say.
@@ -156,7 +184,8 @@ impl Hosted {
         let (mut results, mut total_bytes) = (Vec::new(), 0);
         for (wanted, view) in wanted.iter().zip(views) {
             let fetch = async {
-                let LogView { read, archived, log_start, high_watermark, opening, .. } = view?;
+                let LogView { read, archived, log_start, high_watermark, epochs, opening, .. } = view?;
+                let epoch_before = wanted.offset.and_then(|offset| epochs.ending_at(offset));
                 let page_bytes =
                     wanted.max_bytes.clamp(1, PAGE_BYTES).min(max_bytes.min(FETCH_BYTES).saturating_sub(total_bytes));
                 let page = self.read_page(wanted.bucket, (read, opening, archived), page_bytes, total_bytes == 0);
@@ -165,7 +194,7 @@ impl Hosted {
                     page => page?,
                 };
                 total_bytes += batches.iter().map(|batch| batch.bytes.len()).sum::<usize>();
-                Ok(Fetched { batches, log_start: Some(log_start), high_watermark, _permit })
+                Ok(Fetched { batches, log_start: Some(log_start), high_watermark, epoch_before, _permit })
             };
             results.push(fetch.await);
         }

@@ -16,9 +16,7 @@ use crate::actors::messages::ask;
 use crate::actors::supervisor::{Transition, TransitionSupervisor};
 use crate::actors::tiering::Tierings;
 use crate::client::Router;
-use crate::model::{
-    BucketId, BucketState, CoordinatorEpoch, ErrorCode, Offset, Original, Result, Table, TableId, bail, error,
-};
+use crate::model::{BucketId, BucketState, CoordinatorEpoch, ErrorCode, Original, Result, Table, TableId, bail, error};
 use crate::proto::assign_tiering_request::Assignment;
 use crate::proto::{Addressee, Partition, UpdateMetadataRequest};
 use crate::record::WriterSequence;
@@ -187,7 +185,7 @@ impl Control {
             let adopt = |batch: &WriterSequence| {
                 let (content, permit) = (Content::Adopt(original.clone(), *batch), self.hosted.budget.writes.charge(0));
                 let write = Write { content, acks: Acks::All, sequences: Sequences::Sparse, permit };
-                bucket.ask::<std::ops::Range<Offset>>(Request::Write(Box::new(write)))
+                bucket.ask::<crate::replica::Receipt>(Request::Write(Box::new(write)))
             };
             let failures = join_all(batches.iter().map(adopt)).await.into_iter().filter_map(Result::err);
             failures.filter(|error| error.code != ErrorCode::OutOfOrderSequence).try_for_each(Err)?;

@@ -70,6 +70,12 @@ impl CoordinatorHandle {
         Ok(self.quorum.state())
     }
 
+    /// The same, for a feature of the second format level.
+    pub async fn current_for(&self, feature: &str) -> Result<Arc<ClusterState>> {
+        let cluster = self.current().await?;
+        cluster.format_level.require(FormatLevel::SECOND, feature).map(|()| cluster)
+    }
+
     pub async fn execute(&self, command: Command) -> Result<Outcome> {
         // Confirmed first, so that a command refused for want of a majority cannot take effect later.
         self.current().await?;

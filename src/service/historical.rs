@@ -15,6 +15,8 @@ use crate::model::{BucketId, Result, bail};
 use crate::replica::RowsView;
 use crate::runtime::Permit;
 
+const ATTEMPTS: usize = 5;
+
 fn local_key(place: &Place, key: &[u8]) -> Bytes {
     let mut local = Vec::with_capacity(4 + place.partition.len() + key.len());
     historical::key(&place.partition, key, &mut local);
@@ -44,16 +46,25 @@ impl Hosted {
         after: Bytes,
         max_rows: usize,
     ) -> Result<Page> {
-        let _admitted = self.lakes.admit()?;
-        let RowsView { reader, opening, .. } = self.rows(place.bucket).await?;
-        let (local_prefix, local_after) = (local_key(&place, &prefix), local_key(&place, &after));
-        let local = self
-            .offload(place.bucket, opening, move || reader.entries(&local_prefix, &local_after, PAGE_BYTES))
-            .await?;
-        let lake = self.lakes.read(place, move |store, slice| {
-            Box::pin(async move { store.page(slice, &prefix, &after, max_rows.max(1024), PAGE_BYTES).await })
-        });
-        Ok(overlay(local, self.by_deadline(READ_TIMEOUT, lake).await?, max_rows))
+        let (_admitted, table) = (self.lakes.admit()?, place.table.stored_id());
+        // The lake first, so that it is no newer than the local entries. Those have all that it lacks, unless the floor rose.
+        for _ in 0..ATTEMPTS {
+            let (floor, local_prefix, local_after) =
+                (self.lakes.floor(table), local_key(&place, &prefix), local_key(&place, &after));
+            let (prefix, after) = (prefix.clone(), after.clone());
+            let lake = self.lakes.read(place.clone(), move |store, slice| {
+                Box::pin(async move { store.page(slice, &prefix, &after, max_rows.max(1024), PAGE_BYTES).await })
+            });
+            let lake = self.by_deadline(READ_TIMEOUT, lake).await?;
+            let RowsView { reader, opening, applied, .. } = self.rows(place.bucket).await?;
+            let read = move || reader.page(&local_prefix, &local_after, usize::MAX, PAGE_BYTES);
+            let local = self.offload(place.bucket, opening, read).await?;
+            if self.lakes.floor(table) == floor {
+                let page = overlay(local.keys.into_iter().zip(local.values).collect(), lake, max_rows);
+                return Ok(Page { applied: local.applied.or_later(applied), ..page });
+            }
+        }
+        bail!(HistoricalPartitionThrottled, "the lake changes faster than it can be read")
     }
 
     pub(super) async fn count_historical(&self, place: Place) -> Result<u64> {
@@ -98,17 +109,17 @@ fn overlay(local: Vec<(Bytes, Bytes)>, lake: Vec<(Bytes, Bytes)>, max_rows: usiz
     };
     let local: Vec<_> = local.into_iter().map(own).collect();
     let reach = [&local, &lake].into_iter().filter_map(|page| page.last()).map(|(key, _)| key.clone()).min();
-    let Some(mut resume_after) = reach else { return Page { values: Vec::new(), resume_after: Bytes::new() } };
-    let (mut merged, mut values) = (BTreeMap::from_iter(lake), Vec::new());
+    let Some(resume_after) = reach else { return Page::default() };
+    let (mut merged, mut page) = (BTreeMap::from_iter(lake), Page { resume_after, ..Page::default() });
     merged.extend(local);
-    for (key, value) in merged.range(..=resume_after.clone()).filter(|(_, value)| !value.is_empty()) {
-        values.push(value.clone());
-        if values.len() == max_rows {
-            resume_after = key.clone();
+    for (key, value) in merged.range(..=page.resume_after.clone()).filter(|(_, value)| !value.is_empty()) {
+        page.push(key.clone(), value.clone());
+        if page.values.len() == max_rows {
+            page.resume_after = key.clone();
             break;
         }
     }
-    Page { values, resume_after }
+    page
 }
 
 #[cfg(test)]

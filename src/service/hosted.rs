@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tabletd_core::{Fault, FaultKind};
 
+use super::kept_scans::KeptScans;
 use super::shares::Shares;
 use crate::actors::messages::{Answered, BucketAddress, Registry};
 use crate::archive;
@@ -35,6 +36,7 @@ pub struct Hosted {
     pub uploader: Arc<archive::Uploader>,
     pub budget: MemoryBudget,
     pub writing: Shares,
+    pub kept: KeptScans,
     pub metrics: Metrics,
 }
 

@@ -5,11 +5,13 @@
 
 mod bundler;
 mod changes;
+mod consumers;
 mod control;
 mod coordinator;
 mod digest;
 mod historical;
 mod hosted;
+mod kept_scans;
 mod monitor;
 mod reads;
 mod replication;
@@ -24,11 +26,12 @@ use std::sync::Arc;
 
 pub use bundler::keep_bundling;
 pub use changes::Wanted;
+pub use consumers::ConsumerLags;
 pub use control::Control;
 pub use coordinator::CoordinatorHandle;
 pub use hosted::{Address, Hosted};
 pub use monitor::Monitor;
-pub use reads::PageRequest;
+pub use reads::{PageRequest, Scanned};
 pub use replication::Replication;
 pub use rows::{Call, Gathering, Puts, Reach, Service};
 pub use scanner::Scanner;

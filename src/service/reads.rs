@@ -4,7 +4,8 @@ use bytes::Bytes;
 
 use super::hosted::{Address, Hosted, OVERHEAD_BYTES, PAGE_BYTES};
 use crate::kv::Page;
-use crate::model::{BucketId, Result};
+use crate::model::{BucketId, ErrorCode, PartitionId, Result};
+use crate::record::{Cells, Test};
 use crate::replica::{IfSealed, Read, RowsView};
 use crate::runtime::Permit;
 use crate::store::OnDisk;
@@ -18,6 +19,26 @@ pub struct PageRequest {
     pub max_rows: usize,
     /// Serving them means the bucket's own rows, which the historical partition never stands in for.
     pub if_sealed: IfSealed,
+    /// An encoded condition.
+    pub filter: Bytes,
+    /// Whether to keep the rows as they are, if they take more than one page.
+    pub keep: bool,
+    /// Zero is none.
+    pub kept_id: u64,
+}
+
+impl PageRequest {
+    pub fn first(bucket: BucketId, prefix: Bytes, max_rows: usize) -> Self {
+        let (after, filter, keep, kept_id) = Default::default();
+        Self { bucket, prefix, after, max_rows, if_sealed: IfSealed::Refuse, filter, keep, kept_id }
+    }
+}
+
+pub struct Scanned {
+    pub page: Page,
+    /// Whose log the page's offset is in. A leader of release 0.1 does not say.
+    pub log: Option<PartitionId>,
+    pub kept_id: u64,
 }
 
 impl Hosted {
@@ -30,15 +51,38 @@ impl Hosted {
         }
     }
 
-    pub(super) async fn scan(&self, request: PageRequest) -> Result<Page> {
-        let PageRequest { bucket: id, prefix, after, max_rows, if_sealed } = request;
+    pub(super) async fn scan(&self, request: PageRequest) -> Result<Scanned> {
+        let mut scanned = self.scan_unfiltered(&request).await?;
+        if !request.filter.is_empty() {
+            // The caller or a row may be of a schema that has yet to be heard of here.
+            let passing = |error: crate::model::Error| error.with_code(ErrorCode::UnknownTableOrBucket);
+            let routes = self.membership.routes.table(request.bucket.table);
+            let (table, filter) =
+                (routes.ok_or_else(|| self.not_here(request.bucket))?.table.clone(), Test(&request.filter));
+            filter.check(table.columns()).map_err(passing)?;
+            let (page, mut cells) = (&mut scanned.page, Cells::default());
+            for (key, value) in std::mem::take(&mut page.keys).into_iter().zip(std::mem::take(&mut page.values)) {
+                if filter.holds_of_value(&table, &value, &mut cells).map_err(passing)? {
+                    page.push(key, value);
+                }
+            }
+        }
+        Ok(scanned)
+    }
+
+    async fn scan_unfiltered(&self, request: &PageRequest) -> Result<Scanned> {
+        if let Some(scanned) = self.kept.page(request).await? {
+            return Ok(scanned);
+        }
+        let (id, PageRequest { prefix, after, max_rows, .. }) = (request.bucket, request.clone());
         let mut permit = self.budget.reads.reserve(PAGE_BYTES / 4).await?;
-        if if_sealed == IfSealed::Refuse
+        if request.if_sealed == IfSealed::Refuse
             && let Some((place, _)) = self.resolve(&id.into())?
         {
-            return self.scan_historical(place, prefix, after, max_rows).await;
+            let log = Some(place.bucket.partition);
+            return Ok(Scanned { page: self.scan_historical(place, prefix, after, max_rows).await?, log, kept_id: 0 });
         }
-        let RowsView::<OnDisk> { reader, opening, .. } = self.read(id, Read::Rows(if_sealed)).await?;
+        let RowsView::<OnDisk> { reader, opening, applied, .. } = self.read(id, Read::Rows(request.if_sealed)).await?;
         // A failure is met again by the read, which tells the bucket.
         let ready = if reader.is_blank() { None } else { reader.ready().await.ok() };
         let read = move || {
@@ -47,7 +91,13 @@ impl Hosted {
             permit.try_resize(page.size_bytes() + 2 * page.size_bytes().saturating_sub(2 * PAGE_BYTES))?;
             Ok((page, permit))
         };
-        self.offload(id, opening, read).await.map(|(page, _permit)| page)
+        let (mut page, permit) = self.offload(id, opening, read).await?;
+        if request.keep && !page.resume_after.is_empty() && self.kept.has_room() && !self.disks.disk.is_full() {
+            drop((page, permit));
+            return self.kept.begin(self.scanner(id).await?, request).await;
+        }
+        page.applied = page.applied.or_later(applied);
+        Ok(Scanned { page, log: Some(id.partition), kept_id: 0 })
     }
 
     /// Of a bucket of the historical partition itself, it counts the local entries.

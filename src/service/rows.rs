@@ -1,25 +1,25 @@
 //! The rules for reading and writing rows that hold at every door.
 
 use std::collections::HashSet;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::{self, BoxFuture, join_all};
+use tabletd_core::rows::{Applied, WriteMode};
 
 use super::changes::{Fetched, Offsets, Wanted};
 use super::hosted::{Address, Hosted, OVERHEAD_BYTES, READ_TIMEOUT, SCAN_TIMEOUT};
-use super::reads::PageRequest;
+use super::reads::{PageRequest, Scanned};
 use super::scanner::Scanner;
 use super::writes::{Manner, Records, Written};
 use crate::client::transport::within;
 use crate::client::{Needs, Route, Router, TableClient};
 use crate::kv::Page;
-use crate::model::{BucketId, ErrorCode, Offset, Result, bail, error, limits};
+use crate::model::{BucketId, ErrorCode, LeaderEpoch, Result, bail, error, limits};
 use crate::record::ChangeBatch;
-use crate::replica::{Acks, IfSealed, Sequences};
+use crate::replica::{Acks, IfSealed, Receipt, Sequences};
 use crate::runtime::{MemoryBudget, Metrics, Permit, Privilege};
 use crate::{proto, wire};
 
@@ -160,12 +160,12 @@ impl Service {
     }
 
     /// The writes are in their buckets' mailboxes when this returns, so calls keep their order. One result for each.
-    pub fn put(&self, call: Call, puts: Puts) -> BoxFuture<'static, Vec<Result<Range<Offset>>>> {
+    pub fn put(&self, call: Call, puts: Puts) -> BoxFuture<'static, Vec<Result<Receipt>>> {
         self.put_by(call, puts, std::iter::repeat(Ok(None)))
     }
 
     /// Like [`Self::put`], for a call that may be passed on.
-    pub async fn put_or_forward(&self, call: Call, puts: Puts) -> BoxFuture<'static, Vec<Result<Range<Offset>>>> {
+    pub async fn put_or_forward(&self, call: Call, puts: Puts) -> BoxFuture<'static, Vec<Result<Receipt>>> {
         let mut hops = Vec::with_capacity(puts.batches.len());
         for (address, _) in &puts.batches {
             hops.push(self.next_hop(call.reach, address.bucket).await);
@@ -178,7 +178,7 @@ impl Service {
         call: Call,
         puts: Puts,
         hops: impl IntoIterator<Item = Result<Option<Route>>>,
-    ) -> BoxFuture<'static, Vec<Result<Range<Offset>>>> {
+    ) -> BoxFuture<'static, Vec<Result<Receipt>>> {
         let admit = || {
             call.privilege.check(Privilege::Writer)?;
             check_distinct(&puts.batches)?;
@@ -231,7 +231,7 @@ impl Service {
         self.hosted()?.lookup_or_insert(address, keys, timeout(timeout_ms)).await
     }
 
-    pub async fn scan(&self, reach: Reach, request: &PageRequest) -> Result<Page> {
+    pub async fn scan(&self, reach: Reach, request: &PageRequest) -> Result<Scanned> {
         let there = |route: Route| async move {
             let request = proto::ScanKvRequest {
                 bucket: Some(request.bucket.into()),
@@ -239,9 +239,16 @@ impl Service {
                 after: request.after.clone(),
                 limit: request.max_rows.try_into().unwrap_or(0),
                 even_if_sealed: request.if_sealed == IfSealed::Serve,
+                filter: request.filter.clone(),
+                with_keys: true,
+                keep: request.keep,
+                kept_id: request.kept_id,
                 forward: false,
             };
-            route.scan_kv(request).await.map(|page| Page { values: page.values, resume_after: page.resume_after })
+            let proto::ScanKvResponse { keys, values, resume_after, kept_id, moment } = route.scan_kv(request).await?;
+            let applied = moment.map(|at| Applied { offset: at.offset, epoch: LeaderEpoch(at.epoch), rows: 0 });
+            let page = Page { keys, values, resume_after, applied: applied.unwrap_or_default() };
+            Ok(Scanned { page, log: moment.map(|at| at.partition_id), kept_id })
         };
         self.reach(reach, (request.bucket, Needs::Rows), async { self.hosted()?.scan(request.clone()).await }, there)
             .await
@@ -255,11 +262,11 @@ impl Service {
         max_rows: usize,
         reply: &mut Gathering,
     ) -> Result<Vec<Bytes>> {
-        let mut request = PageRequest { bucket, prefix, after: Bytes::new(), max_rows, if_sealed: IfSealed::Refuse };
+        let mut request = PageRequest::first(bucket, prefix, max_rows);
         let mut values = Vec::new();
         while request.max_rows > 0 {
-            let page = self.scan(reach, &request).await?;
-            reply.add(page.values.iter().map(|value| value.len() + size_of::<Bytes>()).sum()).await?;
+            let page = self.scan(reach, &request).await?.page;
+            reply.add(page.size_bytes()).await?;
             request.max_rows = request.max_rows.saturating_sub(page.values.len());
             request.after = page.resume_after;
             values.extend(page.values);
@@ -295,9 +302,16 @@ impl Service {
 
     pub async fn offsets(&self, reach: Reach, bucket: BucketId, time_ms: Option<i64>) -> Result<Offsets> {
         let there = |route: Route| async move {
-            let proto::ListOffsetsResponse { log_start, high_watermark, at_time, lost, trimmed_until_ms } =
+            let proto::ListOffsetsResponse { log_start, high_watermark, at_time, lost, trimmed_until_ms, epoch_starts } =
                 route.offsets(bucket, time_ms).await?;
-            Ok(Offsets { log_start, high_watermark, at_time, lost: wire::lost_offsets(&lost), trimmed_until_ms })
+            Ok(Offsets {
+                log_start,
+                high_watermark,
+                at_time,
+                lost: wire::lost_offsets(&lost),
+                trimmed_until_ms,
+                epoch_starts,
+            })
         };
         self.reach(reach, (bucket, Needs::Changes), async { self.hosted()?.offsets(bucket, time_ms).await }, there)
             .await
@@ -319,11 +333,13 @@ impl Service {
                 bucket: Some(wanted.bucket.into()),
                 offset: wanted.offset.unwrap_or(0),
             };
-            let fetched = |(batches, high_watermark): (Bytes, Offset)| {
-                let _permit = self.budget.routed.charge(batches.len());
-                Ok(Fetched { batches: ChangeBatch::split(batches)?, log_start: None, high_watermark, _permit })
+            let fetched = |proto::fetch_log_response::Bucket { batches, high_watermark, epoch_before, .. }| {
+                let (_permit, epoch_before) = (self.budget.routed.charge(batches.len()), epoch_before.map(LeaderEpoch));
+                let batches = ChangeBatch::split(batches)?;
+                Ok(Fetched { batches, log_start: None, high_watermark, epoch_before, _permit })
             };
-            let results = route.fetch_log(wanted.iter().map(position).collect(), max_wait.as_millis() as u32).await?;
+            let results =
+                route.fetch_log(wanted.iter().map(position).collect(), max_wait.as_millis() as u32, None).await?;
             Ok(results.into_iter().map(|result| result.and_then(fetched)).collect())
         };
         self.reach(reach, (first.bucket, Needs::Changes), here, there).await
@@ -342,12 +358,19 @@ fn forward(route: &Route, address: Address, records: Records, manner: Manner) ->
         ..Default::default()
     };
     let reply = match records {
-        Records::Kv { batch, targets, digest, .. } => {
+        Records::Kv { batch, targets, mode, digest, terms } => {
             let target_columns =
                 targets.into_iter().map(|positions| proto::put_kv_request::Columns { positions }).collect();
+            let mut entry = proto::put_kv_request::Bucket { records: batch, target_columns, digest, ..entry };
+            entry.conditional = terms.map(|terms| proto::put_kv_request::Conditional {
+                records: std::mem::take(&mut entry.records),
+                conditions: terms.conditions,
+                atomic: terms.is_atomic,
+                return_rows: terms.returns_rows,
+            });
             route
                 .connection
-                .put(request(proto::put_kv_request::Bucket { records: batch, target_columns, digest, ..entry }))
+                .put(proto::PutKvRequest { overwrite: mode == WriteMode::Overwrite, ..request(entry) })
                 .boxed()
         }
         Records::Log(batch) => {
@@ -359,6 +382,7 @@ fn forward(route: &Route, address: Address, records: Records, manner: Manner) ->
     Box::pin(async {
         let written =
             reply.await?.buckets.pop().ok_or_else(|| error!(Internal, "the leader's reply names no bucket"))?;
-        wire::outcome(written.error).map(|()| written.base_offset..written.end_offset)
+        wire::outcome(written.error)
+            .map(|()| Receipt { offsets: written.base_offset..written.end_offset, outcomes: written.outcomes })
     })
 }

@@ -5,21 +5,23 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tabletd_core::rows::RowOps;
+use tabletd_core::rows::{Applied, RowOps};
 
 use super::hosted::{Hosted, PAGE_BYTES};
-use crate::model::{BucketId, Offset, Result, bail};
+use crate::kv::Page;
+use crate::model::{BucketId, Result, bail};
 use crate::replica::RowsView;
 use crate::runtime::Pool;
 use crate::store::{Disks, Scratch};
 
+#[derive(Clone)]
 pub struct Scanner {
     disks: Arc<Disks>,
     pool: Pool,
     copy: Arc<Scratch>,
     after: Bytes,
     /// The rows are those that the changelog gives up to here.
-    pub offset: Offset,
+    pub applied: Applied,
 }
 
 impl Hosted {
@@ -27,22 +29,27 @@ impl Hosted {
         if self.is_historical(&id.into()) {
             bail!(InvalidPartition, "an expired partition cannot be scanned as of one moment; read it from the lake");
         }
-        let (RowsView { reader, opening, .. }, disks) = (self.rows(id).await?, self.disks.clone());
+        let (RowsView { reader, opening, applied: viewed, .. }, disks) = (self.rows(id).await?, self.disks.clone());
         let (copy, applied) = self.offload(id, opening, move || disks.copy_rows(&reader)).await?;
         let (disks, pool) = (self.disks.clone(), self.budget.reads.clone());
-        Ok(Scanner { disks, pool, copy: Arc::new(copy), after: Bytes::new(), offset: applied.offset })
+        Ok(Scanner { disks, pool, copy: Arc::new(copy), after: Bytes::new(), applied: applied.or_later(viewed) })
     }
 }
 
 impl Scanner {
     /// The next values, and whether there may be more.
     pub async fn next(&mut self, max_rows: usize, max_bytes: usize) -> Result<(Vec<Bytes>, bool)> {
-        let (disks, copy, after, max_bytes) =
-            (self.disks.clone(), self.copy.clone(), self.after.clone(), max_bytes.min(PAGE_BYTES));
-        let _permit = self.pool.reserve(max_bytes).await?;
-        let read = move || disks.open_copy(&copy)?.reader().page(&[], &after, max_rows, max_bytes);
-        let page = self.disks.scanners.run(read).await?;
+        let page = self.page(Bytes::new(), self.after.clone(), max_rows, max_bytes.min(PAGE_BYTES)).await?;
         self.after = page.resume_after;
         Ok((page.values, !self.after.is_empty()))
+    }
+
+    pub(super) async fn page(&self, prefix: Bytes, after: Bytes, max_rows: usize, max_bytes: usize) -> Result<Page> {
+        let (disks, copy, mut permit) = (self.disks.clone(), self.copy.clone(), self.pool.reserve(max_bytes).await?);
+        let read = move || {
+            let page = disks.open_copy(&copy)?.reader().page(&prefix, &after, max_rows, max_bytes)?;
+            permit.try_resize(page.size_bytes()).map(|()| page)
+        };
+        Ok(Page { applied: self.applied, ..self.disks.scanners.run(read).await? })
     }
 }

@@ -115,6 +115,7 @@ impl Gauger {
             loop {
                 sleep(5 * PERIOD).await;
                 self.hosted.uploader.free_spare_memory();
+                self.hosted.kept.forget_idle();
             }
         };
         tokio::join!(watch_storage, measure, free_memory);

@@ -1,17 +1,17 @@
 //! A write's way to a bucket of this server: admitted against the memory budget, checked, and given a deadline.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
-use tabletd_core::rows::{self, CheckedAppend, CheckedWrite, WriteMode};
+use tabletd_core::rows::{self, CheckedAppend, CheckedWrite, Terms, WriteMode};
 
+use super::changes::Wanted;
 use super::hosted::{Address, Hosted, OVERHEAD_BYTES};
-use crate::model::{ErrorCode, FormatLevel, Offset, Original, Result, Table, bail};
-use crate::record::WriterSequence;
-use crate::replica::{Acks, Content, Request, Sequences, Write};
+use crate::model::{BucketId, ErrorCode, FormatLevel, Offset, Original, Result, Table, bail, error};
+use crate::record::{ChangeBatch, WriterSequence};
+use crate::replica::{Acks, Content, Receipt, Request, Sequences, Write};
 use crate::runtime::Permit;
 
 pub enum Records {
@@ -21,9 +21,19 @@ pub enum Records {
         mode: WriteMode,
         /// See [`WriterSequence::digest`].
         digest: Option<u64>,
+        terms: Option<Terms>,
     },
     /// One of Fluss's log batches.
     Log(Bytes),
+}
+
+impl Records {
+    fn size_bytes(&self) -> usize {
+        match self {
+            Self::Kv { batch, terms: Some(terms), .. } => batch.len() + terms.conditions.len(),
+            Self::Kv { batch, .. } | Self::Log(batch) => batch.len(),
+        }
+    }
 }
 
 /// How each batch of one request is written.
@@ -34,7 +44,7 @@ pub(super) struct Manner {
     pub timeout: Duration,
 }
 
-pub(super) type Written = BoxFuture<'static, Result<Range<Offset>>>;
+pub(super) type Written = BoxFuture<'static, Result<Receipt>>;
 
 impl Hosted {
     /// The write is in the bucket's mailbox when this returns, so calls keep their order.
@@ -53,11 +63,17 @@ impl Hosted {
                 .and_then(|routes| routes.partition_names.get(&id.partition))
                 .ok_or_else(|| self.not_here(id))?,
         };
-        let (Records::Kv { batch, .. } | Records::Log(batch)) = &records;
-        let (pool, size_bytes) = (&self.budget.writes, batch.len() + OVERHEAD_BYTES);
+        let (pool, size_bytes) = (&self.budget.writes, records.size_bytes() + OVERHEAD_BYTES);
         let share = self.writing.take(id.table, size_bytes);
         let mut permit =
             if share.is_modest { pool.try_acquire(size_bytes) } else { pool.try_acquire_in_bulk(size_bytes) }?;
+        let is_conditional = matches!(records, Records::Kv { terms: Some(_), .. });
+        if is_conditional {
+            self.disks.dir.format_level().require(FormatLevel::SECOND, "a conditional write")?;
+            if manner.acks != Acks::All {
+                bail!(InvalidRequiredAcks, "a conditional write is answered only after its commit, so acks must be -1");
+            }
+        }
         if let Records::Kv { digest, .. } = &mut records {
             digest.take_if(|_| self.disks.dir.format_level() < FormatLevel::SECOND);
         }
@@ -72,13 +88,47 @@ impl Hosted {
             Content::Append(append) => append.writer.as_mut(),
             Content::Adopt(..) => None,
         };
-        writer.filter(|_| id.table != table.id).into_iter().for_each(|writer| *writer = writer.within(id.table));
+        let writer = writer.map(|writer| {
+            *writer = if id.table == table.id { *writer } else { writer.within(id.table) };
+            *writer
+        });
         let write = Write { content, acks: manner.acks, sequences: manner.sequences, permit };
-        let (this, offsets) = (self.clone(), bucket.ask_admitted(Request::Write(Box::new(write)), admitted.clone()));
+        let (this, receipt) = (self.clone(), bucket.ask_admitted(Request::Write(Box::new(write)), admitted.clone()));
         Ok(Box::pin(async move {
             let _held = (admitted, share);
-            this.by_deadline(manner.timeout, offsets).await
+            let mut receipt: Receipt = this.by_deadline(manner.timeout, receipt).await?;
+            if let Some(writer) = writer.filter(|_| is_conditional && receipt.outcomes.is_empty()) {
+                receipt.outcomes = Box::pin(this.first_outcomes(id, receipt.offsets.start, original, writer)).await?;
+            }
+            Ok(receipt)
         }))
+    }
+
+    /// Of the batch that a conditional write repeats. If a partition took that before it retired, its own log has them.
+    async fn first_outcomes(
+        &self,
+        id: BucketId,
+        offset: Offset,
+        original: Option<Original>,
+        writer: WriterSequence,
+    ) -> Result<Bytes> {
+        let mut outcomes = self.logged_outcomes(id, offset).await?;
+        if let Some(original) = original.filter(|_| outcomes.is_none()) {
+            let retired = BucketId { partition: original.id, ..id };
+            if let Some(offset) = self.offset_in_ended(retired, writer).await? {
+                outcomes = self.logged_outcomes(retired, offset).await?;
+            }
+        }
+        outcomes
+            .ok_or_else(|| error!(OffsetOutOfRange, "the write was decided before, and its outcome is no longer kept"))
+    }
+
+    async fn logged_outcomes(&self, bucket: BucketId, offset: Offset) -> Result<Option<Bytes>> {
+        let wanted = [Wanted { bucket, offset: Some(offset), max_bytes: 1 }];
+        match self.fetch(&wanted, 1, Duration::ZERO).await?.remove(0) {
+            Err(error) if error.code == ErrorCode::OffsetOutOfRange => Ok(None),
+            fetched => Ok(fetched?.batches.first().and_then(ChangeBatch::outcomes)),
+        }
     }
 
     /// Gives each key that has no row one with nothing but the key, and any auto-increment value.
@@ -103,7 +153,8 @@ impl Hosted {
                 return Ok((values, permit));
             }
             let batch = rows::key_only_batch(&routes.table, routes.partition_names.get(&id.partition), &missing)?;
-            let records = Records::Kv { batch, targets: Vec::new(), mode: WriteMode::IfAbsent, digest: None };
+            let records =
+                Records::Kv { batch, targets: Vec::new(), mode: WriteMode::IfAbsent, digest: None, terms: None };
             self.put(address, records, manner)?.await?;
         }
     }
@@ -124,17 +175,18 @@ fn check(
         Records::Log(batch) => {
             CheckedAppend::of_log_batch(table, partition, bucket, batch, permit).map(Content::Append)
         }
-        Records::Kv { batch, digest, .. } if table.is_log() => {
+        Records::Kv { batch, digest, terms, .. } if table.is_log() => {
+            terms.iter().try_for_each(|_| table.check_keyed())?;
             let append = CheckedAppend::of_rows(table, partition, bucket, batch)?;
             Ok(Content::Append(CheckedAppend { writer: with_digest(append.writer, digest), ..append }))
         }
-        Records::Kv { batch, targets, mode, digest } => {
+        Records::Kv { batch, targets, mode, digest, terms } => {
             let mut write = CheckedWrite::new(table, partition, bucket, batch, targets, mode)?;
             if let Some(original) = original {
                 write = write.for_original(original);
             }
             write.batch.writer = with_digest(write.batch.writer, digest);
-            Ok(Content::Merge(write))
+            Ok(Content::Merge(if let Some(terms) = terms { write.on_terms(table, terms)? } else { write }))
         }
     }
 }

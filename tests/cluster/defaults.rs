@@ -48,8 +48,13 @@ async fn a_key_that_is_only_in_the_lake_gets_an_error_that_says_so() {
     let keys = vec![row(&[&prefix[..], &[("item", Kind::IntValue(1))]].concat())];
     let mut tables = tables(&cluster).await;
     let by_key = tables.lookup(proto::LookupRequest { table: "t".into(), keys }).await;
-    let by_prefix =
-        tables.prefix_lookup(proto::PrefixLookupRequest { table: "t".into(), prefixes: vec![row(&prefix)] }).await;
+    let by_prefix = tables
+        .prefix_lookup(proto::PrefixLookupRequest {
+            table: "t".into(),
+            prefixes: vec![row(&prefix)],
+            ..Default::default()
+        })
+        .await;
     for refusal in [by_key.unwrap_err(), by_prefix.unwrap_err()] {
         assert!(refusal.message().contains(IN_LAKE), "{refusal}");
     }

@@ -22,7 +22,7 @@ const GRPC: [(&str, &str); 4] = [
         "reader",
         "Admin/GetMetadata Admin/ListDatabases Admin/DescribeDatabase Admin/ListTables Admin/DescribeTable \
         Admin/DescribeTabletServers Admin/GetClusterHealth Admin/DescribeBuckets Admin/DescribeMoves Admin/DescribeQuorum \
-        Admin/ListDropped Admin/DescribeRestore \
+        Admin/ListDropped Admin/DescribeRestore Admin/SaveConsumer Admin/ListConsumers Tables/Commit \
         Admin/WatchMetadata Admin/DescribeTableStats \
         Admin/LeaseSnapshots Admin/ReleaseSnapshots Admin/DescribeProducer Tables/Lookup Tables/PrefixLookup Tables/Scan \
         Tables/Count Tables/Changes Tablet/Lookup Tablet/ScanKv Tablet/CountRows Tablet/FetchLog Tablet/ListOffsets \
@@ -31,12 +31,12 @@ const GRPC: [(&str, &str); 4] = [
     (
         "writer",
         "Admin/CreatePartition Admin/SyncLake Admin/RegisterProducer Admin/DeleteProducer Tables/InitWriter \
-        Tables/Upsert Tables/Delete Tablet/PutKv Tablet/PutKvStream Tablet/ProduceLog",
+        Tables/Upsert Tables/Delete Tables/Write Tablet/PutKv Tablet/PutKvStream Tablet/ProduceLog",
     ),
     (
         "admin",
         "Admin/CreateDatabase Admin/AlterDatabase Admin/DropDatabase Admin/CreateTable Admin/AlterTable \
-        Admin/UndropTable Admin/UndropPartition Admin/RenameTable Admin/RestoreTable \
+        Admin/UndropTable Admin/UndropPartition Admin/RenameTable Admin/RestoreTable Admin/DeleteConsumer Admin/SkipAutoIncrement \
         Admin/DropTable Admin/DropPartition Admin/RetirePartition Admin/Drain Admin/RemoveServer Admin/Rebalance \
         Admin/ForceElection Admin/AddVoter Admin/RemoveVoter Admin/Backup Admin/FormatLevel Tablet/DigestReplica",
     ),

@@ -8,7 +8,7 @@ use crate::historical::{COLUMNS, OLD, drain_to_lake, get, put};
 use crate::support::*;
 
 /// Later than every write so far, and earlier than every one to come.
-fn moment() -> u128 {
+pub fn moment() -> u128 {
     let now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_millis();
     let moment = now() + 50;
     wait_until("the moment to pass", || now() > moment + 50);

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use crate::model::{BucketId, Result, error};
-use crate::proto::{self, bucket_lookup_request};
+use crate::proto::{self, bucket_lookup_request, fetch_log_request, fetch_log_response};
 use crate::router::Route;
 use crate::wire;
 
@@ -30,22 +30,30 @@ impl Route {
         Ok(self.connection.tablet().list_offsets(request).await?.into_inner())
     }
 
-    /// For each bucket, its batches and its high watermark.
     pub async fn fetch_log(
         self,
-        buckets: Vec<proto::fetch_log_request::Bucket>,
+        buckets: Vec<fetch_log_request::Bucket>,
         max_wait_ms: u32,
-    ) -> Result<Vec<Result<(Bytes, u64)>>> {
+        max_bytes: Option<u32>,
+    ) -> Result<Vec<Result<fetch_log_response::Bucket>>> {
         let (count, request) =
-            (buckets.len(), proto::FetchLogRequest { buckets, max_wait_ms, forward: self.forward, max_bytes: None });
+            (buckets.len(), proto::FetchLogRequest { buckets, max_wait_ms, forward: self.forward, max_bytes });
         let replies = self.connection.tablet().fetch_log(request).await?.into_inner().buckets;
         if replies.len() != count {
             return Err(error!(Internal, "the reply does not answer each bucket"));
         }
-        Ok(replies
-            .into_iter()
-            .map(|reply| wire::outcome(reply.error).map(|()| (reply.batches, reply.high_watermark)))
-            .collect())
+        Ok(replies.into_iter().map(|mut reply| wire::outcome(reply.error.take()).map(|()| reply)).collect())
+    }
+
+    pub(crate) async fn fetch_one(
+        self,
+        bucket: BucketId,
+        offset: u64,
+        max_bytes: Option<u32>,
+    ) -> Result<fetch_log_response::Bucket> {
+        self.fetch_log(vec![fetch_log_request::Bucket { bucket: Some(bucket.into()), offset }], 0, max_bytes)
+            .await?
+            .remove(0)
     }
 
     pub async fn count(self, bucket: BucketId) -> Result<u64> {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::TableClient;
 use super::router::{Needs, Route};
 use crate::model::{BucketId, Offset, Result, error};
-use crate::proto::{self, fetch_log_request};
+use crate::proto::{self, fetch_log_response};
 use crate::record::ChangeBatch;
 use crate::wire;
 
@@ -20,18 +20,6 @@ impl TableClient {
         keys: &[Bytes],
     ) -> Result<Vec<Bytes>> {
         self.router.on_leader(&self.table, (bucket, Needs::Rows), |route| route.lookup(bucket, original, keys)).await
-    }
-
-    /// A `limit` of zero means a page's worth.
-    pub(crate) async fn encoded_page(
-        &self,
-        bucket: BucketId,
-        prefix: Bytes,
-        after: Bytes,
-        limit: u32,
-    ) -> Result<proto::ScanKvResponse> {
-        self.scan_kv(&proto::ScanKvRequest { bucket: Some(bucket.into()), prefix, after, limit, ..Default::default() })
-            .await
     }
 
     pub async fn scan_kv(&self, request: &proto::ScanKvRequest) -> Result<proto::ScanKvResponse> {
@@ -53,14 +41,22 @@ impl TableClient {
 
     /// At least one batch, from the one that holds `offset`, which must have been committed.
     pub async fn encoded_changes(&self, bucket: BucketId, offset: Offset) -> Result<Vec<ChangeBatch>> {
+        ChangeBatch::split(self.fetch_committed(bucket, offset, None).await?.batches)
+    }
+
+    pub(crate) async fn fetch_committed(
+        &self,
+        bucket: BucketId,
+        offset: Offset,
+        max_bytes: Option<u32>,
+    ) -> Result<fetch_log_response::Bucket> {
         let call = |route: Route| async move {
-            let wanted = vec![fetch_log_request::Bucket { bucket: Some(bucket.into()), offset }];
-            let (batches, _) = route.fetch_log(wanted, 0).await?.remove(0)?;
-            Some(batches)
-                .filter(|batches| !batches.is_empty())
+            let reply = route.fetch_one(bucket, offset, max_bytes).await?;
+            Some(reply)
+                .filter(|reply| !reply.batches.is_empty())
                 .ok_or_else(|| error!(Unavailable, "the log ends at offset {offset}"))
         };
-        ChangeBatch::split(self.router.on_leader(&self.table, (bucket, Needs::Changes), call).await?)
+        self.router.on_leader(&self.table, (bucket, Needs::Changes), call).await
     }
 
     pub async fn count_bucket(&self, bucket: BucketId) -> Result<u64> {
@@ -69,5 +65,12 @@ impl TableClient {
 
     pub(crate) async fn original_partitions(&self, bucket: BucketId) -> Result<Vec<String>> {
         self.router.on_leader(&self.table, (bucket, Needs::Rows), |route| route.original_partitions(bucket)).await
+    }
+}
+
+impl proto::ListOffsetsResponse {
+    /// The leader epoch of the change before this offset, if it is known.
+    pub(crate) fn epoch_before(&self, offset: Offset) -> Option<u64> {
+        self.epoch_starts.iter().rfind(|(_, start)| **start < offset).map(|(epoch, _)| *epoch)
     }
 }

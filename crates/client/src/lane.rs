@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
@@ -38,12 +39,15 @@ struct Sent {
 pub(super) struct Lane {
     pub table: TableClient,
     pub targets: Vec<u32>,
+    pub overwrites: bool,
     pub acknowledged_rows: Arc<AtomicU64>,
     pub jobs: mpsc::UnboundedReceiver<Job>,
 }
 
-pub(super) fn single_result(mut reply: PutKvResponse) -> Result<()> {
-    wire::outcome(reply.buckets.pop().ok_or_else(|| error!(Internal, "the reply names no bucket"))?.error)
+/// Gives the outcomes of a conditional batch.
+pub(super) fn single_result(mut reply: PutKvResponse) -> Result<Bytes> {
+    let only = reply.buckets.pop().ok_or_else(|| error!(Internal, "the reply names no bucket"))?;
+    wire::outcome(only.error).map(|()| only.outcomes)
 }
 
 impl Lane {
@@ -117,7 +121,7 @@ impl Lane {
         next: &mut WriterSequence,
         mut deadline: Instant,
     ) -> (bool, Option<Error>) {
-        let (router, table) = (self.table.router.clone(), self.table.table.clone());
+        let (router, table, overwrite) = (self.table.router.clone(), self.table.table.clone(), self.overwrites);
         let send = |sent: &Sent| -> BoxFuture<'static, Result<()>> {
             let entry = put_kv_request::Bucket {
                 bucket: Some(bucket.into()),
@@ -125,8 +129,9 @@ impl Lane {
                 target_columns: vec![put_kv_request::Columns { positions: self.targets.clone() }],
                 ..Default::default()
             };
-            let request = PutKvRequest { buckets: vec![entry], forward: route.forward, ..Default::default() };
-            route.connection.put(request).map(|reply| single_result(reply?)).boxed()
+            let request =
+                PutKvRequest { buckets: vec![entry], forward: route.forward, overwrite, ..Default::default() };
+            route.connection.put(request).map(|reply| single_result(reply?).map(drop)).boxed()
         };
         let mut replies: VecDeque<_> = window.iter().map(&send).collect();
         let mut progressed = false;

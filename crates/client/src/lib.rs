@@ -23,10 +23,12 @@
 mod calls;
 mod changes;
 mod connection;
+mod consumers;
 mod coordinators;
 mod encoded;
 mod lake;
 mod lane;
+mod mutation;
 mod options;
 mod partitions;
 #[doc(hidden)]
@@ -35,11 +37,15 @@ mod reads;
 mod router;
 mod routes;
 mod rows;
+mod scan;
 #[doc(hidden)]
 pub mod tls;
+mod token;
 #[doc(hidden)]
 pub mod transport;
 mod undo;
+mod undo_log;
+mod walk;
 #[doc(hidden)]
 pub mod wire;
 mod write_once;
@@ -49,22 +55,27 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures::future::BoxFuture;
 
-pub use changes::{Change, Changes, ChangesFrom};
+#[doc(hidden)]
+pub use changes::Ready;
+pub use changes::{Change, Changes, ChangesFrom, Event, Lag};
 #[doc(hidden)]
 pub use connection::Connection;
+pub use consumers::ConsumerLag;
 #[doc(hidden)]
 pub use coordinators::Coordinators;
+#[doc(hidden)]
+pub use mutation::Outcomes;
+pub use mutation::{Mutation, Outcome, WriteOptions};
 pub use options::ClientOptions;
-pub use reads::Scan;
 #[doc(hidden)]
 pub use router::{Needs, Route, Router};
-#[doc(hidden)]
-pub use write_once::{Outcomes, RowWrite};
+pub use scan::{Scan, Selection};
 pub use writer::Writer;
 
 pub use model::{DataType, Error, ErrorCode, Field, Result, Schema, TableDescriptor, TypeKind, Value};
-pub use record::Op;
+pub use record::{Comparison, Condition, Op, Operator};
 #[doc(hidden)]
 pub use routes::{Routes, TableRoutes};
 use tabletd_format::{model, record};
@@ -204,11 +215,19 @@ impl TableClient {
         self.router.await_schema(&self.table, schema_id).await
     }
 
+    /// With the schemas whose ids these begin with.
+    fn knowing_all<'a, 'b, I: IntoIterator<Item = &'b Bytes>>(
+        &'a self,
+        values: I,
+    ) -> BoxFuture<'a, Result<Arc<Table>>> {
+        let newest = values.into_iter().filter_map(|value| value.first_chunk()).map(|id| u16::from_le_bytes(*id)).max();
+        Box::pin(self.knowing(newest.unwrap_or(0)))
+    }
+
     /// Decodes what lookups and scans return; an empty value is no row.
     #[doc(hidden)]
     pub async fn decode(&self, values: &[Bytes]) -> Result<Vec<Option<Vec<Value>>>> {
-        let newest = values.iter().filter_map(|value| value.first_chunk()).map(|id| u16::from_le_bytes(*id)).max();
-        let table = self.knowing(newest.unwrap_or(0)).await?;
+        let table = self.knowing_all(values).await?;
         let decode =
             |value: &Bytes| (!value.is_empty()).then(|| Ok(self.fit(decode_stored_value(&table, value)?))).transpose();
         values.iter().map(decode).collect()

@@ -9,13 +9,6 @@ use crate::model::text::quote;
 use crate::model::{BucketId, ErrorCode, HISTORICAL, PartitionId, Result, bail};
 use crate::proto;
 
-pub(super) struct LogBucket {
-    pub id: BucketId,
-    pub partition: String,
-    /// The partition has expired or retired, so its log gets no longer.
-    pub has_ended: bool,
-}
-
 impl TableClient {
     /// Writing a row creates its partition too.
     pub async fn create_partition(&self, name: &str, if_not_exists: bool) -> Result<()> {
@@ -70,42 +63,15 @@ impl TableClient {
         self.table.buckets_of(partition)
     }
 
-    /// The buckets that hold the rows of one partition, or of all.
-    pub(super) async fn row_buckets(&self, only: Option<&str>) -> Result<Vec<BucketId>> {
-        let Some(only) = only else {
-            return Ok(self.partitions().await?.into_values().flat_map(|id| self.buckets_of(id)).collect());
-        };
+    /// One partition, or all.
+    pub(super) async fn row_partitions(&self, only: Option<&str>) -> Result<BTreeMap<String, PartitionId>> {
+        let Some(only) = only else { return self.partitions().await };
         self.table.check_partition_name(only)?;
         self.router.fresh(&self.table).await?;
         match self.partition_for_read(only)? {
-            Some(id) => Ok(self.buckets_of(id).collect()),
+            Some(id) => Ok([(only.into(), id)].into()),
             None => bail!(PartitionNotExist, "table {} has no partition {}", self.table.path, quote(only)),
         }
-    }
-
-    /// The buckets whose logs hold the changes of one partition or of all.
-    pub(super) async fn log_buckets(&self, only: Option<&str>, with_ended: bool) -> Result<Vec<LogBucket>> {
-        let mut partitions = vec![(String::new(), 0, false)];
-        if self.table.is_partitioned() || only.is_some() {
-            let routes = self.router.fresh(&self.table).await?;
-            let ended =
-                routes.expiry.ended.iter().filter(|_| with_ended).map(|(id, ended)| (ended.name.clone(), *id, true));
-            partitions = ended.chain(routes.partitions.iter().map(|(name, id)| (name.clone(), *id, false))).collect();
-            if let Some(only) = only {
-                if only != HISTORICAL {
-                    self.table.check_partition_name(only)?;
-                }
-                partitions.retain(|(name, ..)| name == only || (name == HISTORICAL && routes.is_historical(only)));
-                if partitions.is_empty() {
-                    routes.table.check_not_left_to_lake(&routes.expiry, only)?;
-                    bail!(PartitionNotExist, "table {} has no partition {}", self.table.path, quote(only));
-                }
-            }
-        }
-        let buckets = |(partition, id, has_ended): (String, _, _)| {
-            self.buckets_of(id).map(move |id| LogBucket { id, partition: partition.clone(), has_ended })
-        };
-        Ok(partitions.into_iter().flat_map(buckets).collect())
     }
 
     pub(super) fn known_partition(&self, name: &str) -> Option<PartitionId> {

@@ -1,15 +1,15 @@
-//! Lookups, scans and counts.
+//! Lookups and counts.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, future, stream};
 
+use super::TableClient;
 use super::router::Route;
 use super::rows::RowEncoder;
 use super::transport::within;
-use super::{Changes, ChangesFrom, TableClient};
 use crate::wire;
 
 use crate::model::{BucketId, ErrorCode, NodeId, Result, Value, error};
@@ -146,52 +146,10 @@ impl TableClient {
         Ok(values)
     }
 
-    /// The rows that have this bucket key. `prefix` holds the partition and bucket key columns in
-    /// the primary key's order, and the bucket key must come first among the other key columns.
-    pub async fn prefix_lookup(&self, prefix: &[Value]) -> Result<Scan> {
-        let mut encoder = RowEncoder::default();
-        let encoded = encoder.prefix(&self.table, prefix)?;
-        let bucket = |partition| BucketId { table: self.table.id, partition, bucket: encoded.bucket };
-        let partition = match self.find_partition(&encoded.partition).await? {
-            None => self.partition_for_read(&encoded.partition)?,
-            found => found,
-        };
-        let buckets = partition.map(bucket).into_iter().collect();
-        Ok(Scan {
-            table: self.clone(),
-            buckets,
-            prefix: Bytes::copy_from_slice(encoded.record.key),
-            after: Bytes::new(),
-            left: u64::MAX,
-            appended: None,
-            fetched: None,
-        })
-    }
-
-    /// The rows of one partition, or of all. Of a log table, those that its log still holds.
-    pub async fn scan(&self, partition: Option<&str>, limit: Option<u64>) -> Result<Scan> {
-        let (buckets, appended) = match self.table.is_log() {
-            true => {
-                let from = ChangesFrom { partition: partition.map(Into::into), ..Default::default() };
-                (VecDeque::new(), Some(self.read_logs(from, false).await?))
-            }
-            false => (self.row_buckets(partition).await?.into(), None),
-        };
-        Ok(Scan {
-            table: self.clone(),
-            buckets,
-            prefix: Bytes::new(),
-            after: Bytes::new(),
-            left: limit.unwrap_or(u64::MAX),
-            appended,
-            fetched: None,
-        })
-    }
-
     /// The exact number of rows in one partition, or in all.
     pub async fn count(&self, partition: Option<&str>) -> Result<u64> {
-        let counts =
-            Vec::from_iter(self.row_buckets(partition).await?.into_iter().map(|bucket| self.count_bucket(bucket)));
+        let buckets = self.row_partitions(partition).await?.into_values().flat_map(|id| self.buckets_of(id));
+        let counts = Vec::from_iter(buckets.map(|bucket| self.count_bucket(bucket)));
         Ok(stream::iter(counts).buffer_unordered(BUCKETS_AT_ONCE).try_collect::<Vec<_>>().await?.iter().sum())
     }
 }
@@ -201,76 +159,4 @@ pub(super) fn answers(reply: bucket_lookup_response::Bucket, keys: usize) -> Res
     Some(reply.values)
         .filter(|values| values.len() == keys)
         .ok_or_else(|| error!(Internal, "the reply does not answer each key"))
-}
-
-/// Rows, bucket by bucket and page by page. It is not a snapshot: a key that exists throughout
-/// comes exactly once, with the value that it had when its page was read.
-pub struct Scan {
-    table: TableClient,
-    buckets: VecDeque<BucketId>,
-    prefix: Bytes,
-    after: Bytes,
-    left: u64,
-    /// Of a log table.
-    appended: Option<Changes>,
-    /// The page that follows `after`.
-    fetched: Option<proto::ScanKvResponse>,
-}
-
-impl Scan {
-    /// See [`Changes::spare_memory`].
-    #[doc(hidden)]
-    pub fn spare_memory(&mut self) {
-        self.appended.iter_mut().for_each(Changes::spare_memory);
-    }
-
-    #[doc(hidden)]
-    pub fn held_bytes(&self) -> usize {
-        let values = self.fetched.iter().flat_map(|page| &page.values);
-        self.appended.as_ref().map_or(0, Changes::held_bytes) + values.map(Bytes::len).sum::<usize>()
-    }
-
-    /// Reads what the next page is made from, without decoding it.
-    #[doc(hidden)]
-    pub async fn fetch(&mut self) -> Result<()> {
-        if let Some(appended) = self.appended.as_mut().filter(|_| self.left > 0) {
-            appended.has_more().await?;
-            return appended.fetch().await;
-        }
-        while let Some(&bucket) = self.buckets.front().filter(|_| self.left > 0 && self.fetched.is_none()) {
-            let limit = self.left.min(self.table.rows_at_once() as u64) as u32;
-            let page = self.table.encoded_page(bucket, self.prefix.clone(), self.after.clone(), limit).await?;
-            if page.values.is_empty() { self.go_past(&page) } else { self.fetched = Some(page) }
-        }
-        Ok(())
-    }
-
-    #[doc(hidden)]
-    pub fn put_back(&mut self) {
-        self.fetched = None;
-        self.appended.iter_mut().for_each(Changes::put_back);
-    }
-
-    fn go_past(&mut self, page: &proto::ScanKvResponse) {
-        self.left = self.left.saturating_sub(page.values.len() as u64);
-        self.after = Bytes::copy_from_slice(&page.resume_after);
-        if self.after.is_empty() {
-            self.buckets.pop_front();
-        }
-    }
-
-    /// The next rows, at least one; `None` at the end.
-    pub async fn next_page(&mut self) -> Result<Option<Vec<Vec<Value>>>> {
-        if let Some(appended) = self.appended.as_mut().filter(|_| self.left > 0) {
-            let Some(changes) = appended.next_batch().await? else { return Ok(None) };
-            let rows: Vec<_> =
-                changes.into_iter().zip(0..self.left).map(|(change, _)| self.table.fit(change.row)).collect();
-            self.left -= rows.len() as u64;
-            return Ok(Some(rows));
-        }
-        self.fetch().await?;
-        let Some(page) = self.fetched.take() else { return Ok(None) };
-        self.go_past(&page);
-        Ok(Some(self.table.decode(&page.values).await?.into_iter().flatten().collect()))
-    }
 }

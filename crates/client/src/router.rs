@@ -19,6 +19,7 @@ use super::Connection;
 use super::transport::{Credentials, Silence, backoff};
 use crate::model::{BucketId, Error, ErrorCode, NodeId, Result, Table, TablePath, bail, error};
 use crate::proto;
+use crate::record::WriterSequence;
 use crate::{Routes, TableRoutes};
 
 const METADATA_PATIENCE: Duration = Duration::from_secs(1);
@@ -40,6 +41,8 @@ pub struct Router {
     refreshed: tokio::sync::Mutex<HashMap<TablePath, Instant>>,
     /// The tables whose routes are being pushed to us.
     watched: Mutex<HashSet<TablePath>>,
+    /// For writes that bring no writer. Buckets remember each, so they are used again.
+    pub(crate) idle_writers: Mutex<Vec<WriterSequence>>,
 }
 
 #[derive(Clone)]
@@ -82,7 +85,7 @@ impl Router {
         own_server: Option<NodeId>,
         credentials: Credentials,
     ) -> Arc<Self> {
-        let (cluster_id, links, turn, refreshed, watched) = Default::default();
+        let (cluster_id, links, turn, refreshed, watched, idle_writers) = Default::default();
         Arc::new(Self {
             routes,
             timeout,
@@ -94,6 +97,7 @@ impl Router {
             turn,
             refreshed,
             watched,
+            idle_writers,
         })
     }
 
@@ -280,6 +284,19 @@ impl Router {
             bail!(TableNotExist, "table {} has been dropped or renamed, and another has its name", table.path);
         }
         Ok(routes)
+    }
+
+    /// Routes that are no older than those of this version.
+    pub async fn await_version(self: &Arc<Self>, table: &Table, version: u64) -> Result<Arc<TableRoutes>> {
+        self.retrying(|| async {
+            let routes = self.fresh(table).await?;
+            if routes.expiry.version < version {
+                self.turn.fetch_add(1, Relaxed);
+                bail!(UnknownTableOrBucket, "the newest partitions of {} are not known here yet", table.path);
+            }
+            Ok(routes)
+        })
+        .await
     }
 
     /// Waits until a partition that was just created can be routed to.

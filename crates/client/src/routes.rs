@@ -15,7 +15,7 @@ use crate::proto;
 use crate::wire;
 
 /// Above every id that a coordinator gives out.
-const MADE_UP: PartitionId = 1 << 62;
+pub(crate) const MADE_UP: PartitionId = 1 << 62;
 
 #[derive(Default)]
 pub struct Routes {

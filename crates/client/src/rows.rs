@@ -15,6 +15,9 @@ pub(super) struct RowEncoder {
     turn: u64,
     /// The last row's partition, so that a name is seldom checked.
     accepted_partition: String,
+    pub stays_in_one_bucket: bool,
+    /// Rows may have auto-increment values.
+    pub keeps_numbers: bool,
 }
 
 pub(super) struct Encoded<'a> {
@@ -45,14 +48,16 @@ impl RowEncoder {
                 .then(|| &row[column])
         };
         encode_row(table.columns(), cell, &mut self.row, &mut self.cells)?;
-        if let Some(column) = table.auto_increment.filter(|column| self.cells.get(&self.row, *column).is_some()) {
+        if let Some(column) =
+            table.auto_increment.filter(|column| !self.keeps_numbers && self.cells.get(&self.row, *column).is_some())
+        {
             return table.refuse_auto_increment(column);
         }
         let (key, bucket) = match (table.is_log(), table.bucket_key.is_empty()) {
             (false, _) => self.keys.key(table, &self.row, &self.cells)?,
             (true, false) => (&[][..], self.keys.key(table, &self.row, &self.cells)?.1),
             (true, true) => {
-                self.turn += 1;
+                self.turn += u64::from(!self.stays_in_one_bucket);
                 (&[][..], (self.turn / ROWS_PER_TURN % u64::from(table.descriptor.bucket_count)) as u32)
             }
         };

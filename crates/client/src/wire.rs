@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use crate::model::text::quote;
 use crate::model::{
-    Archive, BucketEpoch, BucketId, BucketState, DataType, Ended, Ending, Error, ErrorCode, Expiry, Field, HISTORICAL,
-    History, LeaderEpoch, Lifecycle, LostOffsets, NodeId, PartitionId, Remains, Renamed, ReplicaReport, ReplicaStatus,
-    Result, Schema, SessionId, SnapshotRef, Stage, Table, TableDescriptor, TableId, bail,
+    Archive, BucketEpoch, BucketId, BucketState, DataType, Departed, Ended, Ending, Error, ErrorCode, Expiry, Field,
+    HISTORICAL, History, LeaderEpoch, Lifecycle, LostOffsets, NodeId, PartitionId, Remains, Renamed, ReplicaReport,
+    ReplicaStatus, Result, Schema, SessionId, SnapshotRef, Stage, Table, TableDescriptor, TableId, bail,
 };
 use crate::proto::describe_replicas_response as described;
 use crate::proto::{self, replica_report::Status};
@@ -153,21 +153,33 @@ impl TryFrom<proto::Table> for Table {
 }
 
 pub fn expiry(table_id: TableId, expiry: &Expiry) -> proto::Expiry {
-    let Expiry { horizon, frozen, retired, lake_snapshot, dropped, ended } = expiry.clone();
+    let Expiry { horizon, frozen, retired, lake_snapshot, dropped, ended, departed, forgotten, version } =
+        expiry.clone();
+    let departure = |(id, Departed { name, how, offsets })| {
+        (id, proto::DepartedPartition { name, was_dropped: how == Ending::Dropped, offsets })
+    };
+    let departed = departed.into_iter().map(departure).collect();
     let readable = |(id, Ended { name, at_ms, how, is_stored, .. })| {
         (how == Ending::Expired).then_some((id, proto::EndedPartition { name, ended_ms: at_ms, is_stored }))
     };
     let (frozen, ended) = (frozen.into_iter().collect(), ended.into_iter().filter_map(readable).collect());
-    proto::Expiry { table_id, horizon, frozen, retired, lake_snapshot, dropped, ended }
+    proto::Expiry { table_id, horizon, frozen, retired, lake_snapshot, dropped, ended, departed, forgotten, version }
 }
 
 impl From<proto::Expiry> for Expiry {
-    fn from(proto::Expiry { horizon, frozen, retired, lake_snapshot, dropped, ended, .. }: proto::Expiry) -> Self {
+    fn from(expiry: proto::Expiry) -> Self {
+        let proto::Expiry {
+            horizon, frozen, retired, lake_snapshot, dropped, ended, departed, forgotten, version, ..
+        } = expiry;
+        let departure = |(id, proto::DepartedPartition { name, was_dropped, offsets })| {
+            (id, Departed { name, how: if was_dropped { Ending::Dropped } else { Ending::Expired }, offsets })
+        };
+        let departed = departed.into_iter().map(departure).collect();
         let own = |(id, proto::EndedPartition { name, ended_ms, is_stored })| {
             (id, Ended { name, at_ms: ended_ms, how: Ending::Expired, is_stored, erased_ms: None })
         };
         let (frozen, ended) = (frozen.into_iter().collect(), ended.into_iter().map(own).collect());
-        Self { horizon, frozen, retired, lake_snapshot, dropped, ended }
+        Self { horizon, frozen, retired, lake_snapshot, dropped, ended, departed, forgotten, version }
     }
 }
 

@@ -3,34 +3,22 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use bytes::Bytes;
 use futures::{StreamExt, stream};
 
 use super::TableClient;
 use super::lane::single_result;
+use super::mutation::{Action, Mutation, Outcome, Outcomes, WriteOptions};
 use super::router::{Needs, Route};
 use super::rows::RowEncoder;
-use crate::model::{BucketId, ErrorCode, PartitionId, Result, Value, bail, limits};
+use crate::model::text::quote;
+use crate::model::{BucketId, ErrorCode, PartitionId, Result, bail, limits};
 use crate::proto::{PutKvRequest, put_kv_request};
-use crate::record::{KvBatchBuilder, WriterSequence};
+use crate::record::{KvBatchBuilder, Test, WriterSequence};
 
 const BUCKETS_AT_ONCE: usize = 256;
 /// What sending to a bucket takes besides its rows.
 const GROUP_BYTES: usize = 1 << 10;
-
-#[doc(hidden)]
-pub enum RowWrite {
-    Upsert { row: Vec<Value>, targets: Vec<u32> },
-    Delete { key: Vec<Value> },
-}
-
-impl RowWrite {
-    /// Absent cells keep their values in a partial write, and otherwise become null.
-    pub fn upsert(cells: Vec<Option<Value>>, partial: bool) -> Self {
-        let targets =
-            (0..).zip(&cells).filter(|(_, cell)| partial && cell.is_some()).map(|(column, _)| column).collect();
-        Self::Upsert { row: cells.into_iter().map(|cell| cell.unwrap_or(Value::Null)).collect(), targets }
-    }
-}
 
 /// The rows for one bucket.
 #[derive(Default)]
@@ -38,13 +26,20 @@ struct Group {
     batch: KvBatchBuilder,
     /// One for all rows while they agree, or else one for each.
     targets: Vec<put_kv_request::Columns>,
+    /// Whether it needs its partition to exist.
     upserts: bool,
+    conditions: Vec<u8>,
 }
 
 /// Rows that have been checked and encoded. Nothing is sent until all have been added.
 #[doc(hidden)]
 pub struct WriteOnce<'a> {
     client: &'a TableClient,
+    writer: WriterSequence,
+    /// The writer goes back to the router afterwards.
+    is_lent: bool,
+    /// Set if each row is to get an outcome of its own.
+    options: Option<WriteOptions>,
     encoder: RowEncoder,
     /// By partition name and bucket, each with its number.
     groups: BTreeMap<(String, u32), (u32, Group)>,
@@ -52,43 +47,56 @@ pub struct WriteOnce<'a> {
     size_bytes: usize,
 }
 
-/// Rows that went to one bucket share their fate.
-#[doc(hidden)]
-pub struct Outcomes {
-    pub of_group: Vec<Result<()>>,
-    pub group_of_row: Vec<u32>,
-}
-
 impl TableClient {
-    /// A write that is repeated must be given the same writer here.
-    #[doc(hidden)]
-    pub fn begin_write(&self, writer: WriterSequence) -> WriteOnce<'_> {
-        let encoder = RowEncoder::seeded((writer.id as u32).wrapping_add(writer.sequence as u32));
-        WriteOnce { client: self, encoder, groups: BTreeMap::new(), group_of_row: Vec::new(), size_bytes: 0 }
+    /// Gives each one's outcome, once that is durable. Each sees the rows as those before it have left them, and the
+    /// client's own retries get the first outcome. If any is invalid, nothing is sent.
+    pub async fn write(&self, mutations: Vec<Mutation>, options: WriteOptions) -> Result<Vec<Outcome>> {
+        let is_plain = !options.atomic && !options.return_rows && mutations.iter().all(|each| each.condition.is_none());
+        let (mut once, are_several) =
+            (self.begin_write(None, (!is_plain).then_some(options)).await?, mutations.len() > 1);
+        for (number, mutation) in (1..).zip(mutations) {
+            once.add(mutation).map_err(|e| if are_several { e.context(format_args!("row {number}")) } else { e })?;
+        }
+        once.send(None).await?.each().collect()
     }
 
-    /// Gives each row's outcome. If any row is invalid, nothing is sent.
+    /// A write that its caller may repeat must be given the same writer each time.
     #[doc(hidden)]
-    pub async fn write_once(&self, writes: Vec<RowWrite>, writer: WriterSequence) -> Result<Vec<Result<()>>> {
-        let (mut once, are_several) = (self.begin_write(writer), writes.len() > 1);
-        for (number, write) in (1..).zip(writes) {
-            once.add(write).map_err(|e| if are_several { e.context(format_args!("row {number}")) } else { e })?;
+    pub async fn begin_write(
+        &self,
+        own: Option<WriterSequence>,
+        options: Option<WriteOptions>,
+    ) -> Result<WriteOnce<'_>> {
+        if options.is_some() {
+            self.require_second_level("a conditional write").await?;
         }
-        let Outcomes { of_group, group_of_row } = once.send(writer).await;
-        Ok(group_of_row.into_iter().map(|group| of_group[group as usize].clone()).collect())
+        let writer = own.or_else(|| self.router.idle_writers.lock().pop()).unwrap_or_else(WriterSequence::first);
+        let mut encoder = RowEncoder::seeded((writer.id as u32).wrapping_add(writer.sequence as u32));
+        encoder.stays_in_one_bucket = options.is_some_and(|options| options.atomic);
+        let (groups, group_of_row, size_bytes) = Default::default();
+        Ok(WriteOnce {
+            client: self,
+            writer,
+            is_lent: own.is_none(),
+            options,
+            encoder,
+            groups,
+            group_of_row,
+            size_bytes,
+        })
     }
 
     async fn send_group(
         &self,
         partition: Result<Option<PartitionId>>,
         bucket: u32,
-        Group { batch, targets, .. }: Group,
-        (writer, answered): (WriterSequence, &AtomicUsize),
-    ) -> Result<()> {
+        Group { batch, targets, conditions, .. }: Group,
+        (writer, options, answered): (WriterSequence, Option<WriteOptions>, &AtomicUsize),
+    ) -> Result<Bytes> {
         // There is nothing to delete in a partition that does not exist.
-        let Some(partition) = partition? else { return Ok(()) };
+        let Some(partition) = partition? else { return Ok(Bytes::new()) };
         let bucket = BucketId { table: self.table.id, partition, bucket };
-        let entry = put_kv_request::Bucket {
+        let mut entry = put_kv_request::Bucket {
             bucket: Some(bucket.into()),
             records: batch.finish(self.table.schema_id, Some(writer)),
             digest: writer.digest,
@@ -96,6 +104,11 @@ impl TableClient {
             ..Default::default()
         };
         drop(batch);
+        // A log table's batch is all or nothing as it is.
+        entry.conditional = options.filter(|_| !self.table.is_log()).map(|WriteOptions { atomic, return_rows }| {
+            let records = std::mem::take(&mut entry.records);
+            put_kv_request::Conditional { records, conditions: conditions.into(), atomic, return_rows }
+        });
         let send = |route: Route| {
             let request = PutKvRequest {
                 buckets: vec![entry.clone()],
@@ -110,24 +123,35 @@ impl TableClient {
             match self.router.on_leader(&self.table, (bucket, Needs::Rows), &send).await {
                 // A server that takes the other groups is busy, not gone, and this one's turn will come.
                 Err(error) if error.code == ErrorCode::Overloaded && answered.load(Relaxed) > answered_before => {}
-                outcome => return outcome.inspect(|()| _ = answered.fetch_add(1, Relaxed)),
+                outcome => return outcome.inspect(|_| _ = answered.fetch_add(1, Relaxed)),
             }
         }
     }
 }
 
 impl WriteOnce<'_> {
-    pub fn add(&mut self, write: RowWrite) -> Result<()> {
+    pub fn add(&mut self, Mutation { action, condition }: Mutation) -> Result<()> {
         let table = &self.client.table;
-        let (encoded, positions) = match write {
-            RowWrite::Upsert { row, targets } => {
+        let (encoded, positions) = match action {
+            Action::Upsert { row, targets } => {
                 let targets = table.check_targets(targets)?;
                 (self.encoder.upsert(table, &row, &targets)?, targets)
             }
-            RowWrite::Delete { key } => {
-                (table.check_delete().and_then(|()| self.encoder.key(table, &key))?, Vec::new())
-            }
+            Action::Delete { key } => (table.check_delete().and_then(|()| self.encoder.key(table, &key))?, Vec::new()),
         };
+        let condition = condition.map(|condition| table.check_keyed().and_then(|()| condition.encode(table.columns())));
+        let condition = condition.transpose()?.unwrap_or_default();
+        if let Some(((partition, bucket), _)) = self.groups.first_key_value()
+            && self.options.is_some_and(|options| options.atomic)
+            && (partition, *bucket) != (&encoded.partition, encoded.bucket)
+        {
+            let parts = table.descriptor.partition_key.iter().chain(&table.descriptor.bucket_key);
+            bail!(
+                InvalidRequest,
+                "an atomic write must stay in one bucket, and this row is in another than the first; give all its rows the same {}",
+                Vec::from_iter(parts.map(|name| quote(name).to_string())).join(" and ")
+            );
+        }
         let count = self.groups.len() as u32;
         let (number, group) = self.groups.entry((encoded.partition, encoded.bucket)).or_insert_with(|| {
             self.size_bytes += GROUP_BYTES;
@@ -146,10 +170,15 @@ impl WriteOnce<'_> {
             group.targets.push(targets);
         }
         group.batch.push(encoded.record);
-        group.upserts |= encoded.record.row.is_some();
+        // An outcome must be logged, even that of a delete.
+        group.upserts |= encoded.record.row.is_some() || self.options.is_some();
+        if self.options.is_some() {
+            Test(&condition).append_to(&mut group.conditions);
+            self.size_bytes += condition.len() + 1;
+        }
         self.group_of_row.push(*number);
         self.size_bytes += group.batch.size_bytes() - earlier_bytes + size_of::<u32>();
-        if group.batch.size_bytes() > limits::REQUEST_BYTES - (1 << 20) {
+        if group.batch.size_bytes() + group.conditions.len() > limits::REQUEST_BYTES - (1 << 20) {
             bail!(TooLarge, "the rows take more than 100 MiB; send fewer at once");
         }
         Ok(())
@@ -160,8 +189,10 @@ impl WriteOnce<'_> {
         self.size_bytes
     }
 
-    pub async fn send(self, writer: WriterSequence) -> Outcomes {
-        let Self { client, groups, group_of_row, encoder, .. } = self;
+    /// See [`WriterSequence::digest`].
+    pub async fn send(self, digest: Option<u64>) -> Result<Outcomes> {
+        let Self { client, writer, is_lent, options, groups, group_of_row, encoder, .. } = self;
+        let writer = WriterSequence { digest, ..writer };
         drop(encoder);
         let mut partitions = HashMap::<String, Result<Option<PartitionId>>>::new();
         for ((name, _), (_, group)) in &groups {
@@ -173,15 +204,17 @@ impl WriteOnce<'_> {
                 partitions.insert(name.clone(), found);
             }
         }
-        let (mut of_group, answered) = (vec![Ok(()); groups.len()], &AtomicUsize::new(0));
+        let (mut of_group, answered) = (vec![Ok(Bytes::new()); groups.len()], &AtomicUsize::new(0));
         let send = |((name, bucket), (number, group)): ((String, u32), (u32, Group))| {
             let partition = partitions[&name].clone();
-            async move { (number, client.send_group(partition, bucket, group, (writer, answered)).await) }
+            async move { (number, client.send_group(partition, bucket, group, (writer, options, answered)).await) }
         };
         let mut sent = stream::iter(groups).map(send).buffer_unordered(BUCKETS_AT_ONCE);
         while let Some((number, outcome)) = sent.next().await {
             of_group[number as usize] = outcome;
         }
-        Outcomes { of_group, group_of_row }
+        client.router.idle_writers.lock().extend(Some(writer.next()).filter(|next| is_lent && next.sequence > 0));
+        let knowing = client.knowing_all(of_group.iter().flatten()).await?;
+        Ok(Outcomes { knowing, table: client.clone(), of_group, group_of_row })
     }
 }

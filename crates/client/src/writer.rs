@@ -11,6 +11,7 @@ use super::lane::{Job, Lane};
 use super::rows::{Encoded, RowEncoder};
 use crate::model::{BucketId, Error, PartitionId, Result, Value, error};
 use crate::record::KvBatchBuilder;
+use crate::{admin, proto};
 
 const BATCH_BYTES: usize = 256 << 10;
 const BUFFERED_BYTES_MAX: usize = 16 << 20;
@@ -71,6 +72,16 @@ impl TableClient {
         let positions = columns.iter().map(|name| Ok(self.schema().position(name.as_ref())? as u32));
         let targets = self.table.check_targets(positions.collect::<Result<_>>()?)?;
         Ok(Writer { targets, ..self.writer() })
+    }
+
+    /// For a copy of another table, whose auto-increment values its rows keep. Later rows get higher ones than `last`.
+    #[doc(hidden)]
+    pub async fn copying_writer(&self, last: i64) -> Result<Writer> {
+        let request = proto::SkipAutoIncrementRequest { table: self.table.path.to_string(), last };
+        admin!(self.router, skip_auto_increment, request).await?;
+        let mut writer = self.writer();
+        writer.encoder.keeps_numbers = true;
+        Ok(writer)
     }
 
     /// The table may have been altered since it was opened, so only its present options can refuse.
@@ -183,6 +194,7 @@ impl Writer {
             let lane = Lane {
                 table: self.table.clone(),
                 targets: self.targets.clone(),
+                overwrites: self.encoder.keeps_numbers,
                 acknowledged_rows: self.acknowledged_rows.clone(),
                 jobs,
             };

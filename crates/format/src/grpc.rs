@@ -19,6 +19,7 @@ impl From<Error> for Status {
             InvalidRequest | InvalidRecord | InvalidTable | InvalidConfig | InvalidPartition | InvalidTargetColumns
             | InvalidRequiredAcks | InvalidAlter => Code::InvalidArgument,
             TooLarge | OffsetOutOfRange => Code::OutOfRange,
+            Aborted => Code::Aborted,
             Unauthenticated => Code::Unauthenticated,
             PermissionDenied => Code::PermissionDenied,
             Overloaded | DiskFull | HistoricalPartitionThrottled => Code::ResourceExhausted,

@@ -150,6 +150,14 @@ struct ObjectPlan {
 
 impl Plan {
     fn new(shape: &Shape, data_type: &DataType, path: &str, options: &InputOptions) -> Result<Self> {
+        if options.is_exported {
+            return Ok(Self {
+                data_type: data_type.clone(),
+                spelling: Spelling::given(options),
+                element: None,
+                object: None,
+            });
+        }
         let spelling = shape.strings.spelling(path, &data_type.kind, Presumption::JSON, options)?;
         let mut plan = Self { data_type: data_type.clone(), spelling, element: None, object: None };
         match (&data_type.kind, &shape.element, &shape.object) {
@@ -167,6 +175,7 @@ impl Plan {
     fn read(&self, json: &Json, cells: &mut CellReader) -> Result<Value> {
         let data_type = &self.data_type;
         match (json, &data_type.kind, &self.element, &self.object) {
+            _ if cells.options.is_exported => json::to_value(json, data_type),
             (Json::Null, ..) => conformed(Value::Null, data_type),
             (Json::String(text), ..) if data_type.nullable && Markers::of(text, cells.options) == Markers::GIVEN => {
                 Ok(Value::Null)

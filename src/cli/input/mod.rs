@@ -7,6 +7,7 @@ mod arrow_values;
 mod body;
 mod cell;
 mod delimited;
+mod exported;
 mod json_lines;
 mod json_shape;
 mod layout;
@@ -28,6 +29,7 @@ mod workbook;
 use std::ops::Range;
 use std::path::PathBuf;
 
+pub use exported::Exported;
 pub use names::find_column;
 use options::Format;
 pub use options::InputOptions;

@@ -55,6 +55,9 @@ pub struct InputOptions {
     /// Leave out the columns that the table lacks
     #[arg(long)]
     pub ignore_extra_columns: bool,
+    /// The values are in their standard forms, so no text means anything else.
+    #[arg(skip)]
+    pub is_exported: bool,
 }
 
 #[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::cli::input::Exported;
 use crate::model::{IoContext, Result, bail};
 
 /// Gives at least one file for each path.
@@ -19,7 +20,7 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     for entry in folder.read_dir().at(folder)? {
         let path = entry.at(folder)?.path();
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        if name.starts_with('.') {
+        if name.starts_with('.') || name.ends_with(Exported::SUFFIX) {
             continue;
         }
         // It may name a partition, or hold the log that says which files count.

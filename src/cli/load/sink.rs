@@ -1,9 +1,8 @@
 //! Sends the rows of a load, in order.
 
 use crate::cli::input::Rows;
-use crate::client::{RowWrite, TableClient, Writer};
+use crate::client::{Mutation, Outcome, TableClient, WriteOptions, Writer};
 use crate::model::{Error, Result, Value};
-use crate::record::WriterSequence;
 
 const CHUNK_ROWS: usize = 16 << 10;
 const CHUNK_BYTES: usize = 4 << 20;
@@ -57,8 +56,7 @@ impl Sink {
 /// Sends a chunk of rows only when the one before is acknowledged.
 pub struct Chunks {
     table: TableClient,
-    writer: WriterSequence,
-    pending: Vec<RowWrite>,
+    pending: Vec<Mutation>,
     pending_bytes: usize,
     first_place: String,
     acknowledged_rows: u64,
@@ -69,7 +67,6 @@ impl Chunks {
     fn new(table: &TableClient) -> Self {
         Self {
             table: table.clone(),
-            writer: WriterSequence::first(),
             pending: Vec::new(),
             pending_bytes: 0,
             first_place: String::new(),
@@ -84,17 +81,18 @@ impl Chunks {
         }
         let targets = rows.own_columns().unwrap_or(&rows.present).iter().map(|column| *column as u32).collect();
         self.pending_bytes += row.iter().map(memory_bytes).sum::<usize>();
-        self.pending.push(RowWrite::Upsert { row, targets });
+        self.pending.push(Mutation::of_columns(row, targets));
         if self.pending.len() == CHUNK_ROWS || self.pending_bytes >= CHUNK_BYTES { self.send().await } else { Ok(()) }
     }
 
     async fn send(&mut self) -> Result<()> {
         if !self.pending.is_empty() {
-            let sent = self.table.write_once(std::mem::take(&mut self.pending), self.writer).await;
-            self.writer = self.writer.next();
+            let sent = self.table.write(std::mem::take(&mut self.pending), WriteOptions::default()).await;
             self.pending_bytes = 0;
-            self.acknowledged_rows += sent.iter().flatten().filter(|outcome| outcome.is_ok()).count() as u64;
-            let failure = sent.and_then(|outcomes| outcomes.into_iter().collect::<Result<()>>()).err();
+            self.acknowledged_rows +=
+                sent.iter().flatten().filter(|outcome| matches!(outcome, Outcome::Applied(_))).count() as u64;
+            let failed = |outcome| if let Outcome::Failed(error) = outcome { Some(error) } else { None };
+            let failure = sent.map_or_else(Some, |outcomes| outcomes.into_iter().find_map(failed));
             self.failure = failure.map(|error| error.context(format_args!("counting from {}", self.first_place)));
         }
         self.failure.clone().map_or(Ok(()), Err)

@@ -122,8 +122,10 @@ async fn scan(call: &Call, request: fluss::ScanKv) -> Answer<fluss::ScanKvReply>
             let _slot = scanners.slots.clone().try_acquire_owned().map_err(full)?;
             let bucket = bucket_id(start.table_id, start.partition_id, start.bucket);
             let scanner = call.service.scanner(bucket).await?;
-            let (rows_left, offset) =
-                (start.limit.filter(|limit| *limit > 0).map_or(usize::MAX, |limit| limit as usize), scanner.offset);
+            let (rows_left, offset) = (
+                start.limit.filter(|limit| *limit > 0).map_or(usize::MAX, |limit| limit as usize),
+                scanner.applied.offset,
+            );
             let id = Bytes::copy_from_slice(uuid::Uuid::new_v4().as_bytes());
             (id, Open { scanner, rows_left, last_call: None, used_at: Instant::now(), _slot }, Some(offset as i64))
         }

@@ -50,8 +50,9 @@ fn submit<F: Fn(Bytes) -> Records>(
     async move {
         let call = &call;
         let settled = buckets.into_iter().zip(written.await).map(|(entry, written)| async move {
-            let written =
-                written.map_err(|error| refusal::of_write(error, call.version, entry.original_partition.is_some()));
+            let written = written
+                .map(|receipt| receipt.offsets)
+                .map_err(|error| refusal::of_write(error, call.version, entry.original_partition.is_some()));
             let settled = call.settle(api, id(&entry), written).await;
             (entry, settled)
         });
@@ -68,7 +69,7 @@ pub fn put_kv(call: Call, request: fluss::PutKv) -> impl Future<Output = Answer<
         let mode = if mode == Some(1) { WriteMode::Overwrite } else { WriteMode::MergeAsFluss };
         // Checked once, so that a long list is not copied for each bucket.
         let targets = table.check_targets(targets.iter().map(|column| *column as u32).collect())?;
-        Ok(move |batch| Records::Kv { batch, targets: vec![targets.clone()], mode, digest: None })
+        Ok(move |batch| Records::Kv { batch, targets: vec![targets.clone()], mode, digest: None, terms: None })
     };
     submit(&call, "PutKv", (table_id, acks, timeout_ms), buckets, check()).map(|written| {
         let reply = |(fluss::BucketWrite { partition_id, bucket, original_partition, .. }, outcome): (

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use tonic::{Request, Response, Status};
 
 use super::coordinator::or_redirect;
-use super::{Answer, Stream, catalogue, leases, operations, respond, route_pushes, undo};
+use super::{Answer, Stream, catalogue, consumers, leases, operations, respond, route_pushes, undo};
 use crate::client::Coordinators;
 use crate::client::transport::{Channel, REPLY_BYTES_MAX, REQUEST_ID_KEY, new_request_id};
 use crate::cluster::health::Health;
@@ -131,6 +131,10 @@ admin_service! {
     leases::register_producer(RegisterProducerRequest) -> RegisterProducerResponse;
     leases::describe_producer(ProducerRequest) -> DescribeProducerResponse;
     leases::delete_producer(ProducerRequest) -> Done;
+    consumers::save_consumer(Consumer) -> Done;
+    consumers::list_consumers(ConsumersRequest) -> ListConsumersResponse;
+    consumers::delete_consumer(ConsumersRequest) -> Done;
+    catalogue::skip_auto_increment(SkipAutoIncrementRequest) -> Done;
     operations::describe_buckets(DescribeBucketsRequest) -> DescribeBucketsResponse;
     operations::describe_table_stats(DescribeTableStatsRequest) -> DescribeTableStatsResponse;
     operations::remove_server(RemoveServerRequest) -> Done;

@@ -209,3 +209,8 @@ pub async fn retire_partition(coordinator: Coordinator, request: RetirePartition
 pub async fn sync_lake(coordinator: Coordinator, request: SyncLakeRequest) -> Result<Done> {
     coordinator.execute(Command::NudgeTiering(request.table.parse()?)).await.map(|_| Done {})
 }
+
+pub async fn skip_auto_increment(coordinator: Coordinator, request: SkipAutoIncrementRequest) -> Result<Done> {
+    coordinator.current_for("keeping auto-increment values").await?;
+    change(coordinator, Command::SkipIds { path: request.table.parse()?, last: request.last }).await
+}

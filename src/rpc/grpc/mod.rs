@@ -2,6 +2,7 @@
 
 mod admin;
 mod catalogue;
+mod consumers;
 mod control;
 mod coordinator;
 mod fields;
@@ -12,6 +13,7 @@ mod operations;
 mod packed;
 mod route_pushes;
 mod row_streams;
+mod row_writes;
 mod tables;
 mod tablet;
 mod undo;

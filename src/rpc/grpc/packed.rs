@@ -2,7 +2,7 @@
 //!
 //! Replies are framed here too. tonic would copy each into a buffer that lives, at its largest, as long as the stream.
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, Bytes};
 use futures::{Stream, StreamExt, future, stream};
 use http::{HeaderMap, HeaderValue, Response, header};
 use http_body::Frame;
@@ -14,7 +14,12 @@ use tonic::codec::{DecodeBuf, Decoder};
 use tonic::{Status, Streaming};
 
 use crate::model::{Error, Result, bail, error, limits};
+use crate::runtime::Permit;
 
+/// After converting so much, a request is charged, and lets others have its thread.
+pub const TURN_BYTES: usize = 256 << 10;
+/// Of a request without its rows.
+const HEAD_BYTES_MAX: usize = 1 << 20;
 /// Of the rows or keys in each request that has some.
 const ROWS_TAG: u32 = 2;
 /// Of the one, repeated field of each reply.
@@ -53,6 +58,18 @@ pub fn decode<M: Message + Default>(encoded: &[u8]) -> Result<M> {
     M::decode(encoded).map_err(malformed)
 }
 
+/// For a request that has no rows, but may have values, which take far more once decoded.
+pub fn decode_small<M: Message + Default>(encoded: &[u8]) -> Result<M> {
+    check_head(encoded.len()).and_then(|()| decode(encoded))
+}
+
+fn check_head(size_bytes: usize) -> Result<()> {
+    if size_bytes > HEAD_BYTES_MAX {
+        bail!(TooLarge, "apart from its rows, a request takes at most 1 MiB");
+    }
+    Ok(())
+}
+
 struct Field<'a> {
     tag: u32,
     /// Of a field that has a length.
@@ -81,11 +98,15 @@ fn fields(mut rest: &[u8]) -> impl Iterator<Item = Result<Field<'_>>> {
 
 /// The request without its rows.
 pub fn head<M: Message + Default>(request: &[u8]) -> Result<M> {
-    let mut head = M::default();
+    let (mut head, mut size_bytes) = (M::default(), 0);
     for field in fields(request) {
         match field? {
             Field { tag: ROWS_TAG, contents: Some(_), .. } => {}
-            Field { whole, .. } => head.merge(whole).map_err(malformed)?,
+            Field { whole, .. } => {
+                size_bytes += whole.len();
+                check_head(size_bytes)?;
+                head.merge(whole).map_err(malformed)?
+            }
         }
     }
     Ok(head)
@@ -98,7 +119,9 @@ pub fn rows(request: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 /// The messages that a row is made of.
 #[derive(Clone, Copy)]
-enum Part {
+pub enum Part {
+    Mutation,
+    Comparison,
     Row,
     Column,
     Value,
@@ -107,9 +130,22 @@ enum Part {
     MapEntry,
 }
 
-/// About what decoding this row takes.
-pub fn decoded_bytes(row: &[u8]) -> Result<usize> {
-    Ok(2 * row.len() + count_fields(row, Part::Row, 0)? * DECODED_FIELD_BYTES)
+/// About what decoding it takes.
+fn decoded_bytes(encoded: &[u8], part: Part) -> Result<usize> {
+    Ok(2 * encoded.len() + count_fields(encoded, part, 0)? * DECODED_FIELD_BYTES)
+}
+
+/// A large one is charged first, on top of the `held_bytes` of its request.
+pub async fn decode_part<M: Message + Default>(
+    encoded: &[u8],
+    part: Part,
+    held_bytes: usize,
+    permit: &mut Permit,
+) -> Result<M> {
+    if encoded.len() > TURN_BYTES / 4 {
+        permit.cover(held_bytes + decoded_bytes(encoded, part)?).await?;
+    }
+    decode(encoded)
 }
 
 fn count_fields(encoded: &[u8], part: Part, depth: usize) -> Result<usize> {
@@ -118,8 +154,10 @@ fn count_fields(encoded: &[u8], part: Part, depth: usize) -> Result<usize> {
     }
     let within = |Field { tag, contents, .. }: Field| {
         let inner = match (part, tag) {
+            (Part::Mutation, 1) => Part::Row,
+            (Part::Mutation, 5) => Part::Comparison,
             (Part::Row, 1) => Part::Column,
-            (Part::Column, 2) | (Part::Array, 1) | (Part::MapEntry, 1 | 2) => Part::Value,
+            (Part::Comparison, 3) | (Part::Column, 2) | (Part::Array, 1) | (Part::MapEntry, 1 | 2) => Part::Value,
             (Part::Value, 11) => Part::Array,
             (Part::Value, 12) => Part::Map,
             (Part::Value, 13) => Part::Row,
@@ -131,24 +169,23 @@ fn count_fields(encoded: &[u8], part: Part, depth: usize) -> Result<usize> {
     fields(encoded).map(|field| within(field?)).sum()
 }
 
-/// Reply messages, encoded item by item, each behind gRPC's prefix.
+/// A reply message, encoded item by item, behind gRPC's prefix.
 #[derive(Default)]
-pub struct Replies {
+pub struct Reply {
     bytes: Vec<u8>,
-    /// Where the message being written starts.
-    start: Option<usize>,
 }
 
-impl Replies {
+impl Reply {
     pub fn size_bytes(&self) -> usize {
         self.bytes.len()
     }
 
+    fn begin_message(&mut self) {
+        self.bytes.resize(self.bytes.len().max(PREFIX_BYTES), 0);
+    }
+
     fn begin_item(&mut self, size_bytes: usize) {
-        if self.start.is_none() {
-            self.start = Some(self.bytes.len());
-            self.bytes.put_bytes(0, PREFIX_BYTES);
-        }
+        self.begin_message();
         encode_key(ITEMS_TAG, WireType::LengthDelimited, &mut self.bytes);
         encode_varint(size_bytes as u64, &mut self.bytes);
     }
@@ -158,32 +195,32 @@ impl Replies {
         item.encode_raw(&mut self.bytes);
     }
 
-    /// An item that is itself a list, with the items of the one message in `list`.
+    /// Adds the other fields of the message being written, from one that has only those.
+    pub fn push_rest(&mut self, rest: &impl Message) {
+        self.begin_message();
+        rest.encode_raw(&mut self.bytes);
+    }
+
+    /// An item that is itself a list, with the fields of the one message in `list`.
     pub fn push_list(&mut self, list: Self) {
         let items = list.bytes.get(PREFIX_BYTES..).unwrap_or_default();
         self.begin_item(items.len());
         self.bytes.extend_from_slice(items);
     }
 
-    /// Starts another message if the item would take this one past `max_bytes`.
-    pub fn push_within(&mut self, item: &impl Message, max_bytes: usize) {
-        if self.start.is_some_and(|start| self.bytes.len() - start + item.encoded_len() > max_bytes) {
-            self.end_message();
+    /// Says whether it did, which is unless the item would take a message that has others past `max_bytes`.
+    pub fn push_within(&mut self, item: &impl Message, max_bytes: usize) -> bool {
+        let fits = self.bytes.is_empty() || self.bytes.len() + item.encoded_len() <= max_bytes;
+        if fits {
+            self.push(item);
         }
-        self.push(item);
+        fits
     }
 
-    fn end_message(&mut self) {
-        if let Some(start) = self.start.take() {
-            let size_bytes = (self.bytes.len() - start - PREFIX_BYTES) as u32;
-            self.bytes[start + 1..start + PREFIX_BYTES].copy_from_slice(&size_bytes.to_be_bytes());
-        }
-    }
-
-    /// With no items, it is one empty message.
     pub fn finish(mut self) -> Bytes {
-        self.end_message();
-        self.bytes.resize(self.bytes.len().max(PREFIX_BYTES), 0);
+        self.begin_message();
+        let size_bytes = (self.bytes.len() - PREFIX_BYTES) as u32;
+        self.bytes[1..PREFIX_BYTES].copy_from_slice(&size_bytes.to_be_bytes());
         self.bytes.into()
     }
 }
@@ -239,7 +276,9 @@ mod tests {
     fn a_row_of_many_small_elements_is_known_to_be_large_before_it_is_decoded() {
         let items = vec![proto::Value { kind: Some(Kind::BoolValue(true)) }; 1000];
         let nested = row(Kind::RowValue(row(Kind::ArrayValue(proto::value::Array { items }))));
-        assert!(decoded_bytes(&nested.encode_to_vec()).unwrap() > 1000 * size_of::<proto::Value>());
-        assert!(decoded_bytes(&row(Kind::BytesValue(vec![10; 4000].into())).encode_to_vec()).unwrap() < 9000);
+        assert!(decoded_bytes(&nested.encode_to_vec(), Part::Row).unwrap() > 1000 * size_of::<proto::Value>());
+        assert!(
+            decoded_bytes(&row(Kind::BytesValue(vec![10; 4000].into())).encode_to_vec(), Part::Row).unwrap() < 9000
+        );
     }
 }

@@ -1,14 +1,12 @@
 //! The streams of `Tables`. Each waits its turn for memory before it reads a page, and holds next to none between two.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use futures::{Stream, stream};
 
-use super::packed::Replies;
+use super::packed::Reply;
 use super::values::from_row;
-use crate::client::{Changes, Scan};
-use crate::model::{Result, Table};
+use crate::client::{Change, Changes, Event, Ready, Scan};
+use crate::model::{Field, Result};
 use crate::proto;
 use crate::runtime::{MemoryBudget, Permit, Pool};
 
@@ -19,19 +17,20 @@ const USUAL_PAGE_BYTES: usize = 2 << 20;
 const STREAM_BYTES: usize = 12 << 10;
 const BUCKET_BYTES: usize = 128;
 
-pub fn of_scan(
-    mut scan: Scan,
-    table: Arc<Table>,
-    budget: &MemoryBudget,
-) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
+pub fn of_scan(mut scan: Scan, budget: &MemoryBudget) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
     scan.spare_memory();
     let room = Room::new(budget, 0)?;
-    Ok(stream::try_unfold((scan, table, room), |(mut scan, table, mut room)| async {
-        room.fetch(&mut scan).await?;
-        let (Some(page), mut replies) = (scan.next_page().await?, Replies::default()) else { return Ok(None) };
-        page.into_iter().for_each(|row| replies.push_within(&from_row(row, table.columns()), MESSAGE_BYTES));
-        room.held.force(scan.held_bytes());
-        Ok(Some((replies.finish(), (scan, table, room))))
+    Ok(stream::try_unfold(Some((scan, room)), |state| async {
+        let (Some((mut scan, mut room)), mut reply) = (state, Reply::default()) else { return Ok(None) };
+        while reply.size_bytes() == 0 && !scan.has_ended() {
+            room.fetch(&mut scan).await?;
+            scan.give(&mut |row, columns| reply.push_within(&from_row(row, columns), MESSAGE_BYTES)).await?;
+            room.held.force(scan.held_bytes());
+        }
+        if let Some(next_page_token) = scan.has_ended().then(|| scan.page_token()).flatten() {
+            reply.push_rest(&proto::ScanResponse { next_page_token, ..Default::default() });
+        }
+        Ok((reply.size_bytes() > 0).then(|| (reply.finish(), (!scan.has_ended()).then_some((scan, room)))))
     }))
 }
 
@@ -39,28 +38,30 @@ pub fn of_changes(mut changes: Changes, budget: &MemoryBudget) -> Result<impl St
     changes.spare_memory();
     let room = Room::new(budget, changes.bucket_count())?;
     Ok(stream::try_unfold((changes, room), |(mut changes, mut room)| async {
-        let mut replies = Replies::default();
-        while replies.size_bytes() == 0 {
-            if !changes.has_more().await? {
-                return Ok(None);
+        let (mut reply, mut rest) = (Reply::default(), proto::ChangesResponse::default());
+        while reply.size_bytes() == 0 {
+            match changes.ready().await? {
+                Ready::Changes => room.fetch(&mut changes).await?,
+                Ready::Event(event) => {
+                    if let Event::PartitionDropped(name) = event {
+                        rest.dropped_partition = name;
+                    }
+                    break;
+                }
+                Ready::End => return Ok(None),
             }
-            room.fetch(&mut changes).await?;
-            for change in changes.next_piece().await? {
-                let change = proto::Change {
-                    partition: change.partition,
-                    historical: change.historical,
-                    bucket: change.bucket,
-                    offset: change.offset,
-                    time_ms: change.time_ms,
-                    op: change.op as i32,
-                    row: Some(from_row(change.row, &changes.schema().columns)),
-                };
-                replies.push_within(&change, MESSAGE_BYTES);
-            }
+            changes.give(&mut |change, columns| reply.push_within(&encoded(change, columns), MESSAGE_BYTES)).await?;
             room.held.force(changes.held_bytes());
         }
-        Ok(Some((replies.finish(), (changes, room))))
+        (rest.cursor, rest.in_snapshot) = (changes.cursor(), changes.is_in_snapshot());
+        reply.push_rest(&rest);
+        Ok(Some((reply.finish(), (changes, room))))
     }))
+}
+
+fn encoded(change: Change, columns: &[Field]) -> proto::Change {
+    let Change { partition, historical, bucket, offset, time_ms, op, row, .. } = change;
+    proto::Change { partition, historical, bucket, offset, time_ms, op: op as i32, row: Some(from_row(row, columns)) }
 }
 
 trait Source {

@@ -1,6 +1,4 @@
 //! `Tables`: rows by table name. The server acts as a client of the cluster on the caller's behalf.
-//!
-//! Rows are converted one at a time, and charged as what they become piles up.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -10,35 +8,28 @@ use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use http::{Request, Response};
-use parking_lot::Mutex;
-use prost::Message;
-use sha2::{Digest, Sha256};
 use tonic::Status;
 use tonic::body::Body;
 use tonic::server::NamedService;
 
-use super::packed::{self, Replies};
+use super::packed::{self, Part, Reply, TURN_BYTES};
 use super::row_streams;
-use super::values::{from_row, to_cells};
-use crate::client::{ChangesFrom, Client, Outcomes, RowWrite};
+use super::row_writes::{self, Verb};
+use super::values::{from_row, to_comparisons, to_key};
+use crate::client::{ChangesFrom, Client, Selection, TableClient, WriteOptions};
 use crate::model::{Result, Table, Value, bail};
-use crate::proto::{self, Row, lookup_response, write_response};
+use crate::proto::{self, lookup_response, mutation::Kind, prefix_lookup_response};
 use crate::record::WriterSequence;
-use crate::runtime::Permit;
 use crate::service::{Gathering, Service};
 
-/// After converting so much, a request is charged, and lets others have its thread.
-const TURN_BYTES: usize = 256 << 10;
 const KEYS_AT_ONCE: usize = 1024;
-/// Past this, a failure's message is given only with the first of its rows.
-const REPEATED_MESSAGES_BYTES: usize = 1 << 20;
+/// Of a reply whose caller takes page tokens. Clients take 4 MiB by default.
+const PAGED_REPLY_BYTES: usize = 3 << 20;
 
 #[derive(Clone)]
 pub struct TablesDoor {
     client: Client,
     service: Arc<Service>,
-    /// Lent to callers who bring no writer, so that our own retries cannot duplicate.
-    idle_writers: Arc<Mutex<Vec<WriterSequence>>>,
 }
 
 impl NamedService for TablesDoor {
@@ -59,17 +50,9 @@ impl tower::Service<Request<Body>> for TablesDoor {
     }
 }
 
-/// What a request does with its rows.
-#[derive(Clone, Copy)]
-enum Verb {
-    Upsert = 0,
-    PartialUpsert = 1,
-    Delete = 2,
-}
-
 impl TablesDoor {
     pub fn new(service: Arc<Service>) -> Self {
-        Self { client: Client { router: service.router.clone() }, service, idle_writers: Arc::default() }
+        Self { client: Client { router: service.router.clone() }, service }
     }
 
     async fn answer(self, request: Request<Body>) -> Result<Response<Body>, Status> {
@@ -81,12 +64,23 @@ impl TablesDoor {
             }
             "Upsert" => {
                 let proto::UpsertRequest { table, partial, writer, .. } = packed::head(&request)?;
-                let verb = if partial { Verb::PartialUpsert } else { Verb::Upsert };
+                let verb = Verb::All(if partial { Kind::PartialUpsert } else { Kind::Upsert });
                 packed::reply(self.write(&table, verb, writer, request).await?)
             }
             "Delete" => {
                 let proto::DeleteRequest { table, writer, .. } = packed::head(&request)?;
-                packed::reply(self.write(&table, Verb::Delete, writer, request).await?)
+                packed::reply(self.write(&table, Verb::All(Kind::Delete), writer, request).await?)
+            }
+            "Write" => {
+                let proto::WriteRequest { table, writer, atomic, return_rows, .. } = packed::head(&request)?;
+                packed::reply(
+                    self.write(&table, Verb::Each(WriteOptions { atomic, return_rows }), writer, request).await?,
+                )
+            }
+            "Commit" => {
+                let proto::CommitRequest { table, consumer, cursor } = packed::decode(&request)?;
+                self.client.table(&table).await?.commit(&consumer, &cursor).await?;
+                packed::reply(packed::framed(&proto::CommitResponse {}))
             }
             "Lookup" => packed::reply(self.lookup(&request).await?),
             "PrefixLookup" => packed::reply(self.prefix_lookup(&request).await?),
@@ -95,63 +89,21 @@ impl TablesDoor {
                 let rows = self.client.table(&request.table).await?.count(partition(&request.partition)).await?;
                 packed::reply(packed::framed(&proto::CountResponse { rows }))
             }
-            "Scan" => self.scan(packed::decode(&request)?).await?,
+            "Scan" => self.scan(packed::decode_small(&request)?).await?,
             "Changes" => self.changes(packed::decode(&request)?).await?,
             _ => return Err(Status::unimplemented("")),
         })
     }
 
     async fn write(&self, table: &str, verb: Verb, own: Option<proto::Writer>, request: Bytes) -> Result<Bytes> {
-        if own.is_some_and(|writer| writer.id < 1 || writer.sequence < 0) {
-            bail!(InvalidRequest, "a writer needs an id from InitWriter, and a sequence that is not negative");
-        }
-        let mut permit = self.service.gathering(request.len()).await?.permit;
-        let client = self.client.table(table).await?;
-        let mut writer = match own {
-            Some(proto::Writer { id, sequence }) => WriterSequence { id, sequence, digest: None },
-            None => self.idle_writers.lock().pop().unwrap_or_else(WriterSequence::first),
-        };
-        // Of the whole request: two requests can differ and still give one bucket the same rows. It is taken before
-        // the rows are encoded, so a retry has the same one after a column was added.
-        let mut hasher = own.map(|_| Sha256::new_with_prefix([verb as u8]));
-        let (table, mut once, mut turn_bytes) = (&client.table, client.begin_write(writer), 0);
-        let encode = async {
-            for (number, encoded) in (1..).zip(packed::rows(&request)) {
-                let row = decode_row(encoded, request.len() + once.size_bytes(), &mut permit).await?;
-                // Its values are in a sorted map, so the order in which they came makes no difference.
-                hasher.iter_mut().for_each(|hasher| hasher.update(row.encode_length_delimited_to_vec()));
-                let write = match verb {
-                    Verb::Delete => key(table, &table.primary_key, row).map(|key| RowWrite::Delete { key }),
-                    _ => to_cells(row, table.columns())
-                        .map(|cells| RowWrite::upsert(cells, matches!(verb, Verb::PartialUpsert))),
-                };
-                write.and_then(|write| once.add(write)).map_err(|e| e.context(format_args!("row {number}")))?;
-                turn_bytes += encoded.len() + table.columns().len();
-                if turn_bytes > TURN_BYTES {
-                    turn_bytes = 0;
-                    permit.cover(request.len() + once.size_bytes()).await?;
-                    tokio::task::yield_now().await;
-                }
-            }
-            Ok(())
-        };
-        let encoded: Result<()> = encode.await;
-        drop(request);
-        let outcomes = async {
-            encoded?;
-            permit.cover(2 * once.size_bytes()).await?;
-            writer.digest = hasher.and_then(|hasher| hasher.finalize().first_chunk().copied().map(u64::from_le_bytes));
-            Ok(once.send(writer).await)
-        };
-        let outcomes: Result<Outcomes> = outcomes.await;
-        self.idle_writers.lock().extend(Some(writer.next()).filter(|next| own.is_none() && next.sequence > 0));
-        Ok(write_reply(outcomes?))
+        let permit = self.service.gathering(request.len()).await?.permit;
+        row_writes::write(&self.client, (table, verb, own), request, permit).await
     }
 
     async fn lookup(&self, request: &[u8]) -> Result<Bytes> {
         let mut reply = self.service.gathering(request.len()).await?;
         let client = self.client.table(&packed::head::<proto::LookupRequest>(request)?.table).await?;
-        let (table, mut rows, mut results) = (&client.table, (1..).zip(packed::rows(request)), Replies::default());
+        let (table, mut rows, mut results) = (&client.table, (1..).zip(packed::rows(request)), Reply::default());
         loop {
             let mut keys = Vec::new();
             for (number, row) in rows.by_ref().take(KEYS_AT_ONCE) {
@@ -184,44 +136,69 @@ impl TablesDoor {
 
     async fn prefix_lookup(&self, request: &[u8]) -> Result<Bytes> {
         let mut reply = self.service.gathering(request.len()).await?;
-        let client = self.client.table(&packed::head::<proto::PrefixLookupRequest>(request)?.table).await?;
-        let (table, columns, mut results) = (&client.table, client.table.prefix_columns()?, Replies::default());
+        let proto::PrefixLookupRequest { table, columns, filter, limit, page_token, .. } = packed::head(request)?;
+        if !page_token.is_empty() && packed::rows(request).count() != 1 {
+            bail!(InvalidRequest, "a page token belongs to one prefix, so the request must have only that");
+        }
+        let (client, mut results) = (self.client.table(&table).await?, Reply::default());
+        let (key_columns, mut selection) =
+            (client.table.prefix_columns()?, selection(&client, columns, filter, limit, page_token)?);
         for prefix in (1..).zip(packed::rows(request)) {
-            let prefix = decode_key(table, &columns, prefix, &mut reply).await?;
-            let (mut scan, mut rows) = (client.prefix_lookup(&prefix).await?, Replies::default());
-            while let Some(page) = scan.next_page().await? {
+            selection.prefix = Some(decode_key(&client.table, &key_columns, prefix, &mut reply).await?);
+            let (mut scan, mut rows, mut is_full) = (client.select(&selection).await?, Reply::default(), false);
+            let room_bytes = limit.map_or(usize::MAX, |_| PAGED_REPLY_BYTES.saturating_sub(results.size_bytes()));
+            while !is_full && !scan.has_ended() {
                 let earlier_bytes = rows.size_bytes();
-                page.into_iter().for_each(|row| rows.push(&from_row(row, table.columns())));
+                let mut take = |row, columns: &_| {
+                    is_full = !rows.push_within(&from_row(row, columns), room_bytes);
+                    !is_full
+                };
+                scan.give(&mut take).await?;
                 reply.add(rows.size_bytes() - earlier_bytes).await?;
             }
+            let next_page_token = scan.page_token().unwrap_or_default();
+            rows.push_rest(&prefix_lookup_response::Result { next_page_token, ..Default::default() });
             results.push_list(rows);
         }
         Ok(results.finish())
     }
 
     async fn scan(&self, request: proto::ScanRequest) -> Result<Response<Body>> {
-        let table = self.client.table(&request.table).await?;
-        let scan = table.scan(partition(&request.partition), request.limit).await?;
-        Ok(packed::reply_in_pieces(row_streams::of_scan(scan, table.table, &self.service.budget)?))
+        let client = self.client.table(&request.table).await?;
+        let mut selection = selection(&client, request.columns, request.filter, request.limit, request.page_token)?;
+        let table = &client.table;
+        selection.partition = partition(&request.partition).map(Into::into);
+        selection.prefix = request.prefix.map(|row| to_key(table, &table.prefix_columns()?, row)).transpose()?;
+        Ok(packed::reply_in_pieces(row_streams::of_scan(client.select(&selection).await?, &self.service.budget)?))
     }
 
     async fn changes(&self, request: proto::ChangesRequest) -> Result<Response<Body>> {
-        let mut from = ChangesFrom::default();
+        let (client, mut from) = (self.client.table(&request.table).await?, ChangesFrom::default());
         from.offsets = request.from_offsets.into_iter().map(|at| ((at.partition, at.bucket), at.offset)).collect();
         from.partition = partition(&request.partition).map(Into::into);
-        from.follow = request.follow;
-        from.time_ms = request.from_time_ms;
-        let changes = self.client.table(&request.table).await?.changes(from).await?;
-        Ok(packed::reply_in_pieces(row_streams::of_changes(changes, &self.service.budget)?))
+        (from.follow, from.time_ms, from.snapshot) = (request.follow, request.from_time_ms, request.snapshot);
+        from.cursor = match (request.cursor.is_empty(), request.consumer.is_empty()) {
+            (true, true) => None,
+            (false, true) => Some(request.cursor),
+            (true, false) => client.committed(&request.consumer).await?,
+            (false, false) => bail!(InvalidRequest, "give a cursor or a consumer, not both"),
+        };
+        Ok(packed::reply_in_pieces(row_streams::of_changes(client.changes(from).await?, &self.service.budget)?))
     }
 }
 
-/// A large row is charged first, on top of the `held_bytes` of its request.
-async fn decode_row(encoded: &[u8], held_bytes: usize, permit: &mut Permit) -> Result<Row> {
-    if encoded.len() > TURN_BYTES / 4 {
-        permit.cover(held_bytes + packed::decoded_bytes(encoded)?).await?;
-    }
-    packed::decode(encoded)
+fn selection(
+    client: &TableClient,
+    columns: Vec<String>,
+    filter: Vec<proto::Comparison>,
+    limit: Option<u64>,
+    page_token: String,
+) -> Result<Selection> {
+    let mut selection = Selection::default();
+    selection.filter = to_comparisons(filter, client.table.columns())?;
+    (selection.columns, selection.limit) = (columns, limit);
+    selection.page_token = Some(page_token).filter(|token| !token.is_empty());
+    Ok(selection)
 }
 
 async fn decode_key(
@@ -230,28 +207,10 @@ async fn decode_key(
     (number, row): (u32, &[u8]),
     reply: &mut Gathering,
 ) -> Result<Vec<Value>> {
-    let row = decode_row(row, reply.permit.size_bytes(), &mut reply.permit).await?;
-    key(table, columns, row).map_err(|e| e.context(format_args!("row {number}")))
-}
-
-fn key(table: &Table, columns: &[usize], row: Row) -> Result<Vec<Value>> {
-    table.pick_key(columns, to_cells(row, table.columns())?)
+    let row = packed::decode_part(row, Part::Row, reply.permit.size_bytes(), &mut reply.permit).await?;
+    to_key(table, columns, row).map_err(|e| e.context(format_args!("row {number}")))
 }
 
 fn partition(name: &str) -> Option<&str> {
     (!name.is_empty()).then_some(name)
-}
-
-fn write_reply(Outcomes { of_group, group_of_row }: Outcomes) -> Bytes {
-    let outcome =
-        |outcome: Result<()>| write_response::Outcome { ok: outcome.is_ok(), error: outcome.err().map(Into::into) };
-    let (mut of_group, mut replies) = (Vec::from_iter(of_group.into_iter().map(outcome)), Replies::default());
-    for group in group_of_row {
-        let outcome = &mut of_group[group as usize];
-        replies.push(outcome);
-        if let Some(error) = outcome.error.as_mut().filter(|_| replies.size_bytes() > REPEATED_MESSAGES_BYTES) {
-            error.message.clear();
-        }
-    }
-    replies.finish()
 }

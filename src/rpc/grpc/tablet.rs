@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use futures::future::{BoxFuture, join_all};
 use futures::{FutureExt, StreamExt, TryStreamExt};
-use tabletd_core::rows::WriteMode;
+use tabletd_core::rows::{Terms, WriteMode};
 use tonic::{Request, Streaming};
 
 use super::{Answer, Stream, respond};
 use crate::proto::tablet_server::Tablet;
 use crate::proto::*;
 use crate::record::ChangeBatch;
-use crate::replica::{IfSealed, Sequences};
+use crate::replica::{IfSealed, Receipt, Sequences};
 use crate::runtime::Privilege;
-use crate::service::{Address, Call, Hosted, PageRequest, Puts, Reach, Records, Service, Wanted};
+use crate::service::{Address, Call, Hosted, PageRequest, Puts, Reach, Records, Scanned, Service, Wanted};
 use crate::{model, wire};
 
 const PUTS_IN_FLIGHT_PER_STREAM: usize = 8192;
@@ -60,15 +60,20 @@ impl TabletDoor {
         request: PutKvRequest,
         kind: Batches,
     ) -> BoxFuture<'static, PutKvResponse> {
-        let PutKvRequest { request_id, buckets, acks, timeout_ms, sparse_sequences, forward } = request;
+        let PutKvRequest { request_id, buckets, acks, timeout_ms, sparse_sequences, forward, overwrite } = request;
+        let mode = if overwrite { WriteMode::Overwrite } else { WriteMode::Merge };
         let ids = Vec::from_iter(buckets.iter().map(|entry| entry.bucket));
         let batch = |entry: put_kv_request::Bucket| {
             let targets = entry.target_columns.into_iter().map(|columns| columns.positions).collect();
-            let records = match kind {
-                Batches::Kv => {
-                    Records::Kv { batch: entry.records, targets, mode: WriteMode::Merge, digest: entry.digest }
+            let records = match (kind, entry.conditional) {
+                (Batches::Log, _) => Records::Log(entry.records),
+                (Batches::Kv, None) => {
+                    Records::Kv { batch: entry.records, targets, mode, digest: entry.digest, terms: None }
                 }
-                Batches::Log => Records::Log(entry.records),
+                (Batches::Kv, Some(put_kv_request::Conditional { records, conditions, atomic, return_rows })) => {
+                    let terms = Some(Terms { conditions, is_atomic: atomic, returns_rows: return_rows });
+                    Records::Kv { batch: records, targets, mode, digest: entry.digest, terms }
+                }
             };
             (address(entry.bucket, entry.original_partition_name), Ok(records))
         };
@@ -81,10 +86,14 @@ impl TabletDoor {
         let method = if let Batches::Log = kind { "Tablet/ProduceLog" } else { "Tablet/PutKv" };
         let (call, service) = (call(method, privilege, forward), self.service.clone());
         let written = service.put_or_forward(call, puts).await;
-        let reply = move |(bucket, written): (_, model::Result<std::ops::Range<u64>>)| match written {
-            Ok(offsets) => {
-                put_kv_response::Bucket { bucket, error: None, base_offset: offsets.start, end_offset: offsets.end }
-            }
+        let reply = move |(bucket, written): (_, model::Result<Receipt>)| match written {
+            Ok(Receipt { offsets, outcomes }) => put_kv_response::Bucket {
+                bucket,
+                error: None,
+                base_offset: offsets.start,
+                end_offset: offsets.end,
+                outcomes,
+            },
             Err(error) => {
                 put_kv_response::Bucket { bucket, error: failure(&service, call, error), ..Default::default() }
             }
@@ -142,12 +151,17 @@ impl Tablet for TabletDoor {
     }
 
     async fn scan_kv(&self, request: Request<ScanKvRequest>) -> Answer<ScanKvResponse> {
-        let ScanKvRequest { bucket, prefix, after, limit, even_if_sealed, forward } = request.into_inner();
+        let ScanKvRequest { bucket, prefix, after, limit, even_if_sealed, forward, filter, with_keys, keep, kept_id } =
+            request.into_inner();
         let max_rows = if limit == 0 { usize::MAX } else { limit as usize };
         let if_sealed = if even_if_sealed { IfSealed::Serve } else { IfSealed::Refuse };
-        let request = PageRequest { bucket: wire::bucket_id(bucket), prefix, after, max_rows, if_sealed };
-        let page = self.service.scan(reach(forward), &request).await?;
-        respond(ScanKvResponse { values: page.values, resume_after: page.resume_after })
+        let request =
+            PageRequest { bucket: wire::bucket_id(bucket), prefix, after, max_rows, if_sealed, filter, keep, kept_id };
+        let Scanned { page, log, kept_id } = self.service.scan(reach(forward), &request).await?;
+        let (keys, applied) = (if with_keys { page.keys } else { Vec::new() }, page.applied);
+        let moment =
+            log.map(|partition_id| LogPosition { partition_id, offset: applied.offset, epoch: applied.epoch.0 });
+        respond(ScanKvResponse { values: page.values, resume_after: page.resume_after, keys, kept_id, moment })
     }
 
     async fn count_rows(&self, request: Request<CountRowsRequest>) -> Answer<CountRowsResponse> {
@@ -172,6 +186,7 @@ impl Tablet for TabletDoor {
                 error: None,
                 batches: ChangeBatch::join(&fetched.batches),
                 high_watermark: fetched.high_watermark,
+                epoch_before: fetched.epoch_before.map(|epoch| epoch.0),
             },
             Err(error) => {
                 fetch_log_response::Bucket { bucket: entry.bucket, error: Some(error.into()), ..Default::default() }
@@ -189,6 +204,7 @@ impl Tablet for TabletDoor {
             at_time: offsets.at_time,
             lost: wire::offset_spans(&offsets.lost),
             trimmed_until_ms: offsets.trimmed_until_ms,
+            epoch_starts: offsets.epoch_starts,
         })
     }
 

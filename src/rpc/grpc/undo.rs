@@ -1,24 +1,17 @@
 //! The `Admin` methods that bring tables and partitions back, as the active coordinator answers them.
 
-use std::sync::Arc;
-
 use tabletd_core::cluster::clocks::TOLERANCE_MS;
 
 use super::catalogue::{change, named};
-use crate::cluster::{ClusterState, Command};
+use crate::cluster::Command;
 use crate::model::text::utc;
-use crate::model::{Ending, FormatLevel, Result, TablePath, bail, millis};
+use crate::model::{Ending, Result, TablePath, bail, millis};
 use crate::proto::list_dropped_response::Dropped;
 use crate::proto::*;
 use crate::service::CoordinatorHandle as Coordinator;
 
-async fn current(coordinator: &Coordinator, feature: &str) -> Result<Arc<ClusterState>> {
-    let cluster = coordinator.current().await?;
-    cluster.format_level.require(FormatLevel::SECOND, feature).map(|()| cluster)
-}
-
 pub async fn list_dropped(coordinator: Coordinator, _: ListDroppedRequest) -> Result<ListDroppedResponse> {
-    let cluster = current(&coordinator, "keeping what is dropped").await?;
+    let cluster = coordinator.current_for("keeping what is dropped").await?;
     let (trash_ms, now_ms) = (millis(coordinator.settings.trash_retention), crate::runtime::now_ms());
     let finite = |until_ms| Some(until_ms).filter(|until_ms| *until_ms < i64::MAX);
     let tables = cluster.trash.iter().map(|(id, dropped)| Dropped {
@@ -46,7 +39,7 @@ pub async fn list_dropped(coordinator: Coordinator, _: ListDroppedRequest) -> Re
 pub async fn undrop_table(coordinator: Coordinator, request: UndropTableRequest) -> Result<Table> {
     let path: TablePath = request.table.parse()?;
     let new_path = if request.new_name.is_empty() { path.clone() } else { request.new_name.parse()? };
-    current(&coordinator, "bringing a table back").await?;
+    coordinator.current_for("bringing a table back").await?;
     Ok(named(
         &*coordinator.change_catalogue(Command::UndropTable { path, new_path: new_path.clone() }).await?,
         &new_path,
@@ -54,14 +47,14 @@ pub async fn undrop_table(coordinator: Coordinator, request: UndropTableRequest)
 }
 
 pub async fn undrop_partition(coordinator: Coordinator, request: UndropPartitionRequest) -> Result<Done> {
-    current(&coordinator, "bringing a partition back").await?;
+    coordinator.current_for("bringing a partition back").await?;
     let (path, now_ms) = (request.table.parse()?, coordinator.agreed_ms().await?);
     change(coordinator, Command::UndropPartition { path, name: request.partition, now_ms }).await
 }
 
 pub async fn rename_table(coordinator: Coordinator, request: RenameTableRequest) -> Result<Table> {
     let (path, new_path) = (request.table.parse()?, request.new_name.parse::<TablePath>()?);
-    current(&coordinator, "renaming a table").await?;
+    coordinator.current_for("renaming a table").await?;
     Ok(named(
         &*coordinator.change_catalogue(Command::RenameTable { path, new_path: new_path.clone() }).await?,
         &new_path,
@@ -70,7 +63,7 @@ pub async fn rename_table(coordinator: Coordinator, request: RenameTableRequest)
 
 pub async fn restore_table(coordinator: Coordinator, request: RestoreTableRequest) -> Result<Done> {
     let (source, new_path) = (request.table.parse()?, request.new_name.parse()?);
-    current(&coordinator, "restoring a table").await?;
+    coordinator.current_for("restoring a table").await?;
     let now_ms = coordinator.agreed_ms().await?;
     if request.time_ms > now_ms + TOLERANCE_MS as i64 {
         bail!(InvalidRequest, "{} is in the future; it is {} now", utc(request.time_ms), utc(now_ms));

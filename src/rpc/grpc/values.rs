@@ -1,8 +1,9 @@
 //! Rows and values to and from their typed proto form.
 
 use crate::model::text::{self, quote};
-use crate::model::{DataType, Field, Result, TypeKind, Value, bail, finder};
+use crate::model::{DataType, Field, Result, Table, TypeKind, Value, bail, finder, position};
 use crate::proto::{self, value::Kind};
+use crate::record::{Comparison, Operator};
 
 /// One cell for each field; `None` where the row does not name it.
 pub fn to_cells(row: proto::Row, fields: &[Field]) -> Result<Vec<Option<Value>>> {
@@ -15,6 +16,19 @@ pub fn to_cells(row: proto::Row, fields: &[Field]) -> Result<Vec<Option<Value>>>
         );
     }
     Ok(cells)
+}
+
+pub fn to_comparisons(comparisons: Vec<proto::Comparison>, fields: &[Field]) -> Result<Vec<Comparison>> {
+    let convert = |proto::Comparison { column, operator, value }| {
+        let value = to_value(value.unwrap_or_default(), &fields[position(fields, &column)?].data_type);
+        let value = value.map_err(|e| e.context(format_args!("column {}", quote(&column))))?;
+        Ok(Comparison { column, operator: Operator::from_number(operator)?, value })
+    };
+    comparisons.into_iter().map(convert).collect()
+}
+
+pub fn to_key(table: &Table, columns: &[usize], row: proto::Row) -> Result<Vec<Value>> {
+    table.pick_key(columns, to_cells(row, table.columns())?)
 }
 
 fn to_value(value: proto::Value, data_type: &DataType) -> Result<Value> {

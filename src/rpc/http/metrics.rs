@@ -8,6 +8,7 @@ use axum::response::IntoResponse;
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use prometheus_client::registry::Registry;
 
+use crate::client::ConsumerLag;
 use crate::cluster::health::ServerHealth;
 use crate::cluster::stats::TableStats;
 use crate::rpc::{Doors, Node};
@@ -40,6 +41,17 @@ const TABLE_MEASURES: [Measure; 5] = [
     ("table_lake_lag_seconds", "How far its lake is behind", |t| t.lake_lag.map(|lag| lag.as_secs_f64())),
 ];
 
+type LagMeasure = (&'static str, &'static str, fn(&ConsumerLag) -> Option<f64>);
+
+const CONSUMER_MEASURES: [LagMeasure; 4] = [
+    ("consumer_lag_offsets", "Offsets that the consumer has yet to read", |c| {
+        Some(c.lag.as_ref().ok()?.offsets as f64)
+    }),
+    ("consumer_lag_seconds", "The age of the oldest of those", |c| Some(c.lag.as_ref().ok()?.age.as_secs_f64())),
+    ("consumer_retention_used", "That age, as a share of table.log.ttl", |c| Some(c.lag.as_ref().ok()?.retention_used)),
+    ("consumer_lost", "Whether it can no longer resume", |c| Some(u8::from(c.is_lost()).into())),
+];
+
 fn gauge(registry: &mut Registry, name: &str, help: &str, value: impl TryInto<i64>) {
     let gauge: Gauge = Gauge::default();
     gauge.set(value.try_into().unwrap_or(i64::MAX));
@@ -64,6 +76,9 @@ pub async fn scrape(State(doors): State<Doors>) -> impl IntoResponse {
                 super::has_leader(&doors).await,
             );
             of_coordinator(coordinator, &mut registry).await;
+            if coordinator.quorum.leading_term().is_some() && !coordinator.quorum.state().consumers.is_empty() {
+                of_consumers(&doors.consumers.recent().await, &mut registry);
+            }
         }
     }
     let build = Family::<[(&str, &str); 1], Gauge>::default();
@@ -174,6 +189,16 @@ fn of_tables(coordinator: &CoordinatorHandle, registry: &mut Registry) {
         let family = Family::<[(&str, String); 1], Gauge<f64, AtomicU64>>::default();
         for (table, value) in tables.iter().filter_map(|stats| Some((stats.table.clone(), measure(stats)?))) {
             family.get_or_create(&[("table", table)]).set(value);
+        }
+        registry.register(name, help, family);
+    }
+}
+
+fn of_consumers(consumers: &[ConsumerLag], registry: &mut Registry) {
+    for (name, help, measure) in CONSUMER_MEASURES {
+        let family = Family::<[(&str, String); 2], Gauge<f64, AtomicU64>>::default();
+        for (ConsumerLag { table, name, .. }, value) in consumers.iter().filter_map(|lag| Some((lag, measure(lag)?))) {
+            family.get_or_create(&[("table", table.clone()), ("consumer", name.clone())]).set(value);
         }
         registry.register(name, help, family);
     }

@@ -7,7 +7,7 @@ use axum::http::header;
 use axum::response::{Html, IntoResponse};
 use serde_json::{Value as Json, json};
 
-use crate::client::admin;
+use crate::client::{ConsumerLag, admin};
 use crate::model::Result;
 use crate::proto::{self, describe_buckets_response::Bucket, describe_quorum_response::Member};
 use crate::rpc::{Doors, Node};
@@ -26,7 +26,7 @@ pub async fn facts(State(doors): State<Doors>) -> impl IntoResponse {
     let unknown = |error: String| {
         let quorum = json!({"leader": null, "voters": [], "observers": []});
         json!({"error": error, "status": "UNKNOWN", "reasons": [], "servers": [], "quorum": quorum, "buckets": [], "buckets_omitted": 0,
-            "settled": false, "tables": [], "tables_omitted": 0, "last_backup_ms": null})
+            "settled": false, "tables": [], "tables_omitted": 0, "consumers": [], "last_backup_ms": null})
     };
     let mut facts = match tokio::time::timeout(PATIENCE, gather(&doors)).await {
         Ok(facts) => facts.unwrap_or_else(|error| unknown(error.message)),
@@ -53,7 +53,8 @@ async fn gather(doors: &Doors) -> Result<Json> {
         describe_table_stats,
         proto::DescribeTableStatsRequest { top: TABLES_PER_MEASURE, ..Default::default() }
     );
-    let (stats, health, quorum, buckets) = tokio::try_join!(
+    let (consumers, stats, health, quorum, buckets) = tokio::try_join!(
+        async { Ok(doors.consumers.recent().await) },
         async { Ok(stats.await.unwrap_or_default()) },
         admin!(router, describe_tablet_servers, proto::DescribeTabletServersRequest::default()),
         admin!(router, describe_quorum, proto::DescribeQuorumRequest {}),
@@ -77,6 +78,7 @@ async fn gather(doors: &Doors) -> Result<Json> {
         "quorum": {"leader": quorum.leader, "voters": members(&quorum.voters), "observers": members(&quorum.observers)},
         "buckets": Vec::from_iter(buckets.buckets.into_iter().map(bucket)), "buckets_omitted": buckets.omitted,
         "tables": Vec::from_iter(stats.tables.iter().map(proto::TableStats::to_json)), "tables_omitted": stats.omitted,
+        "consumers": Vec::from_iter(consumers.iter().map(ConsumerLag::to_json)),
         "settled": health.settled, "last_backup_ms": health.last_backup_ms,
     }))
 }

@@ -54,7 +54,7 @@ pub async fn check_at_rest(cluster: &Cluster, subject: &Subject) {
             assert!(first.is_none_or(|changes| changes[0].offset > 0), "the log of {name} was never trimmed");
             check_table(table).await;
         }
-        Kind::Sums | Kind::Registers => {
+        Kind::Sums | Kind::Registers | Kind::Swaps => {
             check_table(table).await;
             let (mut changes, mut changelog) = (table.changes(ChangesFrom::default()).await.unwrap(), Vec::new());
             while let Some(batch) = changes.next_batch().await.unwrap() {
@@ -64,6 +64,8 @@ pub async fn check_at_rest(cluster: &Cluster, subject: &Subject) {
             check_applied_once(subject, &changelog);
         }
     }
+    let mut mirror = std::mem::take(&mut *subject.mirror.lock().unwrap());
+    mirror.check(table).await;
     cluster.cli(&format!("verify {name}")).ok();
 }
 
@@ -92,7 +94,7 @@ fn check_applied_once(subject: &Subject, changelog: &[Change]) {
     }
     for (key, calls) in subject.history.calls() {
         for call in calls {
-            if let Action::Add(value) | Action::Put(value) = call.action {
+            if let Action::Add(value) | Action::Put(value) | Action::Swap(_, value) = call.action {
                 let times = applied.remove(&(key, value)).unwrap_or(0);
                 assert!(
                     times == 1 || (times == 0 && call.ended.is_none()),

@@ -1,12 +1,13 @@
 //! The writers, readers and changelog followers of one table. Each has a client of its own, and so
 //! its own idea of who leads.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rand::prelude::*;
-use tabletd::{Change, ChangesFrom, Error, TableClient, Value};
+use tabletd::{
+    Change, ChangesFrom, Comparison, Condition, Error, Mutation, Operator, TableClient, Value, WriteOptions,
+};
 use tabletd_format::record::{Cells, KeyEncoder, decode_stored_value, encode_row};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -25,6 +26,8 @@ pub enum Kind {
     Sums,
     /// Puts and deletes.
     Registers,
+    /// Conditional puts.
+    Swaps,
     /// Sums whose log is soon trimmed, so that a wiped replica needs a snapshot.
     Trimmed,
     /// Sums in an expired day, which move to the lake all the time.
@@ -38,6 +41,8 @@ pub struct Subject {
     pub history: History,
     /// What the follower has been given, in order within each bucket.
     pub followed: Mutex<Vec<Change>>,
+    /// Kept by a reader that keeps resuming.
+    pub mirror: Mutex<Mirror>,
     /// Errors that a retry would not cure. No fault may cause one.
     pub refusals: Mutex<Vec<Error>>,
     /// The keys being written, each with its number of writes so far.
@@ -50,7 +55,7 @@ impl Subject {
         let (name, sums) = (format!("{kind:?}").to_lowercase(), "--option fields.value.agg=sum");
         let (day, flags) = match kind {
             Kind::Sums => ("", format!("--key id {sums}")),
-            Kind::Registers => ("", "--key id".into()),
+            Kind::Registers | Kind::Swaps => ("", "--key id".into()),
             Kind::Trimmed => ("", format!("--key id {sums} --option table.log.ttl=3s")),
             Kind::Expired => (
                 ", day STRING",
@@ -61,17 +66,23 @@ impl Subject {
         };
         cluster.create(&name, &format!("id INT, value BIGINT{day}"), &format!("{flags} --buckets 3"));
         let (table, history) = (cluster.table(&name).await, History::since(origin));
-        let (followed, refusals, last_acknowledged_key) = Default::default();
+        let (followed, mirror, refusals, last_acknowledged_key) = Default::default();
         let keys = Mutex::new(std::array::from_fn(|slot| (slot as i32, 0)));
-        Arc::new(Self { kind, name, table, history, followed, refusals, keys, last_acknowledged_key })
+        Arc::new(Self { kind, name, table, history, followed, mirror, refusals, keys, last_acknowledged_key })
     }
 
     /// Half of the writers outlast any failover, so they retry; the others give up, leaving outcomes unknown.
     pub async fn start_clients(self: &Arc<Self>, cluster: &Cluster, random: &mut StdRng, tasks: &mut JoinSet<()>) {
         let connect = async |timeout| cluster.client(timeout).await.table(&self.name).await.unwrap();
         for timeout in [Duration::from_secs(2), PATIENCE] {
-            tasks.spawn(self.clone().write(connect(timeout).await, StdRng::from_rng(random)));
+            match self.kind {
+                Kind::Swaps => tasks.spawn(self.clone().swap(connect(timeout).await, StdRng::from_rng(random))),
+                _ => tasks.spawn(self.clone().write(connect(timeout).await, StdRng::from_rng(random))),
+            };
             tasks.spawn(self.clone().read(connect(timeout).await, StdRng::from_rng(random)));
+        }
+        if self.kind != Kind::Trimmed {
+            tasks.spawn(self.clone().keep_mirror(connect(Duration::from_secs(2)).await, StdRng::from_rng(random)));
         }
         if self.has_whole_changelog() {
             tasks.spawn(self.clone().follow(connect(PATIENCE).await));
@@ -80,7 +91,7 @@ impl Subject {
     }
 
     pub fn has_whole_changelog(&self) -> bool {
-        matches!(self.kind, Kind::Sums | Kind::Registers)
+        matches!(self.kind, Kind::Sums | Kind::Registers | Kind::Swaps)
     }
 
     /// With the day, if the table has one.
@@ -96,7 +107,7 @@ impl Subject {
         *writes += 1;
         match self.kind {
             Kind::Registers if random.random_ratio(1, 8) => (*key, Action::Delete),
-            Kind::Registers => (*key, Action::Put(1 << *writes)),
+            Kind::Registers | Kind::Swaps => (*key, Action::Put(1 << *writes)),
             _ => (*key, Action::Add(1 << *writes)),
         }
     }
@@ -133,6 +144,58 @@ impl Subject {
                     writer = table.writer();
                 }
             }
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+
+    /// It expects no row at first, and then the one that it was refused with.
+    async fn swap(self: Arc<Self>, table: TableClient, mut random: StdRng) {
+        loop {
+            let ((key, Action::Put(value)), mut expected) = (self.next_write(&mut random), None) else {
+                unreachable!()
+            };
+            let failure = loop {
+                let equal = |value| Condition::All(vec![Comparison::new("value", Operator::Equal, value)]);
+                let put =
+                    Mutation::upsert(vec![key.into(), value.into()]).when(expected.map_or(Condition::Absent, equal));
+                let call = self.history.begin_write(key, Action::Swap(expected, value));
+                match table.write(vec![put], WriteOptions::default()).await.map(|mut outcomes| outcomes.remove(0)) {
+                    Ok(tabletd::Outcome::ConditionFailed(row)) => {
+                        expected = row.map(|row| number(&row[1]));
+                        self.history.note_refusal(call, expected);
+                    }
+                    Ok(tabletd::Outcome::Failed(error)) | Err(error) => break Some(error),
+                    Ok(_) => {
+                        self.history.acknowledge(call);
+                        self.last_acknowledged_key.send_replace(key);
+                        break None;
+                    }
+                }
+            };
+            failure.into_iter().for_each(|error| self.note_error(error));
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+
+    /// It resumes every few events, and now and then starts again with a snapshot.
+    async fn keep_mirror(self: Arc<Self>, table: TableClient, mut random: StdRng) {
+        loop {
+            if random.random_ratio(1, 20) {
+                *self.mirror.lock().unwrap() = Mirror::default();
+            }
+            let (place, events) = (
+                Mirror { cursor: self.mirror.lock().unwrap().cursor.clone(), ..Mirror::default() },
+                random.random_range(1..8),
+            );
+            let stream = async {
+                let mut changes = place.open(&table, true).await?;
+                for _ in 0..events {
+                    let event = changes.next_event().await?.unwrap();
+                    self.mirror.lock().unwrap().apply(event, changes.cursor());
+                }
+                Ok(())
+            };
+            stream.await.unwrap_or_else(|error| self.note_error(error));
             tokio::time::sleep(PAUSE).await;
         }
     }
@@ -184,14 +247,14 @@ impl Subject {
     }
 
     async fn follow(self: Arc<Self>, table: TableClient) {
-        let mut offsets = BTreeMap::new();
+        let mut cursor = None;
         loop {
             let mut from = ChangesFrom::default();
-            (from.follow, from.offsets) = (true, offsets.clone());
+            (from.follow, from.cursor) = (true, cursor.clone());
             let stream = async {
                 let mut changes = table.changes(from).await?;
                 while let Some(batch) = changes.next_batch().await? {
-                    offsets.extend(batch.iter().map(|change| ((String::new(), change.bucket), change.offset + 1)));
+                    cursor = Some(changes.cursor());
                     self.followed.lock().unwrap().extend(batch);
                 }
                 Ok(())

@@ -12,6 +12,8 @@ pub enum Action {
     Add(i64),
     /// No value is put twice.
     Put(i64),
+    /// A put on the condition that the key has the first value. One that is known to have failed becomes a read.
+    Swap(Option<i64>, i64),
     Delete,
     Read(Option<i64>),
 }
@@ -46,6 +48,7 @@ impl Model for Row {
         match *action {
             Action::Add(amount) => (true, Some(row.unwrap_or(0) + amount)),
             Action::Put(value) => (true, Some(value)),
+            Action::Swap(expected, value) => (expected == *row, Some(value)),
             Action::Delete => (true, None),
             Action::Read(seen) => (seen == *row, *row),
         }
@@ -68,6 +71,16 @@ impl History {
 
     pub fn acknowledge(&self, (key, index): (i32, usize)) {
         self.calls.lock().unwrap().get_mut(&key).unwrap()[index].ended = Some(self.now());
+    }
+
+    pub fn note_refusal(&self, (key, index): (i32, usize), seen: Option<i64>) {
+        let mut calls = self.calls.lock().unwrap();
+        let call = &mut calls.get_mut(&key).unwrap()[index];
+        assert!(
+            matches!(call.action, Action::Swap(expected, _) if expected != seen),
+            "{call:?} was refused with {seen:?}"
+        );
+        (call.action, call.ended) = (Action::Read(seen), Some(self.now()));
     }
 
     pub fn note_read(&self, key: i32, began: Duration, seen: Option<i64>) {
@@ -104,7 +117,7 @@ fn is_linearizable(calls: &[Call]) -> bool {
     // A write of unknown outcome that nobody saw fits after everything else, and would only slow the search.
     let matters = |call: &&Call| match call.action {
         Action::Add(bit) if call.ended.is_none() => bits & bit != 0,
-        Action::Put(value) if call.ended.is_none() => values.contains(&value),
+        Action::Put(value) | Action::Swap(_, value) if call.ended.is_none() => values.contains(&value),
         _ => true,
     };
     let operation = |call: &Call| Operation::<Row> {
@@ -135,5 +148,7 @@ fn stale_lost_and_doubled_writes_have_no_explanation() {
     assert!(!judge(&[(Put(1), 0, Some(1)), (Put(2), 2, Some(3)), (Read(Some(1)), 4, Some(5))]));
     assert!(!judge(&[(Add(1), 0, None), (Read(Some(1)), 1, Some(2)), (Read(None), 3, Some(4))]));
     assert!(!judge(&[(Add(1), 0, Some(1)), (Add(2), 0, None), (Read(Some(2)), 2, Some(3))]));
+    assert!(judge(&[(Swap(None, 1), 0, None), (Swap(None, 2), 0, Some(3)), (Read(Some(2)), 4, Some(5))]));
+    assert!(!judge(&[(Swap(None, 1), 0, Some(3)), (Swap(None, 2), 0, Some(3))]));
     assert!(!judge(&[(Put(1), 0, Some(1)), (Delete, 2, Some(3)), (Read(Some(1)), 4, Some(5))]));
 }

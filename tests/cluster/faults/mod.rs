@@ -139,7 +139,7 @@ async fn promises_hold_under_random_faults() {
     let (duration, mut random) = (duration.expect("FAULTS_DURATION is like 30m"), StdRng::seed_from_u64(seed));
     println!("FAULTS_SEED={seed}");
     let without = std::env::var("FAULTS_WITHOUT").ok().filter(|safeguard| !safeguard.is_empty());
-    let kinds = [Kind::Sums, Kind::Registers, Kind::Trimmed, Kind::Expired];
+    let kinds = [Kind::Sums, Kind::Registers, Kind::Swaps, Kind::Trimmed, Kind::Expired];
     let mut run = Run::start(&kinds, without.as_deref(), &mut random).await;
     hogs::start(&run.cluster, &mut random, &mut run.clients).await;
     let (mut deck, mut count) = (Vec::new(), 0);

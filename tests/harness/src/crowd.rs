@@ -131,7 +131,11 @@ impl Caller {
     }
 
     pub async fn look_up_group(&self) -> Result<usize, Status> {
-        let request = proto::PrefixLookupRequest { table: "groups".into(), prefixes: vec![row([("g", IntValue(0))])] };
+        let request = proto::PrefixLookupRequest {
+            table: "groups".into(),
+            prefixes: vec![row([("g", IntValue(0))])],
+            ..Default::default()
+        };
         Ok(self.tables().await?.prefix_lookup(request).await?.into_inner().results[0].rows.len())
     }
 

@@ -3,6 +3,7 @@
 mod cluster;
 pub mod crowd;
 mod http;
+mod mirror;
 mod network;
 mod node;
 mod s3;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 pub use cluster::{C1, C2, C3, Cluster};
 pub use http::{HttpRequest, HttpStage, http_reply};
+pub use mirror::Mirror;
 pub use network::{CLIENT, Link};
 pub use node::{Node, Outcome, binary};
 pub use s3::{MINIO, Minio, S3, S3_DOMAIN};

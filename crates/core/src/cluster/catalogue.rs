@@ -189,7 +189,18 @@ impl ClusterState {
     /// Even if it has been dropped.
     pub(super) fn entry_mut(&mut self, table: TableId) -> &mut TableEntry {
         let dropped = self.trash.get_mut(&table).map(|dropped| &mut dropped.entry);
-        Arc::make_mut(self.tables.get_mut(&table).or(dropped).expect("the table exists"))
+        let entry = Arc::make_mut(self.tables.get_mut(&table).or(dropped).expect("the table exists"));
+        if self.format_level >= FormatLevel::SECOND {
+            // A restore sets the count of commands back.
+            entry.expiry.version = u64::from(self.generation) << 48 | self.version;
+        }
+        entry
+    }
+
+    pub(super) fn skip_ids_to(&mut self, path: &TablePath, last: i64) -> Result<()> {
+        let table = self.table(path)?.table.id;
+        self.last_row_ids.entry(table).and_modify(|own| *own = last.max(*own)).or_insert(last.max(0));
+        Ok(())
     }
 
     pub(super) fn reserve_ids(&mut self, table: TableId, count: u32) -> Result<i64> {

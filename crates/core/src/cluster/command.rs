@@ -174,6 +174,21 @@ pub enum Command {
         offsets: Vec<(BucketId, Offset)>,
     },
     DeleteProducer(String),
+    /// This and the next two are from format level 2.
+    SaveConsumer {
+        path: TablePath,
+        name: String,
+        cursor: String,
+        now_ms: i64,
+    },
+    DeleteConsumer {
+        path: TablePath,
+        name: String,
+    },
+    SkipIds {
+        path: TablePath,
+        last: i64,
+    },
     /// Forgets the leases and producers that have run out by this time.
     ExpireLeases {
         now_ms: i64,

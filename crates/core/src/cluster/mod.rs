@@ -6,6 +6,7 @@ mod archives;
 mod catalogue;
 pub mod clocks;
 mod command;
+pub mod consumers;
 mod directory;
 mod election;
 pub mod health;

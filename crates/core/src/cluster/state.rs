@@ -6,6 +6,7 @@ use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
 use serde::{Deserialize, Serialize};
 
+use super::consumers::Consumer;
 use super::directory::Directory;
 use super::election::Roster;
 use super::lakes::Lake;
@@ -62,6 +63,8 @@ pub struct ClusterState {
     pub(super) last_row_ids: BTreeMap<TableId, i64>,
     pub leases: BTreeMap<String, Arc<Lease>>,
     pub producers: BTreeMap<String, Arc<Producer>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub consumers: Vec<Arc<Consumer>>,
     /// The newest data format that each coordinator has said it supports.
     pub coordinator_formats: BTreeMap<NodeId, FormatLevel>,
     #[serde(skip_serializing_if = "Answers::is_empty")]
@@ -204,7 +207,11 @@ impl ClusterState {
         };
         self.buckets = self.buckets.into_iter().map(restore).collect();
         let entries = self.tables.values().chain(self.trash.values().map(|dropped| &dropped.entry));
-        Vec::from_iter(entries.cloned()).iter().for_each(|entry| self.skip_row_ids(&entry.table));
+        for entry in Vec::from_iter(entries.cloned()) {
+            self.skip_row_ids(&entry.table);
+            // This raises its version past any that a reader has seen.
+            self.entry_mut(entry.table.id);
+        }
         self.leases.clear();
         self.lakes.values_mut().for_each(|lake| lake.tierer = None);
         self
@@ -285,6 +292,9 @@ impl ClusterState {
                 return self.register_producer(producer, Producer { expires_ms, offsets });
             }
             Command::DeleteProducer(producer) => drop(self.producers.remove(&producer)),
+            Command::SaveConsumer { path, name, cursor, now_ms } => self.save_consumer(path, name, cursor, now_ms)?,
+            Command::DeleteConsumer { path, name } => self.delete_consumer(&path, &name)?,
+            Command::SkipIds { path, last } => self.skip_ids_to(&path, last)?,
             Command::ExpireLeases { now_ms } => self.expire_leases(now_ms),
             Command::RemoveServer(server) => self.remove_server(server)?,
             Command::RaiseFormatLevel { level, now_ms } => self.raise_format_level(level, now_ms),

@@ -13,8 +13,8 @@ use super::lakes::Lake;
 use super::{Bucket, ClusterState, Database, TableEntry};
 use crate::model::text::quote;
 use crate::model::{
-    AutoPartition, BucketEpoch, BucketId, Ended, Ending, FormatLevel, HISTORICAL, PartitionId, Result, Stage, TableId,
-    TablePath, bail, error,
+    AutoPartition, BucketEpoch, BucketId, Departed, Ended, Ending, FormatLevel, HISTORICAL, PartitionId, Result, Stage,
+    TableId, TablePath, bail, error,
 };
 use crate::remote_paths;
 
@@ -66,10 +66,11 @@ impl ClusterState {
         if self.format_level < FormatLevel::SECOND {
             return self.forget_partition(table, partition);
         }
-        self.entry_mut(table)
-            .expiry
-            .ended
-            .insert(partition, Ended { name, at_ms, how, is_stored: false, erased_ms: None });
+        let expiry = &mut self.entry_mut(table).expiry;
+        if how == Ending::Dropped {
+            expiry.note_departure(partition, Departed { name: name.clone(), how, offsets: None });
+        }
+        expiry.ended.insert(partition, Ended { name, at_ms, how, is_stored: false, erased_ms: None });
         self.close_buckets(self.bucket_ids(table, Some(partition)));
     }
 
@@ -200,6 +201,7 @@ impl ClusterState {
         let entry = self.entry_mut(table.id);
         entry.partitions.insert(name.into(), partition);
         let gone_ms = entry.expiry.ended.remove(&partition).expect("it was just found").gone_ms();
+        entry.expiry.departed.remove(&partition);
         entry.past.absences.entry(partition).or_default().push(gone_ms..now_ms);
         entry.expiry.retired.remove(name);
         self.reopen_partitions(table.id, vec![partition]);
@@ -248,8 +250,12 @@ impl ClusterState {
             _ if self.is_held(&discard) => {}
             None if self.trash.get(&table).is_some_and(|dropped| dropped.at_ms == at_ms) => self.forget_table(table),
             Some(partition) if ended_at(partition) == Some(at_ms) => {
+                let end = |id| Some(self.shelf.get(&id)?.state.lifecycle.archive?.end);
+                let offsets = self.tables[&table].table.buckets_of(partition).map(end).sum();
                 let entry = self.entry_mut(table);
-                entry.expiry.ended.remove(&partition);
+                if let Some(Ended { name, how: how @ Ending::Expired, .. }) = entry.expiry.ended.remove(&partition) {
+                    entry.expiry.note_departure(partition, Departed { name, how, offsets });
+                }
                 entry.past.absences.remove(&partition);
                 entry.past.whole_since_ms = entry.past.whole_since_ms.max(at_ms);
                 self.forget_partition(table, partition);

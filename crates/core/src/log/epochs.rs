@@ -29,6 +29,10 @@ impl EpochHistory {
         Self(self.0.iter().copied().filter(|(_, start)| *start < end).collect())
     }
 
+    pub fn starts(&self) -> &[(LeaderEpoch, Offset)] {
+        &self.0
+    }
+
     pub fn last(&self) -> Option<LeaderEpoch> {
         self.0.last().map(|(epoch, _)| *epoch)
     }

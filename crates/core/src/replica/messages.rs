@@ -12,13 +12,13 @@ use super::store::{LogRead, RowsReader, Store};
 use crate::Fault;
 use crate::archive::{ArchiveRead, Span};
 use crate::control::{Damage, Description, Frozen, Stop};
-use crate::log::EpochEnd;
+use crate::log::{EpochEnd, EpochHistory};
 use crate::model::{
     BucketEpoch, BucketState, CoordinatorEpoch, Error, LeaderEpoch, LostOffsets, NodeId, Offset, Original,
     ReplicaReport, Result, SessionId, Table, bail,
 };
 use crate::record::WriterSequence;
-use crate::rows::{CheckedAppend, CheckedWrite};
+use crate::rows::{Applied, CheckedAppend, CheckedWrite};
 
 pub enum Input<S: Store> {
     Request(S::Caller, Request<S>),
@@ -77,8 +77,7 @@ pub enum Answer<S: Store> {
     Description(Box<Description>),
     Frozen(Frozen),
     Inspection(Box<Inspection<S>>),
-    /// The batch's offsets, which for a repeat are the original's.
-    Written(Range<Offset>),
+    Written(Receipt),
     /// A missing row is empty. The permit covers the values.
     Values((Vec<Bytes>, S::Permit)),
     Rows(RowsView<S>),
@@ -166,6 +165,14 @@ pub struct Write<S: Store> {
     pub permit: S::Permit,
 }
 
+#[derive(Clone, Debug)]
+pub struct Receipt {
+    /// For a repeat, the original's.
+    pub offsets: Range<Offset>,
+    /// Of a conditional batch. A repeat has none, and finds them in the log.
+    pub outcomes: Bytes,
+}
+
 pub enum Content {
     Merge(CheckedWrite),
     Append(CheckedAppend),
@@ -200,6 +207,7 @@ pub struct RowsView<S: Store> {
     pub reader: RowsReader<S>,
     /// `None` if it takes a scan to know.
     pub count: Option<u64>,
+    pub applied: Applied,
     pub opening: Opening,
 }
 
@@ -213,6 +221,7 @@ pub struct LogView<S: Store> {
     pub high_watermark: Offset,
     /// Between the start and that.
     pub lost: LostOffsets,
+    pub epochs: EpochHistory,
     pub opening: Opening,
 }
 

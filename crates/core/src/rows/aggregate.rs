@@ -78,18 +78,8 @@ fn no_overflow<T: Copy>(a: T, b: T, result: T, is_finite: fn(T) -> bool) -> Opti
 
 /// Null is lowest.
 pub fn compare(data_type: &DataType, a: Option<&[u8]>, b: Option<&[u8]>) -> Result<Ordering> {
-    use Value::*;
     let (Some(a), Some(b)) = (a, b) else { return Ok(a.is_some().cmp(&b.is_some())) };
-    Ok(match (decode_cell(data_type, a)?, decode_cell(data_type, b)?) {
-        (Int(a), Int(b)) => a.cmp(&b),
-        (Float(a), Float(b)) => a.total_cmp(&b),
-        (Double(a), Double(b)) => a.total_cmp(&b),
-        (String(a), String(b)) => a.cmp(&b),
-        (Decimal { unscaled: a, .. }, Decimal { unscaled: b, .. }) => a.cmp(&b),
-        (Date(a), Date(b)) | (Time(a), Time(b)) => a.cmp(&b),
-        (Timestamp { millis: a, nanos: x }, Timestamp { millis: b, nanos: y }) => (a, x).cmp(&(b, y)),
-        _ => unreachable!("the table's options allowed an order on {data_type}"),
-    })
+    Ok(decode_cell(data_type, a)?.order(&decode_cell(data_type, b)?).expect("the table's options allowed an order"))
 }
 
 #[cfg(test)]

@@ -15,6 +15,12 @@ pub struct Applied {
     pub rows: u64,
 }
 
+impl Applied {
+    pub fn or_later(self, other: Self) -> Self {
+        if other.offset > self.offset { other } else { self }
+    }
+}
+
 pub struct Edits<'a> {
     /// Once they are made.
     pub applied: Applied,

@@ -6,11 +6,12 @@ use std::ops::Range;
 use bytes::Bytes;
 use foldhash::{HashMap, HashMapExt};
 
-use super::{CheckedWrite, Ids, Pending, RowOps, WriteMode, aggregate, historical};
+use super::judge::Judge;
+use super::merger::{Outcome, RowMerger};
+use super::{CheckedWrite, Ids, Pending, RowOps, WriteMode, historical};
 use crate::Fault;
-use crate::model::text::quote;
-use crate::model::{Aggregate, DeleteBehavior, MergeEngine, Result, Table, Value, error};
-use crate::record::{Cells, ChangeBatchBuilder, Op, encode_cell, join_cells, widen_row};
+use crate::model::{DeleteBehavior, Result, Table, Value, error};
+use crate::record::{Cells, ChangeBatchBuilder, Op, Verdict, encode_cell, join_cells, widen_row};
 
 /// Small updates of huge rows could otherwise log gigabytes at once.
 pub const CHANGES_BYTES_MAX: usize = 256 << 20;
@@ -42,6 +43,22 @@ impl<'a> Current<'a> {
     fn of(value: &'a [u8]) -> Self {
         value.split_first_chunk().map_or(Self::Absent, |(id, row)| Self::Stored(u16::from_le_bytes(*id), row))
     }
+
+    /// In the table's present schema. `room` takes it if it has to be copied.
+    fn row<'b>(&self, table: &Table, changes: &ChangeBatchBuilder, room: &'b mut Vec<u8>) -> Result<Option<&'b [u8]>>
+    where
+        'a: 'b,
+    {
+        match self {
+            Self::Absent => return Ok(None),
+            Self::Stored(schema_id, row) if *schema_id == table.schema_id => return Ok(Some(row)),
+            Self::Stored(schema_id, row) => {
+                widen_row(row, table.columns_at(*schema_id)?.len(), table.columns().len(), room)
+            }
+            Self::Changed(place) => changes.bytes()[place.clone()].clone_into(room),
+        }
+        Ok(Some(room))
+    }
 }
 
 /// Old values that jobs have fetched. A missing row is empty.
@@ -50,9 +67,16 @@ pub struct Fetched<'a> {
     pub from_lake: &'a HashMap<Bytes, Bytes>,
 }
 
+pub struct Changes {
+    pub batch: ChangeBatchBuilder,
+    /// The auto-increment values that are left.
+    pub ids: Ids,
+    /// Of a conditional write. The batch has them too.
+    pub outcomes: Bytes,
+}
+
 pub enum Merged {
-    /// With the auto-increment values that are left.
-    Changes(ChangeBatchBuilder, Ids),
+    Changes(Changes),
     /// Merge again once these keys have been read from the disk.
     NeedsDisk(Vec<Bytes>),
     /// Merge again once the lake has been asked for these keys.
@@ -101,7 +125,8 @@ pub fn merge<P>(
         // The table may have been altered since the write was checked.
         write.mode.check_delete(table)?;
     }
-    let records = || write.batch.records().enumerate().filter(|(_, record)| deletes || record.row.is_some());
+    let is_wanted = |row: Option<&[u8]>| deletes || row.is_some() || write.terms.is_some();
+    let records = || write.batch.records().enumerate().filter(|(_, record)| is_wanted(record.row));
 
     // Each distinct key gets a slot, and is read at most once.
     let mut slot_of_key = HashMap::with_capacity(write.batch.count);
@@ -166,54 +191,68 @@ pub fn merge<P>(
         return Ok(Merged::NeedsLake(in_lake));
     }
 
-    let size_bytes = write.batch.size_bytes() + stored_bytes;
-    let mut changes = match &write.original {
+    let begin_batch = |size_bytes| match &write.original {
         Some(original) => ChangeBatchBuilder::for_original(original, size_bytes),
         None => ChangeBatchBuilder::with_capacity(size_bytes),
     };
-    let (mut merger, mut earlier) = (RowMerger::new(table, write.mode), Vec::new());
+    let mut changes = begin_batch(write.batch.size_bytes() + stored_bytes);
+    let (mut merger, mut room) = (RowMerger::new(table, write.mode), Vec::new());
     let mut numbering = Numbering { table, ids: ids.clone(), lacking: 0, cells: Default::default(), row: Vec::new() };
-    for ((index, record), slot) in records().zip(slots) {
+    let mut judge = write.terms.as_ref().map(|terms| Judge::new(table, terms));
+    let initial = write.terms.as_ref().filter(|terms| terms.is_atomic).map(|_| current.clone());
+    for ((index, record), &slot) in records().zip(&slots) {
+        let logged_bytes = changes.bytes().len() + judge.as_ref().map_or(0, Judge::size_bytes);
         // The old row and the new one, each as it is worked on and as it is logged.
-        take(copies.len() + changes.bytes().len() + 4 * current[slot].size_bytes())?;
-        let old = match current[slot].clone() {
-            Current::Absent => None,
-            Current::Stored(schema_id, row) if schema_id == table.schema_id => Some(row),
-            Current::Stored(schema_id, row) => {
-                widen_row(row, table.columns_at(schema_id)?.len(), table.columns().len(), &mut earlier);
-                Some(&earlier[..])
-            }
-            Current::Changed(place) => {
-                changes.bytes()[place].clone_into(&mut earlier);
-                Some(&earlier[..])
-            }
+        take(copies.len() + logged_bytes + 4 * current[slot].size_bytes())?;
+        let old = current[slot].row(table, &changes, &mut room)?;
+        if let Some(judge) = &mut judge
+            && !judge.admits(old)?
+        {
+            continue;
+        }
+        let merged = match deletes || record.row.is_some() {
+            true => merger.merge(old, record.row, write.targets(index)),
+            false => Ok(Outcome::Keep),
         };
-        let outcome = merger.merge(old, record.row, write.targets(index));
-        match (outcome.map_err(|e| e.context(format_args!("record {}", index + 1)))?, old) {
-            (Outcome::Put(row), old) => {
+        let resulting = match (merged, old, &mut judge) {
+            (Err(error), _, Some(judge)) => {
+                judge.note(Verdict::Refused(error))?;
+                continue;
+            }
+            (Err(error), _, None) => return Err(error.context(format_args!("record {}", index + 1)).into()),
+            (Ok(Outcome::Put(row)), ..) => {
                 if let Some(old) = old.filter(|_| options.full_image) {
                     changes.push(Op::UpdateBefore, record.key, old);
                 }
                 let op = if old.is_some() || is_blind(index, record) { Op::UpdateAfter } else { Op::Insert };
-                current[slot] = Current::Changed(changes.push(op, record.key, numbering.fill(old, row)?));
+                let place = changes.push(op, record.key, numbering.fill(old, row)?);
+                current[slot] = Current::Changed(place.clone());
+                Some(&changes.bytes()[place])
             }
-            (Outcome::Delete, Some(old)) => {
+            (Ok(Outcome::Delete), Some(old), _) => {
                 changes.push(Op::Delete, record.key, old);
                 current[slot] = Current::Absent;
+                None
             }
-            (Outcome::Delete | Outcome::Keep, _) => {}
-        }
+            (Ok(Outcome::Delete | Outcome::Keep), ..) => old,
+        };
+        judge.iter_mut().try_for_each(|judge| judge.note(Verdict::Applied(resulting)))?;
         if changes.bytes().len() > CHANGES_BYTES_MAX {
             return Err(
                 error!(TooLarge, "the batch would log more than 256 MiB of changes; send fewer rows at once").into()
             );
         }
     }
-    Ok(if numbering.lacking > 0 {
-        Merged::NeedsIds(numbering.lacking)
-    } else {
-        Merged::Changes(changes, numbering.ids)
-    })
+    if let Some((judge, initial)) = judge.as_mut().filter(|judge| judge.has_failures).zip(initial) {
+        (changes, numbering.ids, numbering.lacking) = (begin_batch(0), ids.clone(), 0);
+        judge.abort(|record| Ok(initial[slots[record]].row(table, &changes, &mut room)?.map(<[u8]>::to_vec)))?;
+    }
+    if numbering.lacking > 0 {
+        return Ok(Merged::NeedsIds(numbering.lacking));
+    }
+    let outcomes = judge.map(Judge::finish).unwrap_or_default();
+    changes.push_outcomes(&outcomes);
+    Ok(Merged::Changes(Changes { batch: changes, ids: numbering.ids, outcomes }))
 }
 
 /// Fills in the auto-increment column.
@@ -249,95 +288,4 @@ impl Numbering<'_> {
         })?;
         Ok(&self.row)
     }
-}
-
-enum Outcome<'a> {
-    Keep,
-    Put(&'a [u8]),
-    Delete,
-}
-
-/// The merge engines' rules for one record.
-struct RowMerger<'t> {
-    table: &'t Table,
-    mode: WriteMode,
-    old_cells: Cells,
-    new_cells: Cells,
-    merged: Vec<u8>,
-}
-
-impl<'t> RowMerger<'t> {
-    fn new(table: &'t Table, mode: WriteMode) -> Self {
-        Self { table, mode, old_cells: Cells::default(), new_cells: Cells::default(), merged: Vec::new() }
-    }
-
-    fn merge<'a>(
-        &'a mut self,
-        old: Option<&[u8]>,
-        new: Option<&'a [u8]>,
-        targets: Option<&[u32]>,
-    ) -> Result<Outcome<'a>> {
-        let Some(new) = new else { return self.delete(old, targets) };
-        let (table, columns) = (self.table, self.table.columns());
-        let engine = match self.mode {
-            WriteMode::Merge | WriteMode::MergeAsFluss => &table.options.merge_engine,
-            WriteMode::Overwrite => &MergeEngine::LastRow,
-            WriteMode::IfAbsent => &MergeEngine::FirstRow,
-        };
-        match (engine, old, targets) {
-            (_, None, None) | (MergeEngine::LastRow, _, None) => return Ok(Outcome::Put(new)),
-            (MergeEngine::FirstRow, ..) => return Ok(Outcome::Keep),
-            (_, Some(_), Some(targets)) if targets.len() == table.primary_key.len() => return Ok(Outcome::Keep),
-            _ => {}
-        }
-        self.new_cells.locate(columns, new)?;
-        if let Some(old) = old {
-            self.old_cells.locate(columns, old)?;
-        }
-        let cells = |column| (old.and_then(|old| self.old_cells.get(old, column)), self.new_cells.get(new, column));
-        if let MergeEngine::Versioned { column } = *engine {
-            let (old_version, new_version) = cells(column);
-            let newer = aggregate::compare(&columns[column].data_type, new_version, old_version)?.is_ge();
-            return Ok(if newer { Outcome::Put(new) } else { Outcome::Keep });
-        }
-        join_cells(columns.len(), &mut self.merged, |column, out| {
-            let (old_cell, new_cell) = cells(column);
-            let (function, new_cell) = match engine {
-                _ if !is_target(targets, column) => (&Aggregate::LastValue, old_cell),
-                MergeEngine::Aggregation(functions) if old.is_some() => (&functions[column], new_cell),
-                _ => (&Aggregate::LastValue, new_cell),
-            };
-            let folded = aggregate::fold(function, &columns[column].data_type, old_cell, new_cell, out);
-            folded.map_err(|e| e.context(format_args!("column {}", quote(&columns[column].name))))
-        })?;
-        Ok(Outcome::Put(&self.merged))
-    }
-
-    /// With target columns, only those are cleared, unless nothing else is left.
-    fn delete(&mut self, old: Option<&[u8]>, targets: Option<&[u32]>) -> Result<Outcome<'_>> {
-        let table = self.table;
-        let Some(old) = old else {
-            return Ok(Outcome::Keep);
-        };
-        if targets.is_none() {
-            return Ok(Outcome::Delete);
-        }
-        self.old_cells.locate(table.columns(), old)?;
-        let untouched = |column| self.old_cells.get(old, column).filter(|_| !is_target(targets, column));
-        if (0..table.columns().len()).all(|column| untouched(column).is_none() || Some(column) == table.auto_increment)
-        {
-            return Ok(Outcome::Delete);
-        }
-        join_cells(table.columns().len(), &mut self.merged, |column, out| {
-            let cell =
-                if table.primary_key.contains(&column) { self.old_cells.get(old, column) } else { untouched(column) };
-            out.extend_from_slice(cell.unwrap_or_default());
-            Ok(())
-        })?;
-        Ok(Outcome::Put(&self.merged))
-    }
-}
-
-fn is_target(targets: Option<&[u32]>, column: usize) -> bool {
-    targets.is_none_or(|targets| targets.binary_search(&(column as u32)).is_ok())
 }

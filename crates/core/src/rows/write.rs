@@ -7,7 +7,7 @@ use super::historical;
 use crate::model::text::quote;
 use crate::model::{DeleteBehavior, Field, MergeEngine, Original, Result, Table, Value, bail, limits};
 use crate::record::{
-    Cells, KeyEncoder, KvBatch, KvBatchBuilder, KvRecord, decode_cell, decode_key, encode_row, widen_row,
+    Cells, Cursor, KeyEncoder, KvBatch, KvBatchBuilder, KvRecord, Test, decode_cell, decode_key, encode_row, widen_row,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -56,9 +56,15 @@ impl<'a> RowChecker<'a> {
 
     /// Gives the row's key.
     pub fn check(&mut self, row: &[u8]) -> Result<&[u8]> {
+        self.check_part(row, None)
+    }
+
+    /// Of a row that writes only its `targets`.
+    fn check_part(&mut self, row: &[u8], targets: Option<&[u32]>) -> Result<&[u8]> {
         let Self { table, columns, cells, bucket, .. } = self;
         cells.check(columns, row)?;
-        if let Some(column) = self.required.iter().find(|column| cells.get(row, **column).is_none()) {
+        let is_lacking = |column: &&usize| cells.get(row, **column).is_none() && is_target(targets, **column);
+        if let Some(column) = self.required.iter().find(is_lacking) {
             bail!(InvalidRecord, "column {} cannot be null", quote(&columns[*column].name));
         }
         let spelled = || table.partition_key.iter().map(|column| cells.get(row, *column).unwrap_or_default());
@@ -79,6 +85,19 @@ impl<'a> RowChecker<'a> {
     }
 }
 
+pub(super) fn is_target(targets: Option<&[u32]>, column: usize) -> bool {
+    targets.is_none_or(|targets| targets.binary_search(&(column as u32)).is_ok())
+}
+
+/// What makes a batch conditional. Each of its records gets an outcome, which is logged.
+#[derive(Clone)]
+pub struct Terms {
+    /// One for each record.
+    pub conditions: Bytes,
+    pub is_atomic: bool,
+    pub returns_rows: bool,
+}
+
 pub struct CheckedWrite {
     pub batch: KvBatch,
     /// Empty, one entry for the whole batch, or one for each record. Each is sorted, and is empty
@@ -86,6 +105,7 @@ pub struct CheckedWrite {
     targets: Vec<Vec<u32>>,
     pub(super) mode: WriteMode,
     pub original: Option<Original>,
+    pub(super) terms: Option<Terms>,
 }
 
 impl CheckedWrite {
@@ -103,7 +123,7 @@ impl CheckedWrite {
             bail!(InvalidTargetColumns, "there are {} column lists for {} records", targets.len(), batch.count);
         }
         let targets = targets.into_iter().map(|columns| table.check_targets(columns)).collect::<Result<_>>()?;
-        let write = Self { batch, targets, mode, original: None };
+        let write = Self { batch, targets, mode, original: None, terms: None };
         let mut check = |index, KvRecord { key, row }: KvRecord| {
             match key.len() {
                 0 => bail!(InvalidRecord, "the key is empty"),
@@ -111,7 +131,7 @@ impl CheckedWrite {
                 size_bytes => bail!(TooLarge, "the key takes {size_bytes} bytes; the limit is 64 KiB"),
             }
             let Some(row) = row else { return mode.check_delete(table) };
-            if checker.check(row)? != key {
+            if checker.check_part(row, write.targets(index))? != key {
                 bail!(InvalidRecord, "the key is not that of the row");
             }
             let merges = matches!(mode, WriteMode::Merge | WriteMode::MergeAsFluss);
@@ -124,6 +144,16 @@ impl CheckedWrite {
             check(index, record).map_err(|e| e.context(format_args!("record {}", index + 1)))?;
         }
         Ok(write)
+    }
+
+    pub fn on_terms(mut self, table: &Table, terms: Terms) -> Result<Self> {
+        let (columns, mut conditions) = (table.columns_at(self.batch.schema_id)?, Cursor::new(&terms.conditions));
+        (0..self.batch.count).try_for_each(|_| Test::next_in(&mut conditions)?.check(columns))?;
+        conditions.finish()?;
+        let Some(writer) = &mut self.batch.writer else { bail!(InvalidRequest, "a conditional batch needs a writer") };
+        // The outcomes are found by the digest that follows them.
+        writer.digest.get_or_insert(0);
+        Ok(Self { terms: Some(terms), ..self })
     }
 
     /// Makes it a write to the historical partition.
@@ -154,6 +184,7 @@ impl CheckedWrite {
             && table.options.merge_engine == MergeEngine::LastRow
             && table.auto_increment.is_none()
             && self.mode != WriteMode::IfAbsent
+            && self.terms.is_none()
             && record.row.is_some()
             && self.targets(index).is_none()
     }

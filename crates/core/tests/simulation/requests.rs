@@ -81,7 +81,9 @@ pub async fn write(world: &Rc<World>, server: NodeId, batch: Batch) -> Result<Ra
             })
         };
         let write = Write { content, acks: Acks::All, sequences: batch.sequences, permit: Unmetered };
-        let (Answer::Written(offsets), epoch) = ask(&shared, server, id, Request::Write(Box::new(write))).await? else {
+        let (Answer::Written(tabletd_core::replica::Receipt { offsets, .. }), epoch) =
+            ask(&shared, server, id, Request::Write(Box::new(write))).await?
+        else {
             unreachable!("it is a write's answer")
         };
         let mut observer = shared.observer.borrow_mut();

@@ -41,6 +41,40 @@ pub struct Expiry {
     /// Those whose snapshots and changes remote storage still has. Routes leave out the ones that were dropped.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub ended: BTreeMap<PartitionId, Ended>,
+    /// The last ones whose changes can no longer be read, so that a reader can tell what it has missed.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub departed: BTreeMap<PartitionId, Departed>,
+    /// The highest id of an expired partition that has left that list.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub forgotten: PartitionId,
+    /// Rises with every change to the table, from format level 2. Readers know stale routes by it.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub version: u64,
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Departed {
+    pub name: String,
+    pub how: Ending,
+    /// The sum of its buckets' last offsets, if that is known.
+    pub offsets: Option<u64>,
+}
+
+impl Expiry {
+    const DEPARTED_MAX: usize = 256;
+
+    pub fn note_departure(&mut self, id: PartitionId, departed: Departed) {
+        if self.departed.len() >= Self::DEPARTED_MAX
+            && let Some((oldest, Departed { how: Ending::Expired, .. })) = self.departed.pop_first()
+        {
+            self.forgotten = self.forgotten.max(oldest);
+        }
+        self.departed.insert(id, departed);
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -83,6 +83,10 @@ error_codes! {
     /// The login is missing or wrong.
     Unauthenticated = 46,
     PermissionDenied = 47,
+    /// The row was not written.
+    ConditionFailed = 48,
+    /// Given up as a whole: an atomic write for another row's sake, or a scan that has lost its moment.
+    Aborted = 49,
 }
 
 impl ErrorCode {

@@ -25,7 +25,7 @@ mod write_checks;
 
 pub use alter::{Edits, TableChange};
 pub use archive::Archive;
-pub use auto_partition::{AutoPartition, Ended, Ending, Expiry, HISTORICAL, Original};
+pub use auto_partition::{AutoPartition, Departed, Ended, Ending, Expiry, HISTORICAL, Original};
 pub use bucket_state::{BucketState, Lifecycle, ReplicaReport, ReplicaStatus, SnapshotRef, Stage};
 pub use data_type::{DataType, Field, TypeKind};
 pub use epochs::{BucketEpoch, CoordinatorEpoch, LeaderEpoch, SessionId, TieringEpoch};

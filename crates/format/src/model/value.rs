@@ -1,4 +1,5 @@
 use std::borrow::Cow;
+use std::cmp::Ordering;
 
 use super::text::{self, quote};
 use super::{DataType, Result, TypeKind, bail, error};
@@ -49,6 +50,24 @@ value_from!(bool => Boolean, i32 => Int, i64 => Int, f32 => Float, f64 => Double
 impl Value {
     pub fn is_null(&self) -> bool {
         matches!(self, Value::Null)
+    }
+
+    /// `None` unless both are scalars of one type.
+    #[doc(hidden)]
+    pub fn order(&self, other: &Self) -> Option<Ordering> {
+        use Value::*;
+        Some(match (self, other) {
+            (Boolean(a), Boolean(b)) => a.cmp(b),
+            (Int(a), Int(b)) => a.cmp(b),
+            (Float(a), Float(b)) => a.total_cmp(b),
+            (Double(a), Double(b)) => a.total_cmp(b),
+            (String(a), String(b)) => a.cmp(b),
+            (Bytes(a), Bytes(b)) => a.cmp(b),
+            (Decimal { unscaled: a, .. }, Decimal { unscaled: b, .. }) => a.cmp(b),
+            (Date(a), Date(b)) | (Time(a), Time(b)) => a.cmp(b),
+            (Timestamp { millis: a, nanos: x }, Timestamp { millis: b, nanos: y }) => (a, x).cmp(&(b, y)),
+            _ => return None,
+        })
     }
 
     fn describe(&self) -> String {

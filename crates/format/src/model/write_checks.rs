@@ -44,14 +44,9 @@ impl Table {
         if matches!(self.options.merge_engine, MergeEngine::FirstRow | MergeEngine::Versioned { .. }) {
             bail!(InvalidTargetColumns, "the first_row and versioned merge engines do not allow partial updates");
         }
-        for (position, column) in self.columns().iter().enumerate() {
-            let in_key = self.primary_key.contains(&position);
-            if in_key && columns.binary_search(&(position as u32)).is_err() {
-                bail!(InvalidTargetColumns, "a partial update must include the key column {}", quote(&column.name));
-            }
-            if !in_key && !column.data_type.nullable && Some(position) != self.auto_increment {
-                bail!(InvalidTargetColumns, "partial updates need column {} to be nullable", quote(&column.name));
-            }
+        if let Some(column) = self.primary_key.iter().find(|key| columns.binary_search(&(**key as u32)).is_err()) {
+            let name = quote(&self.columns()[*column].name);
+            bail!(InvalidTargetColumns, "a partial update must include the key column {name}");
         }
         Ok(columns)
     }

@@ -145,7 +145,8 @@ impl ChangeBatch {
             let plain = packing::unpack(&batch.bytes)?;
             batch = Self { header: BatchHeader::peek(&plain)?, bytes: plain, packed: Some(batch.bytes) };
         }
-        batch.header.writer = header.writer.map(|writer| WriterSequence { digest: batch.digest(), ..writer });
+        batch.header.writer =
+            header.writer.map(|writer| WriterSequence { digest: batch.trailer().map(|(_, digest)| digest), ..writer });
         Ok(batch)
     }
 
@@ -163,14 +164,23 @@ impl ChangeBatch {
             .unwrap_or_else(|| BatchHeader::peek(stored).map_or(0, |header| header.size_bytes))
     }
 
-    fn digest(&self) -> Option<u64> {
+    /// Of a conditional batch. They lie between its records and its digest.
+    pub fn outcomes(&self) -> Option<Bytes> {
+        self.trailer().filter(|(outcomes, _)| !outcomes.is_empty()).map(|(outcomes, _)| self.bytes.slice_ref(outcomes))
+    }
+
+    pub fn original_partition_id(&self) -> PartitionId {
+        self.header.original_partition
+    }
+
+    fn trailer(&self) -> Option<(&[u8], u64)> {
         let payload = self.bytes[self.header.records_start..].strip_suffix(DIGEST_MARK);
         // A row can end like the mark too, so only the end of the records tells.
         let mut cursor = Cursor::new(payload.filter(|_| !self.header.is_arrow)?);
         for _ in 0..self.header.count {
             read_record(&mut cursor).ok()?;
         }
-        cursor.rest.try_into().ok().map(u64::from_le_bytes)
+        cursor.rest.split_last_chunk().map(|(outcomes, digest)| (outcomes, u64::from_le_bytes(*digest)))
     }
 
     /// Verifies batches that lie back to back.
@@ -191,6 +201,12 @@ impl ChangeBatch {
     /// In the historical partition: the name of the one that the rows belong to.
     pub fn original_partition(&self) -> Option<&str> {
         str::from_utf8(&self.bytes[BatchHeader::BYTES..self.header.records_start]).ok().filter(|name| !name.is_empty())
+    }
+
+    /// A record's key, without the original partition that it starts with in the historical one.
+    pub fn own_key<'a>(&self, key: &'a [u8]) -> &'a [u8] {
+        let name_bytes = self.header.records_start - BatchHeader::BYTES;
+        if name_bytes == 0 { key } else { key.get(size_of::<u32>() + name_bytes..).unwrap_or_default() }
     }
 
     /// What a producer sent, if the batch has that in place of records.
@@ -282,6 +298,11 @@ impl ChangeBatchBuilder {
         put_prefixed(&mut self.bytes, row);
         self.count += 1;
         self.bytes.len() - row.len()..self.bytes.len()
+    }
+
+    /// After the last record. The batch's writer must have a digest.
+    pub fn push_outcomes(&mut self, outcomes: &[u8]) {
+        self.bytes.extend_from_slice(outcomes);
     }
 
     pub fn count(&self) -> u32 {

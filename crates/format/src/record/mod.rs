@@ -3,11 +3,13 @@
 
 pub mod arrow;
 mod change_batch;
+mod condition;
 mod cursor;
 mod key;
 mod key_decode;
 mod kv_batch;
 pub mod log_batch;
+mod outcomes;
 mod packing;
 mod row;
 mod slots;
@@ -15,10 +17,12 @@ mod slots;
 mod vectors_test;
 
 pub use change_batch::{BatchHeader, ChangeBatch, ChangeBatchBuilder, ChangeRecord, Op};
+pub use condition::{Comparison, Condition, Operator, Test};
 pub use cursor::Cursor;
 pub use key::{KeyEncoder, supports_prefix_lookup};
 pub use key_decode::decode_key;
 pub use kv_batch::{KvBatch, KvBatchBuilder, KvRecord, WriterSequence};
+pub use outcomes::Verdict;
 pub use packing::Packer;
 pub use row::{Cells, decode_cell, decode_row, decode_stored_value, encode_cell, encode_row, join_cells, widen_row};
 

@@ -1,4 +1,3 @@
-
 use super::super::{Command, LakeMark, Registration, TieringReport};
 use super::*;
 use crate::model::{Edits, ErrorCode, SnapshotRef, TableChange};

@@ -16,9 +16,9 @@ use crate::record::{ChangeBatchBuilder, Packer, WriterSequence};
 use crate::replica::base::Base;
 use crate::replica::context::{Context, RoleTask, Task, mismatched};
 use crate::replica::jobs::{Job, Outcome, RowsFor};
-use crate::replica::messages::{Acks, Content, Sequences, Write};
+use crate::replica::messages::{Acks, Content, Receipt, Sequences, Write};
 use crate::replica::store::{Listener, Memtables, SpaceFor, Store};
-use crate::rows::{self, Fetched, Ids, Merged, Permit, RowOps, historical};
+use crate::rows::{self, Changes, Fetched, Ids, Merged, Permit, RowOps, historical};
 
 /// What a key takes besides its bytes, while its old row is fetched and then kept.
 const ASKED_KEY_BYTES: usize = 112;
@@ -51,15 +51,14 @@ struct Waiting<S: Store> {
 pub struct Verdict<S: Store> {
     pub caller: S::Caller,
     pub acks: Acks,
-    /// The batch's offsets, which for a repeat are the original's.
-    pub outcome: Result<Range<Offset>, Fault>,
+    pub outcome: Result<Receipt, Fault>,
 }
 
 enum Readiness {
     Repeat(Range<Offset>),
     Blocked,
-    /// With the changes of a merge, and the auto-increment values that it has left.
-    Ready(Option<(ChangeBatchBuilder, Ids)>),
+    /// With the changes of a merge.
+    Ready(Option<Changes>),
 }
 
 impl<S: Store> Line<S> {
@@ -103,7 +102,7 @@ impl<S: Store> Line<S> {
         let Waiting { caller, write, .. } = self.take_first()?;
         let acks = write.acks;
         let outcome = readiness.and_then(|readiness| match readiness {
-            Readiness::Repeat(offsets) => Ok(offsets),
+            Readiness::Repeat(offsets) => Ok(Receipt { offsets, outcomes: Bytes::new() }),
             Readiness::Ready(merged) => Ok(self.append(write, merged, pipeline, base, cx)?),
             Readiness::Blocked => unreachable!("it would have stayed in line"),
         });
@@ -140,7 +139,7 @@ impl<S: Store> Line<S> {
         let (held_bytes, fetched) = (permit.size_bytes(), Fetched { from_disk: &self.from_disk, from_lake });
         let charge = |bytes| permit.try_resize(held_bytes + bytes);
         let job = match rows::merge(table, checked, pending, &rows.store, fetched, &self.ids, charge)? {
-            Merged::Changes(changes, ids) => return Ok(Readiness::Ready(Some((changes, ids)))),
+            Merged::Changes(changes) => return Ok(Readiness::Ready(Some(changes))),
             Merged::NeedsIds(count) => Job::ReserveIds(count.max(table.options.id_cache)),
             Merged::NeedsDisk(mut keys) => {
                 let (reader, own_count) = (rows.store.reader(), keys.len());
@@ -185,12 +184,13 @@ impl<S: Store> Line<S> {
     fn append(
         &mut self,
         Write { content, mut permit, .. }: Write<S>,
-        merged: Option<(ChangeBatchBuilder, Ids)>,
+        merged: Option<Changes>,
         pipeline: &mut Pipeline<S>,
         base: &mut Base<S>,
         cx: &mut Context<S>,
-    ) -> Result<Range<Offset>> {
-        let (writer, (merged, ids)) = (writer_of(&content), merged.unzip());
+    ) -> Result<Receipt> {
+        let (merged, rest) = merged.map(|Changes { batch, ids, outcomes }| (batch, (ids, outcomes))).unzip();
+        let (writer, (ids, outcomes)) = (writer_of(&content), rest.unzip());
         let (changes, schema_id) = match content {
             Content::Merge(_) => (merged.expect("a merge is ready only with its changes"), pipeline.table.schema_id),
             Content::Append(append) => (append.changes, append.schema_id),
@@ -210,7 +210,7 @@ impl<S: Store> Line<S> {
         if let Some(ids) = ids {
             self.ids = ids;
         }
-        Ok(offsets)
+        Ok(Receipt { offsets, outcomes: outcomes.unwrap_or_default() })
     }
 
     /// Takes the first write off if what it needs cannot be had.

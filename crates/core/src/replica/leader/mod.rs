@@ -12,7 +12,6 @@ mod reads;
 mod snapshots;
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,13 +29,13 @@ use super::base::Base;
 use super::context::{Context, RoleTask, Task, mismatched};
 use super::jobs::{Job, JobId, Outcome, Tail};
 use super::leadership::Leadership;
-use super::messages::{Acks, Answer, Attempt, Effect, Link, Position, Read, Write};
+use super::messages::{Acks, Answer, Attempt, Effect, Link, Position, Read, Receipt, Write};
 use super::open_rows::OpenRows;
 use super::store::{Listener, Store};
 use crate::archive::Span;
 use crate::control::Frozen;
 use crate::log::LogOps;
-use crate::model::{BucketEpoch, Error, Offset, Result, Stage, Table, bail, error};
+use crate::model::{BucketEpoch, Error, Result, Stage, Table, bail, error};
 use crate::rows::Pending;
 use crate::{Fault, FaultKind};
 
@@ -49,7 +48,7 @@ pub(super) struct Leader<S: Store> {
     pipeline: Pipeline<S>,
     line: Line<S>,
     /// Writes that wait for the high watermark, by end offset.
-    uncommitted: VecDeque<(Range<Offset>, S::Caller)>,
+    uncommitted: VecDeque<(Receipt, S::Caller)>,
     gate: Gate<S>,
     reads: Reads<S>,
     feeds: Feeds<S>,
@@ -157,11 +156,11 @@ impl<S: Store> Leader<S> {
         cx: &mut Context<S>,
     ) -> Result<(), Fault> {
         match outcome {
-            Ok(offsets) if acks == Acks::All => {
-                let place = self.uncommitted.partition_point(|(waiting, _)| waiting.end <= offsets.end);
-                self.uncommitted.insert(place, (offsets, caller));
+            Ok(receipt) if acks == Acks::All => {
+                let place = self.uncommitted.partition_point(|(waiting, _)| waiting.offsets.end <= receipt.offsets.end);
+                self.uncommitted.insert(place, (receipt, caller));
             }
-            Ok(offsets) => cx.reply(caller, Ok(Answer::Written(offsets))),
+            Ok(receipt) => cx.reply(caller, Ok(Answer::Written(receipt))),
             Err(Fault { cause, .. }) if !cause.code.is_retriable() => {
                 let refusal = Question::Refusal { error: cause, judged_at: base.log.held().end() };
                 self.ask((caller, refusal), base, cx)?;
@@ -326,9 +325,10 @@ impl<S: Store> Leader<S> {
             cx.refuse(self.uncommitted.drain(..).map(|(_, caller)| caller), &too_few);
         }
         let high_watermark = base.log.high_watermark();
-        while let Some((offsets, caller)) = self.uncommitted.pop_front_if(|(offsets, _)| offsets.end <= high_watermark)
+        while let Some((receipt, caller)) =
+            self.uncommitted.pop_front_if(|(first, _)| first.offsets.end <= high_watermark)
         {
-            cx.reply(caller, Ok(Answer::Written(offsets)));
+            cx.reply(caller, Ok(Answer::Written(receipt)));
         }
         if self.pipeline.pending.size_bytes() == 0 {
             self.confirm_step_down(cx);

@@ -70,8 +70,9 @@ impl<S: Store> Reads<S> {
             },
             Question::Read(Read::Rows(if_sealed)) => served_rows(if_sealed, pipeline, base).map(|rows| {
                 let is_counted = pipeline.table.options.full_image && !base.order().lifecycle.historical;
-                let count = is_counted.then_some(rows.store.applied().rows);
-                Answer::Rows(RowsView { reader: rows.store.reader(), count, opening: base.opening() })
+                let applied = rows.store.applied();
+                let count = is_counted.then_some(applied.rows);
+                Answer::Rows(RowsView { reader: rows.store.reader(), count, applied, opening: base.opening() })
             }),
             Question::Read(Read::Changes { offset, sleeper }) => {
                 let offset = offset.unwrap_or_else(|| archive::log_start(base.order(), log));
@@ -185,6 +186,7 @@ pub fn log_view<S: Store>(read: Option<LogRead<S>>, archived: Option<ArchiveRead
         time_before_start_ms: archive.map(|archive| archive.time_before_start_ms),
         high_watermark,
         lost: log.summary().lost.within(log_start..high_watermark),
+        epochs: log.summary().epochs.clone(),
         opening: base.opening(),
     }))
 }
