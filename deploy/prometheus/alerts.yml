@@ -70,6 +70,20 @@ groups:
         annotations:
           summary: "Standbys still loading on server {{ $labels.server_id }}: {{ $value }}."
 
+      - alert: TabletdConsumerAtRisk
+        expr: max by (job, table, consumer) (tabletd_consumer_retention_used) > 0.5
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.consumer }} has used {{ $value | humanizePercentage }} of the retention of {{ $labels.table }}."
+
+      - alert: TabletdConsumerLost
+        expr: max by (job, table, consumer) (tabletd_consumer_lost) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.consumer }} can no longer resume on {{ $labels.table }}. See `tabletd consumers`."
+
       - alert: TabletdMixedVersions
         expr: count by (job) (group by (job, version) (tabletd_build_info)) > 1
         for: 2h
@@ -148,7 +162,7 @@ groups:
       - alert: TabletdRequestsSlow
         expr: >-
           histogram_quantile(0.99, sum by (job, instance, le)
-          (rate(tabletd_request_duration_seconds_bucket{method=~".*(PutKv|Upsert|ProduceLog|Lookup)"}[5m]))) > 1
+          (rate(tabletd_request_duration_seconds_bucket{method=~".*(PutKv|Upsert|Tables/Write|ProduceLog|Lookup)"}[5m]))) > 1
         for: 15m
         labels: {severity: warning}
         annotations:

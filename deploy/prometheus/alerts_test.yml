@@ -275,3 +275,24 @@ tests:
           - exp_labels: {severity: warning, job: tabletd, instance: s1}
             exp_annotations:
               summary: "Over 1% of the writes and lookups on s1 take more than a second."
+
+  - name: a stopped consumer alerts before retention overtakes it, and again once it has
+    interval: 1m
+    input_series:
+      - {series: 'tabletd_consumer_retention_used{job="tabletd",table="fluss.t",consumer="mail"}', values: 0+0.1x10}
+      - {series: 'tabletd_consumer_lost{job="tabletd",table="fluss.t",consumer="mail"}', values: 0x10 1x10}
+    alert_rule_test:
+      - {alertname: TabletdConsumerAtRisk, eval_time: 4m}
+      - alertname: TabletdConsumerAtRisk
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tabletd, table: fluss.t, consumer: mail}
+            exp_annotations:
+              summary: "mail has used 80% of the retention of fluss.t."
+      - {alertname: TabletdConsumerLost, eval_time: 8m}
+      - alertname: TabletdConsumerLost
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: tabletd, table: fluss.t, consumer: mail}
+            exp_annotations:
+              summary: "mail can no longer resume on fluss.t. See `tabletd consumers`."

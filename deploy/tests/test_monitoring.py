@@ -96,6 +96,7 @@ def test_every_metric_in_use_exists_and_every_panel_has_data(release, prometheus
     def all_have_data():
         release.client("put", "t", '{"id":1}')
         release.client("get", "t", "id=1")
+        release.client("changes", "t", "--consumer", "watcher")
         assert release.client.attempt("table", "describe", "missing").returncode == 2
         waiting.difference_update([query for query in waiting if prometheus.query(query)])
         return not waiting

@@ -59,7 +59,9 @@ pub async fn run(mut args: LoadArgs, client: &Client, output: &mut Output) -> Re
         Some(table) => table.schema().columns == exported.table.schema.columns,
         None => args.shape.columns.is_none() && args.shape.key.is_empty(),
     });
-    args.input.is_exported = exported.is_some();
+    if exported.is_some() {
+        args.input.take_as_export(&paths[0]);
+    }
     let known_columns = match (&existing, &exported) {
         (Some(table), _) => Some(table.schema().columns.clone()),
         (None, Some(exported)) => Some(exported.table.schema.columns.clone()),

@@ -3,6 +3,7 @@
 use clap::{Args, ValueEnum};
 use encoding_rs::Encoding;
 
+use super::Exported;
 use super::number::DecimalMark;
 
 #[derive(Args, Clone, Debug, Default)]
@@ -57,7 +58,7 @@ pub struct InputOptions {
     pub ignore_extra_columns: bool,
     /// The values are in their standard forms, so no text means anything else.
     #[arg(skip)]
-    pub is_exported: bool,
+    pub(super) is_exported: bool,
 }
 
 #[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +86,12 @@ pub enum DateOrder {
 }
 
 impl InputOptions {
+    /// Empty JSON Lines do not show their format.
+    pub fn take_as_export(&mut self, path: &std::path::Path) {
+        self.is_exported = true;
+        self.format = self.format.or(Exported::beside(path).exists().then_some(Format::Jsonl));
+    }
+
     pub(super) fn decimal_mark(&self) -> Option<DecimalMark> {
         self.decimal_comma.then_some(DecimalMark::Comma).or(self.decimal_point.then_some(DecimalMark::Point))
     }

@@ -280,7 +280,8 @@ impl Changes {
     }
 
     fn give_changes(&mut self, take: &mut impl FnMut(Change, &[Field]) -> bool) -> Result<()> {
-        while let Some((id, batch)) = self.logs.fetched.pop_front() {
+        let schema_id = self.table.table.schema_id;
+        while let Some((id, batch)) = self.logs.fetched.pop_front_if(|(_, batch)| batch.header.schema_id <= schema_id) {
             if self.place.is_early(batch.original_partition_id()) {
                 self.logs.fetched.retain(|(other, _)| *other != id);
                 self.logs.missing = Some(batch.original_partition_id());
@@ -355,7 +356,7 @@ impl Changes {
         if self.walk.is_some() {
             return self.give_rows(take);
         }
-        let Some(schema_id) = self.logs.fetched.iter().map(|(_, batch)| batch.header.schema_id).max() else {
+        let Some(schema_id) = self.logs.fetched.front().map(|(_, batch)| batch.header.schema_id) else {
             return Ok(());
         };
         self.table.table = self.table.knowing(schema_id).await?;
