@@ -183,9 +183,7 @@ pub async fn followers() {
     for size_bytes in [100, 1 << 20] {
         let began = Instant::now();
         fill(&cluster, "idle", [vec![(size_bytes as i64).into(), Value::Bytes(vec![7; size_bytes])]]).await;
-        let hear = followers
-            .iter_mut()
-            .map(async |follower| assert_eq!(follower.message().await.unwrap().unwrap().changes.len(), 1));
+        let hear = followers.iter_mut().map(async |follower| assert_eq!(crowd::next_changes(follower).await, 1));
         tokio::join!(join_all(hear), async { caller.quiet_round().await.unwrap() });
         println!(
             "all have a row of {size_bytes} bytes after {:.2?}; peak {:.0} MiB",

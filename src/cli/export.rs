@@ -17,7 +17,7 @@ use super::Output;
 use super::input::Exported;
 use crate::client::Client;
 use crate::model::{
-    DataType, Error, Field, IoContext, Result, TableOptions, TypeKind, Value, bail, error, json as rows,
+    DataType, DeleteBehavior, Error, Field, IoContext, Result, TableOptions, TypeKind, Value, bail, error, json as rows,
 };
 use crate::record::{Cells, arrow, encode_row};
 use crate::runtime::files;
@@ -42,8 +42,13 @@ pub async fn run(ExportArgs { name, file: path }: ExportArgs, client: &Client, o
     let (client, mut count) = (client.table(&name).await?, 0);
     let (table, mut exported) =
         (&client.table, Exported { table: client.descriptor().clone(), last_auto_increment: 0 });
-    // That is the next cluster's to choose.
+    // Those are the next cluster's to choose.
     exported.table.options.remove(TableOptions::REPLICATION_FACTOR);
+    exported.table.options.remove(TableOptions::MIN_IN_SYNC);
+    // Naming the default would choose it.
+    if table.options.delete_behavior == DeleteBehavior::Unchosen {
+        exported.table.options.remove(TableOptions::DELETE_BEHAVIOR);
+    }
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let usual_rights = std::os::unix::fs::PermissionsExt::from_mode(0o666);
     let staged = tempfile::Builder::new().permissions(usual_rights).tempfile_in(folder).at(&path)?;

@@ -85,8 +85,11 @@ pub async fn run(mut args: LoadArgs, client: &Client, output: &mut Output) -> Re
     // The files are checked against the table before that is created, so bad ones leave none behind.
     let planned = Table::new(0, args.name.parse()?, 1, descriptor.clone().with_defaults(1))?;
     let mut expected = planned.descriptor.schema.clone();
-    if let Some(column) = planned.auto_increment {
-        expected.columns[column].data_type.nullable = true;
+    // Only the leader knows whether a row has such a value already.
+    let is_update = args.partial && existing.is_some() && !planned.is_log();
+    for (at, column) in expected.columns.iter_mut().enumerate() {
+        let may_lack = is_update && !planned.descriptor.schema.primary_key.contains(&column.name);
+        column.data_type.nullable |= may_lack || planned.auto_increment == Some(at);
     }
     let mut rows = input.rows(&expected).map_err(untouched)?;
     let created = existing.is_none();
@@ -100,8 +103,12 @@ pub async fn run(mut args: LoadArgs, client: &Client, output: &mut Output) -> Re
             client.table(&args.name).await?
         }
     };
+    let numbered = &planned.descriptor.schema.auto_increment;
+    let copied = exported.filter(|exported| numbered.is_some() && exported.table.schema.auto_increment == *numbered);
+    // Among other rows, the values might be given twice.
+    let is_empty = created || (copied.is_some() && table.scan(None, Some(1)).await?.next_page().await?.is_none());
     // A log table has no values to keep, so there a missing column is null in any case.
-    let mut sink = match exported.filter(|_| created && planned.auto_increment.is_some()) {
+    let mut sink = match copied.filter(|_| is_empty) {
         Some(exported) => Sink::Alike(Box::new(table.copying_writer(exported.last_auto_increment).await?)),
         None if args.partial && !planned.is_log() => Sink::partial(&table, &rows)?,
         None => Sink::whole(&table),

@@ -31,8 +31,13 @@ impl KeptScans {
         self.read(scanner, request, rand::random_range(1..=u64::MAX)).await
     }
 
-    /// `None` unless the request names one that is kept.
+    /// `None` if the request is not about one that is kept.
     pub(super) async fn page(&self, request: &PageRequest) -> Result<Option<Scanned>> {
+        if request.release {
+            let released = self.0.lock().remove(&(request.bucket, request.kept_id));
+            tokio::task::spawn_blocking(|| drop(released));
+            return Ok(Some(Scanned { page: Default::default(), log: None, kept_id: 0 }));
+        }
         let Some((scanner, _)) = self.0.lock().get(&(request.bucket, request.kept_id)).cloned() else {
             return Ok(None);
         };
@@ -41,10 +46,11 @@ impl KeptScans {
 
     async fn read(&self, scanner: Scanner, request: &PageRequest, kept_id: u64) -> Result<Scanned> {
         let page = scanner.page(request.prefix.clone(), request.after.clone(), request.max_rows, PAGE_BYTES).await?;
-        match page.resume_after.is_empty() {
-            true => drop(self.0.lock().remove(&(request.bucket, kept_id))),
-            false => drop(self.0.lock().insert((request.bucket, kept_id), (scanner, Instant::now()))),
+        let stays = request.keep || !page.resume_after.is_empty();
+        match stays {
+            true => drop(self.0.lock().insert((request.bucket, kept_id), (scanner, Instant::now()))),
+            false => drop(self.0.lock().remove(&(request.bucket, kept_id))),
         }
-        Ok(Scanned { page, log: Some(request.bucket.partition), kept_id })
+        Ok(Scanned { page, log: Some(request.bucket.partition), kept_id: if stays { kept_id } else { 0 } })
     }
 }

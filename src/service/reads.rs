@@ -25,12 +25,14 @@ pub struct PageRequest {
     pub keep: bool,
     /// Zero is none.
     pub kept_id: u64,
+    /// Only stop keeping those rows.
+    pub release: bool,
 }
 
 impl PageRequest {
     pub fn first(bucket: BucketId, prefix: Bytes, max_rows: usize) -> Self {
-        let (after, filter, keep, kept_id) = Default::default();
-        Self { bucket, prefix, after, max_rows, if_sealed: IfSealed::Refuse, filter, keep, kept_id }
+        let (after, filter, keep, kept_id, release) = Default::default();
+        Self { bucket, prefix, after, max_rows, if_sealed: IfSealed::Refuse, filter, keep, kept_id, release }
     }
 }
 

@@ -243,6 +243,7 @@ impl Service {
                 with_keys: true,
                 keep: request.keep,
                 kept_id: request.kept_id,
+                release: request.release,
                 forward: false,
             };
             let proto::ScanKvResponse { keys, values, resume_after, kept_id, moment } = route.scan_kv(request).await?;
@@ -367,6 +368,7 @@ fn forward(route: &Route, address: Address, records: Records, manner: Manner) ->
                 conditions: terms.conditions,
                 atomic: terms.is_atomic,
                 return_rows: terms.returns_rows,
+                sharers: terms.sharers,
             });
             route
                 .connection

@@ -217,6 +217,7 @@ async fn a_missing_or_cut_object_is_reported_and_costs_only_its_own_changes() {
     let name = second.file_name().unwrap().to_str().unwrap();
     let [end, start] = [0, 1].map(|place| name.split('-').nth(place).unwrap().parse::<usize>().unwrap());
     std::fs::remove_file(&second).unwrap();
+    std::fs::create_dir_all(Path::new(&cluster.remote).join("logs")).unwrap();
     std::fs::write(Path::new(&cluster.remote).join("logs/000000000000001-cut-500.bundle"), "short").unwrap();
     let said = lose_everything(&mut cluster, 1);
     assert!(said.contains(&format!("the changelog from offset {start} to {}, whose files", end - 1)), "{said}");

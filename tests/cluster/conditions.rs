@@ -149,3 +149,16 @@ async fn a_partial_update_may_leave_out_a_required_column_only_of_a_row_that_exi
     assert_eq!(clearing.flush().await.unwrap_err().code, ErrorCode::InvalidRecord);
     assert_eq!(cluster.cli("get t id=1").json(), json!({"id": 1, "name": "x", "a": 1, "b": null}));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_buckets_of_a_write_share_the_limit_on_what_it_returns() {
+    let cluster = Cluster::dev(&[]);
+    cluster.create("t", "id INT, blob BYTES", "--key id --buckets 16");
+    crowd::fill(&cluster, "t", [vec![0.into(), vec![7u8; 9 << 20].into()]]).await;
+    let claim = |id: i32| Mutation::upsert(vec![id.into(), Value::Null]).when(Condition::Absent);
+    let table = cluster.table("t").await;
+    let alone = table.write(vec![claim(0)], WriteOptions::default()).await.unwrap();
+    assert!(matches!(alone[0], Outcome::ConditionFailed(Some(_))));
+    let shared = table.write((0..200).map(claim).collect(), WriteOptions::default()).await.unwrap();
+    assert!(matches!(&shared[0], Outcome::Failed(error) if error.code == ErrorCode::TooLarge));
+}

@@ -167,11 +167,9 @@ async fn idle_followers_hold_next_to_nothing_and_all_hear_of_a_change() {
     let mut followers = within(50.0, &cluster, join_all((0..100).map(|_| caller.follow("idle")))).await;
     let hear = async {
         fill(&cluster, "idle", [vec![1.into(), Value::Bytes(vec![7; 2 << 20])]]).await;
-        join_all(followers.iter_mut().map(|follower| follower.as_mut().unwrap().message())).await
+        join_all(followers.iter_mut().map(|follower| crowd::next_changes(follower.as_mut().unwrap()))).await
     };
-    for reply in within(150.0, &cluster, hear).await {
-        assert_eq!(reply.unwrap().unwrap().changes.len(), 1);
-    }
+    assert_eq!(within(150.0, &cluster, hear).await, [1; 100]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -58,9 +58,18 @@ fn auto_increment_values_are_kept_and_never_given_again() {
         .run(&["put", "t", &json!(Vec::from_iter((0..30).map(|n| json!({"name": n.to_string()})))).to_string()])
         .ok();
     let highest = cluster.cli("scan t").ok().lines().iter().map(|row| row["serial"].as_i64()).max().unwrap();
+    cluster.create("t_jsonl", "name STRING, serial BIGINT", "--key name --auto-increment serial");
     for copy in copy(&cluster, "t") {
         assert!(
             cluster.cli(&format!(r#"put {copy} {{"name":"new"}} --returning"#)).json()["serial"].as_i64() > highest
         );
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_row_whose_text_is_larger_than_any_row_comes_back() {
+    let cluster = Cluster::dev(&[]);
+    cluster.create("t", "id INT, blob BYTES", "--key id");
+    crowd::fill(&cluster, "t", [vec![1.into(), vec![7u8; 13 << 20].into()]]).await;
+    copy(&cluster, "t");
 }

@@ -135,6 +135,21 @@ async fn readers_go_through_a_retirement_with_each_keys_changes_in_order() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_day_that_is_undropped_and_expires_while_the_reader_is_away_is_read_again() {
+    let (cluster, day) = (Cluster::dev(&[]), days_ago(2));
+    cluster.create("t", COLUMNS, DAILY);
+    put(&cluster, "t", 1, 1, &day);
+    let (table, mut mirror) = (cluster.table("t").await, Mirror::default());
+    cluster.cli(&format!("partition drop t {day}")).ok();
+    mirror.check(&table).await;
+    cluster.cli(&format!("partition undrop t {day}")).ok();
+    cluster.cli("table alter t --option table.auto-partition.num-retention=1").ok();
+    wait_until("the day to expire", || !cluster.cli("partition list t").ok().stdout.contains(&day));
+    mirror.check(&table).await;
+    assert_eq!((mirror.changes, mirror.dropped), (1, vec![day]));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn once_an_expired_partition_is_gone_only_a_reader_that_had_read_it_all_resumes() {
     let cluster = Cluster::dev(&[QUICK, "trash.retention=3s"]);
     cluster.create("t", COLUMNS, &format!("{DAILY} --option table.log.ttl=3s"));

@@ -95,6 +95,36 @@ async fn it_covers_expired_days_and_those_that_retire_before_during_and_after_th
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn every_cursor_that_it_gives_leads_to_exactly_the_rest() {
+    let cluster = Cluster::dev(&[]);
+    cluster.create("t", COLUMNS, "--key id,day --partition-by day --buckets 2");
+    fill(&cluster, &["a", "b"]).await;
+    let (table, mut mirror) = (cluster.table("t").await, Mirror::default());
+    let mut changes = mirror.open(&table, false).await.unwrap();
+    while mirror.step(&mut changes).await.unwrap() {
+        let mut resumed = mirror.clone();
+        resumed.catch_up(&table).await.unwrap();
+        assert_eq!(resumed.changes, 2 * KEYS as usize);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn it_fails_when_rows_come_or_go_with_the_historical_partition() {
+    let (cluster, day) = (Cluster::dev(&[]), days_ago(1));
+    cluster.create("t", COLUMNS, &format!("{HISTORICAL} --buckets 1"));
+    fill(&cluster, &[&day]).await;
+    retire(&cluster, "t", &day);
+    for (is_on, word) in [(false, "switched off"), (true, "switched on")] {
+        let (table, mut mirror) = (cluster.table("t").await, Mirror::default());
+        mirror.catch_up(&table).await.unwrap();
+        cluster.cli(&format!("table alter t --option table.datalake.historical-partition.enabled={is_on}")).ok();
+        wait_until("the switch", || cluster.cli("buckets t").ok().stdout.contains("__historical__") == is_on);
+        let error = mirror.catch_up(&table).await.unwrap_err();
+        assert!(error.message.contains(word), "{error}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn partitions_may_be_dropped_and_made_again_meanwhile() {
     let mut cluster = Cluster::dev(&[]);
     cluster.create("t", COLUMNS, "--key id,day --partition-by day");

@@ -11,6 +11,7 @@ use crate::support::*;
 async fn the_manual_lists_exactly_the_metrics_and_no_label_names_a_bucket() {
     let mut cluster = Cluster::start(3, &["log.format=json"]);
     add(&cluster.create_sums("--option table.datalake.enabled=true").await, 1, 1).await.unwrap();
+    cluster.cli("changes sums --consumer audit").ok();
     cluster.cli("get missing id=1").fails_with("does not exist");
     let scrape = |cluster: &Cluster| [1, C1].map(|id| cluster.nodes[&id].get("/metrics").unwrap()).concat();
     let name = |line: &str| {
@@ -18,6 +19,7 @@ async fn the_manual_lists_exactly_the_metrics_and_no_label_names_a_bucket() {
         Some(format!("{name}{}", if kind == "counter" { "_total" } else { "" }))
     };
     wait_until("the lake to be measured", || scrape(&cluster).contains("tabletd_table_lake_lag_seconds{"));
+    wait_until("the consumer to be measured", || scrape(&cluster).contains("tabletd_consumer_lost{"));
     let served = BTreeSet::from_iter(scrape(&cluster).lines().filter_map(name));
     let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/monitoring.md")).unwrap();
     let manual = manual.lines().filter(|line| line.starts_with("| `tabletd_"));
@@ -33,7 +35,7 @@ async fn the_manual_lists_exactly_the_metrics_and_no_label_names_a_bucket() {
         .filter_map(|line| line.split_once('{')?.1.split_once('}'))
         .flat_map(|(labels, _)| labels.split(','));
     let labels = BTreeSet::from_iter(labels.map(|label| label.split('=').next().unwrap()));
-    assert_eq!(labels, ["code", "door", "le", "method", "server_id", "table", "version"].into());
+    assert_eq!(labels, ["code", "consumer", "door", "le", "method", "server_id", "table", "version"].into());
 
     cluster.node(3).kill();
     wait_until("the dead server to be shown", || scrape(&cluster).contains("tabletd_server_live{server_id=\"3\"} 0"));

@@ -104,6 +104,16 @@ fn each_object_of_a_partial_load_writes_only_its_own_keys() {
 }
 
 #[test]
+fn a_partial_load_needs_a_not_null_column_only_for_new_rows() {
+    let loader = Loader::start();
+    loader.0.create("t", "id INT, title STRING NOT NULL, stock INT", "--key id");
+    loader.load("id,title,stock\n1,Lamp,2\n", "").ok();
+    loader.load("id,stock\n1,8\n", "--partial").ok();
+    loader.load("id,stock\n2,8\n", "--partial").fails_with("title");
+    assert_eq!(loader.take_rows(), json!([{"id": 1, "title": "Lamp", "stock": 8}]));
+}
+
+#[test]
 fn the_report_has_the_skipped_lines_and_the_repeated_keys() {
     let loader = Loader::start();
     let file = "Stock\n\nid,n\n1,1\n\n2,2\nid,n\n1,3\n1,4\nend of list\n";

@@ -65,6 +65,23 @@ async fn so_is_an_expired_day_and_one_that_retires_meanwhile() {
     assert_eq!(is_of_one_moment(&mut cluster, &day, retire).await, Ok(true));
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn only_a_scan_that_needs_a_checkpoint_has_one_and_not_for_longer() {
+    let cluster = Cluster::start(1, &[]);
+    cluster.create("t", COLUMNS, "--key id --replicas 1 --option table.changelog.image=WAL");
+    fill(&cluster, &[OLD]).await;
+    let (table, scratch) = (cluster.table("t").await, cluster.nodes[&1].data().join("scratch"));
+    let checkpoints = || std::fs::read_dir(&scratch).unwrap().count();
+    for (limit, count) in [(Some(10), 0), (Some(400), 1), (None, 1)] {
+        let mut scan = table.scan(None, limit).await.unwrap();
+        scan.next_page().await.unwrap();
+        assert_eq!(checkpoints(), count);
+        drop(scan);
+        // An idle one would go after a minute anyway.
+        wait_within(std::time::Duration::from_secs(45), "it to go", || (checkpoints() == 0).then_some(()));
+    }
+}
+
 fn in_pages(cluster: &Cluster, line: &str) -> Vec<Json> {
     let (mut rows, mut token) = (Vec::new(), String::new());
     loop {

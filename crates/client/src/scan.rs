@@ -137,7 +137,7 @@ impl Scan {
     /// For the rows after those given out so far, as they will be then. `None` if there are certainly none.
     pub fn page_token(&self) -> Option<String> {
         let (spot, cursor) = match &self.source {
-            Source::Rows(walk) => walk.partition_id().map(|_| (Spot { moment: None, ..walk.spot.clone() }, None))?,
+            Source::Rows(walk) => (Spot { moment: None, ..walk.unfinished()? }, None),
             Source::Log { changes, has_ended } => (!has_ended).then(|| (Spot::default(), Some(changes.cursor())))?,
         };
         Some(token::seal(TOKEN, &PageToken { table: Identity::of(&self.table.table), spot, cursor }))
@@ -157,8 +157,9 @@ impl Scan {
 
     /// See [`Changes::spare_memory`].
     pub fn spare_memory(&mut self) {
-        if let Source::Log { changes, .. } = &mut self.source {
-            changes.spare_memory();
+        match &mut self.source {
+            Source::Rows(walk) => walk.may_put_back = true,
+            Source::Log { changes, .. } => changes.spare_memory(),
         }
     }
 

@@ -9,9 +9,13 @@ use bytes::Bytes;
 
 use crate::TableClient;
 use crate::model::{BucketId, PartitionId, Result, Table, Value};
-use crate::proto::{LogPosition, ScanKvRequest};
+use crate::proto::{LogPosition, ScanKvRequest, ScanKvResponse};
 use crate::record::{Cells, Test, decode_stored_value};
 use crate::undo_log::{UndoLog, Unread};
+
+/// A checkpoint costs a flush, so a short walk makes do with the changelog while little has changed.
+const SHORT_WALK_PAGES: u64 = 16;
+const SHORT_UNDO_BYTES: usize = 1 << 20;
 
 /// Where a walk stands.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -41,9 +45,29 @@ pub(crate) struct Walk {
     /// The first is that of the spot.
     partitions: VecDeque<(String, PartitionId)>,
     pub spot: Spot,
-    kept_id: u64,
+    /// Then the last page may be asked for twice.
+    pub may_put_back: bool,
+    kept: Option<Kept>,
     undo: Option<UndoLog>,
     page: Option<Page>,
+}
+
+/// A checkpoint that a leader keeps, until this is dropped.
+struct Kept {
+    client: TableClient,
+    bucket: BucketId,
+    /// Zero once it is gone.
+    id: u64,
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| self.id != 0) else { return };
+        let (client, bucket, kept_id) = (self.client.clone(), Some(self.bucket.into()), self.id);
+        runtime.spawn(async move {
+            client.scan_kv(&ScanKvRequest { bucket, kept_id, release: true, ..Default::default() }).await
+        });
+    }
 }
 
 struct Page {
@@ -59,7 +83,7 @@ impl Walk {
         let partitions = VecDeque::from_iter(partitions.split_off(&spot.partition));
         let is_there = partitions.front().is_some_and(|(name, _)| *name == spot.partition);
         let undo = spot.moment.map(UndoLog::new);
-        let mut walk = Self { scope, partitions, spot, kept_id: 0, undo, page: None };
+        let mut walk = Self { scope, partitions, spot, may_put_back: false, kept: None, undo, page: None };
         if !is_there || walk.scope.prefix.as_ref().is_some_and(|(bucket, _)| *bucket != walk.spot.bucket) {
             walk.begin(0);
         }
@@ -69,13 +93,17 @@ impl Walk {
     fn begin(&mut self, bucket: u32) {
         let partition = self.partitions.front().map(|(name, _)| name.clone()).unwrap_or_default();
         let bucket = self.scope.prefix.as_ref().map_or(bucket, |(only, _)| *only);
-        (self.spot, self.kept_id, self.undo, self.page) =
-            (Spot { partition, bucket, ..Spot::default() }, 0, None, None);
+        (self.spot, self.kept, self.undo, self.page) =
+            (Spot { partition, bucket, ..Spot::default() }, None, None, None);
     }
 
     /// `None` at the end.
     pub fn partition_id(&self) -> Option<PartitionId> {
         self.partitions.front().map(|(_, id)| *id)
+    }
+
+    pub fn unfinished(&self) -> Option<Spot> {
+        self.partition_id().map(|_| self.spot.clone())
     }
 
     pub fn skip_partition(&mut self) {
@@ -96,25 +124,38 @@ impl Walk {
         self.page.as_ref().map(|page| &page.table)
     }
 
-    /// Unless a page is in hand. The spot's moment moves on if the rows cannot be had as of it any more.
-    pub async fn fetch(&mut self, client: &TableClient, wanted_rows: u64) -> Result<()> {
-        let Some(partition) = self.partition_id().filter(|_| self.page.is_none()) else { return Ok(()) };
+    async fn read(&mut self, client: &TableClient, bucket: BucketId, wanted_rows: u64) -> Result<ScanKvResponse> {
         let (Scope { prefix, filter }, at_once) = (&self.scope, client.rows_at_once() as u64);
-        let wanted_rows = if filter.is_empty() { wanted_rows } else { u64::MAX };
-        let bucket = BucketId { table: client.table.id, partition, bucket: self.spot.bucket };
-        let request = ScanKvRequest {
+        let is_long = wanted_rows > SHORT_WALK_PAGES * at_once
+            || self.undo.as_ref().is_some_and(|undo| undo.size_bytes() > SHORT_UNDO_BYTES);
+        let mut request = ScanKvRequest {
             bucket: Some(bucket.into()),
             prefix: prefix.as_ref().map(|(_, prefix)| prefix.clone()).unwrap_or_default(),
             after: self.spot.after.clone(),
-            limit: wanted_rows.min(at_once) as u32,
+            limit: if filter.is_empty() { wanted_rows.min(at_once) } else { at_once } as u32,
             filter: filter.clone(),
             with_keys: true,
-            keep: prefix.is_none() && (wanted_rows > at_once || !client.table.options.full_image),
-            kept_id: self.kept_id,
+            keep: if self.kept.is_some() { self.may_put_back } else { prefix.is_none() && is_long },
+            kept_id: self.kept.as_ref().map_or(0, |kept| kept.id),
             ..Default::default()
         };
-        let reply = client.scan_kv(&request).await?;
-        self.kept_id = reply.kept_id;
+        let mut reply = client.scan_kv(&request).await?;
+        let goes_on = !reply.resume_after.is_empty() && (reply.values.len() as u64) < wanted_rows;
+        // Without before-images, only a checkpoint keeps the moment.
+        if goes_on && !client.table.options.full_image && prefix.is_none() && !request.keep && self.undo.is_none() {
+            request.keep = true;
+            reply = client.scan_kv(&request).await?;
+        }
+        self.kept.iter_mut().for_each(|replaced| replaced.id = 0);
+        self.kept = (reply.kept_id != 0).then(|| Kept { client: client.clone(), bucket, id: reply.kept_id });
+        Ok(reply)
+    }
+
+    /// Unless a page is in hand. The spot's moment moves on if the rows cannot be had as of it any more.
+    pub async fn fetch(&mut self, client: &TableClient, wanted_rows: u64) -> Result<()> {
+        let Some(partition) = self.partition_id().filter(|_| self.page.is_none()) else { return Ok(()) };
+        let bucket = BucketId { table: client.table.id, partition, bucket: self.spot.bucket };
+        let (reply, Scope { prefix, filter }) = (self.read(client, bucket, wanted_rows).await?, &self.scope);
         if let Some(read_at) = reply.moment.filter(|_| prefix.is_none()) {
             let unread = Unread { partition: &self.spot.partition, bucket, after: &self.spot.after };
             let is_reached = match &mut self.undo {

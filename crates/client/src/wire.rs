@@ -153,9 +153,9 @@ impl TryFrom<proto::Table> for Table {
 }
 
 pub fn expiry(table_id: TableId, expiry: &Expiry) -> proto::Expiry {
-    let Expiry { horizon, frozen, retired, lake_snapshot, dropped, ended, departed, forgotten, version } =
+    let Expiry { horizon, frozen, retired, lake_snapshot, dropped, ended, departed, undropped, forgotten, version } =
         expiry.clone();
-    let departure = |(id, Departed { name, how, offsets })| {
+    let departure = |(id, Departed { name, how, offsets, .. })| {
         (id, proto::DepartedPartition { name, was_dropped: how == Ending::Dropped, offsets })
     };
     let departed = departed.into_iter().map(departure).collect();
@@ -163,23 +163,53 @@ pub fn expiry(table_id: TableId, expiry: &Expiry) -> proto::Expiry {
         (how == Ending::Expired).then_some((id, proto::EndedPartition { name, ended_ms: at_ms, is_stored }))
     };
     let (frozen, ended) = (frozen.into_iter().collect(), ended.into_iter().filter_map(readable).collect());
-    proto::Expiry { table_id, horizon, frozen, retired, lake_snapshot, dropped, ended, departed, forgotten, version }
+    proto::Expiry {
+        table_id,
+        horizon,
+        frozen,
+        retired,
+        lake_snapshot,
+        dropped,
+        ended,
+        departed,
+        undropped,
+        forgotten,
+        version,
+    }
 }
 
 impl From<proto::Expiry> for Expiry {
     fn from(expiry: proto::Expiry) -> Self {
         let proto::Expiry {
-            horizon, frozen, retired, lake_snapshot, dropped, ended, departed, forgotten, version, ..
+            horizon,
+            frozen,
+            retired,
+            lake_snapshot,
+            dropped,
+            ended,
+            departed,
+            undropped,
+            forgotten,
+            version,
+            ..
         } = expiry;
         let departure = |(id, proto::DepartedPartition { name, was_dropped, offsets })| {
-            (id, Departed { name, how: if was_dropped { Ending::Dropped } else { Ending::Expired }, offsets })
+            (
+                id,
+                Departed {
+                    name,
+                    how: if was_dropped { Ending::Dropped } else { Ending::Expired },
+                    offsets,
+                    version: 0,
+                },
+            )
         };
         let departed = departed.into_iter().map(departure).collect();
         let own = |(id, proto::EndedPartition { name, ended_ms, is_stored })| {
             (id, Ended { name, at_ms: ended_ms, how: Ending::Expired, is_stored, erased_ms: None })
         };
         let (frozen, ended) = (frozen.into_iter().collect(), ended.into_iter().map(own).collect());
-        Self { horizon, frozen, retired, lake_snapshot, dropped, ended, departed, forgotten, version }
+        Self { horizon, frozen, retired, lake_snapshot, dropped, ended, departed, undropped, forgotten, version }
     }
 }
 

@@ -91,7 +91,7 @@ impl TableClient {
         partition: Result<Option<PartitionId>>,
         bucket: u32,
         Group { batch, targets, conditions, .. }: Group,
-        (writer, options, answered): (WriterSequence, Option<WriteOptions>, &AtomicUsize),
+        (writer, options, sharers, answered): (WriterSequence, Option<WriteOptions>, u32, &AtomicUsize),
     ) -> Result<Bytes> {
         // There is nothing to delete in a partition that does not exist.
         let Some(partition) = partition? else { return Ok(Bytes::new()) };
@@ -107,7 +107,7 @@ impl TableClient {
         // A log table's batch is all or nothing as it is.
         entry.conditional = options.filter(|_| !self.table.is_log()).map(|WriteOptions { atomic, return_rows }| {
             let records = std::mem::take(&mut entry.records);
-            put_kv_request::Conditional { records, conditions: conditions.into(), atomic, return_rows }
+            put_kv_request::Conditional { records, conditions: conditions.into(), atomic, return_rows, sharers }
         });
         let send = |route: Route| {
             let request = PutKvRequest {
@@ -205,9 +205,10 @@ impl WriteOnce<'_> {
             }
         }
         let (mut of_group, answered) = (vec![Ok(Bytes::new()); groups.len()], &AtomicUsize::new(0));
+        let sharers = groups.len().saturating_sub(1) as u32;
         let send = |((name, bucket), (number, group)): ((String, u32), (u32, Group))| {
             let partition = partitions[&name].clone();
-            async move { (number, client.send_group(partition, bucket, group, (writer, options, answered)).await) }
+            async move { (number, client.send_group(partition, bucket, group, (writer, options, sharers, answered)).await) }
         };
         let mut sent = stream::iter(groups).map(send).buffer_unordered(BUCKETS_AT_ONCE);
         while let Some((number, outcome)) = sent.next().await {

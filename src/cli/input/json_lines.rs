@@ -18,13 +18,17 @@ use crate::model::{DataType, Error, Field, Result, Schema, TypeKind, Value, bail
 struct Objects {
     text: TextStream,
     in_array: bool,
+    /// Of one object's text.
+    bytes_max: usize,
     /// The line on which the last object starts.
     line: u64,
 }
 
 impl Objects {
     fn open(source: &Source, options: &InputOptions) -> Result<Self> {
-        Ok(Self { text: source.text(options)?, in_array: false, line: 0 })
+        // An export's rows are known to fit, and JSON takes up to six characters for a byte.
+        let bytes_max = limits::ROW_BYTES * if options.is_exported { 8 } else { 1 };
+        Ok(Self { text: source.text(options)?, in_array: false, bytes_max, line: 0 })
     }
 
     /// serde_json finds where an object ends, but cannot hand out the items of an array one by one.
@@ -54,14 +58,14 @@ impl Objects {
             let text = self.text.peek()?;
             let mut stream = Deserializer::from_str(text).into_iter();
             match (stream.next(), stream.byte_offset(), text.len()) {
-                (Some(Ok(object)), length @ ..=limits::ROW_BYTES, _) => {
+                (Some(Ok(object)), length, _) if length <= self.bytes_max => {
                     self.text.consume(length);
                     return Ok(object);
                 }
                 (Some(Err(error)), ..) if !error.is_eof() => {
                     bail!(InvalidRecord, "invalid JSON: {error} of the object")
                 }
-                (.., length) if length > limits::ROW_BYTES => return Err(row_too_large()),
+                (.., length) if length > self.bytes_max => return Err(row_too_large()),
                 _ if self.text.extend()? => {}
                 _ => bail!(InvalidRecord, "the JSON object is never closed"),
             }

@@ -79,7 +79,9 @@ pub async fn write(
     permit.cover(2 * once.size_bytes()).await?;
     let digest = hasher.and_then(|hasher| hasher.finalize().first_chunk().copied().map(u64::from_le_bytes));
     let outcomes = once.send(digest).await?;
-    permit.force(permit.size_bytes().max(2 * outcomes.size_bytes()));
+    // Any other code would tell the caller that nothing was written.
+    let unanswered = |cause| error!(RequestTimedOut, "the write was decided, but cannot be answered: {cause}");
+    permit.cover(2 * outcomes.size_bytes()).await.map_err(unanswered)?;
     reply(&outcomes)
 }
 

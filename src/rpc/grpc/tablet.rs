@@ -70,8 +70,11 @@ impl TabletDoor {
                 (Batches::Kv, None) => {
                     Records::Kv { batch: entry.records, targets, mode, digest: entry.digest, terms: None }
                 }
-                (Batches::Kv, Some(put_kv_request::Conditional { records, conditions, atomic, return_rows })) => {
-                    let terms = Some(Terms { conditions, is_atomic: atomic, returns_rows: return_rows });
+                (
+                    Batches::Kv,
+                    Some(put_kv_request::Conditional { records, conditions, atomic, return_rows, sharers }),
+                ) => {
+                    let terms = Some(Terms { conditions, is_atomic: atomic, returns_rows: return_rows, sharers });
                     Records::Kv { batch: records, targets, mode, digest: entry.digest, terms }
                 }
             };
@@ -151,12 +154,32 @@ impl Tablet for TabletDoor {
     }
 
     async fn scan_kv(&self, request: Request<ScanKvRequest>) -> Answer<ScanKvResponse> {
-        let ScanKvRequest { bucket, prefix, after, limit, even_if_sealed, forward, filter, with_keys, keep, kept_id } =
-            request.into_inner();
+        let ScanKvRequest {
+            bucket,
+            prefix,
+            after,
+            limit,
+            even_if_sealed,
+            forward,
+            filter,
+            with_keys,
+            keep,
+            kept_id,
+            release,
+        } = request.into_inner();
         let max_rows = if limit == 0 { usize::MAX } else { limit as usize };
         let if_sealed = if even_if_sealed { IfSealed::Serve } else { IfSealed::Refuse };
-        let request =
-            PageRequest { bucket: wire::bucket_id(bucket), prefix, after, max_rows, if_sealed, filter, keep, kept_id };
+        let request = PageRequest {
+            bucket: wire::bucket_id(bucket),
+            prefix,
+            after,
+            max_rows,
+            if_sealed,
+            filter,
+            keep,
+            kept_id,
+            release,
+        };
         let Scanned { page, log, kept_id } = self.service.scan(reach(forward), &request).await?;
         let (keys, applied) = (if with_keys { page.keys } else { Vec::new() }, page.applied);
         let moment =

@@ -14,6 +14,16 @@ use tonic::{Status, Streaming};
 
 use crate::{Cluster, Outcome, PATIENCE, proto, stored_key};
 
+/// How many the next reply has, past those that bring only a cursor.
+pub async fn next_changes(follower: &mut Streaming<proto::ChangesResponse>) -> usize {
+    loop {
+        match follower.message().await.unwrap().expect("a follower has no end").changes.len() {
+            0 => {}
+            count => return count,
+        }
+    }
+}
+
 pub fn row<const N: usize>(cells: [(&str, Kind); N]) -> proto::Row {
     proto::Row { values: cells.map(|(name, kind)| (name.into(), proto::Value { kind: Some(kind) })).into() }
 }

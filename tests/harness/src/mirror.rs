@@ -7,7 +7,7 @@ use tabletd_client::{Changes, ChangesFrom, Event, Op, Result, TableClient, Value
 use super::number;
 
 /// For a table whose first column is an integer key.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Mirror {
     /// By partition and key.
     pub rows: BTreeMap<(String, i64), Vec<Value>>,

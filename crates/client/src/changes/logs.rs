@@ -270,6 +270,12 @@ fn check_goes_on(place: &Place, id: BucketId, log: &proto::ListOffsetsResponse) 
         let replaced = log.epoch_starts.iter().find(|(later, _)| Some(**later) > epoch).map(|(_, start)| *start);
         return Err(forked(place, id, replaced.unwrap_or(log.high_watermark).min(next - 1)));
     }
+    let marks = place.partitions[&id.partition].marks.iter().filter(|mark| mark.from.bucket == id.bucket);
+    for mark in marks.filter(|mark| mark.offset != Offset::MAX) {
+        if mark.offset > log.high_watermark || log.epoch_before(mark.offset).is_some_and(|now| now != mark.epoch) {
+            return Err(forked(place, id, (mark.offset - 1).min(log.high_watermark)));
+        }
+    }
     if next < log.log_start {
         let (bucket, last) = (place.name(id), log.log_start - 1);
         bail!(

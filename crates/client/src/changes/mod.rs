@@ -105,12 +105,12 @@ impl TableClient {
             self.require_second_level("a cursor or a snapshot").await?;
         }
         let (mut logs, is_resumed) = (Logs::new(self.clone(), from.follow), from.cursor.is_some());
-        let place = match &from.cursor {
+        let mut place = match &from.cursor {
             Some(cursor) => Place::open(cursor, &self.table)?,
             None => {
                 let (mut place, known) = self.first_place(&from).await?;
                 match from.snapshot && !self.table.is_log() {
-                    true => place.scanning = Some(Spot::default()),
+                    true => (place.scanning, place.is_mirror) = (Some(Spot::default()), true),
                     false => known.iter().for_each(|(id, log)| logs.learn(&place, *id, log)),
                 }
                 place
@@ -120,7 +120,7 @@ impl TableClient {
             bail!(InvalidRequest, "the cursor is not of that partition");
         }
         let walk = match place.scanning.clone() {
-            Some(spot) => Some(Box::new(self.walk_snapshot(&place, spot).await?)),
+            Some(spot) => Some(Box::new(self.walk_snapshot(&mut place, spot).await?)),
             None => None,
         };
         let discovered_at = (!is_resumed && walk.is_none()).then(Instant::now);
@@ -207,7 +207,7 @@ impl Changes {
         {
             bail!(OffsetOutOfRange, "partition {} has expired before all its changes were read", partition.name);
         }
-        Ok(self.place.finish(id, &routes).map(Event::PartitionDropped))
+        Ok(self.place.finish(id, &routes)?.map(Event::PartitionDropped))
     }
 
     /// What has become of partitions.
@@ -226,7 +226,7 @@ impl Changes {
                 self.discover().await?.map(Event::PartitionDropped)
             } else if let Some(id) = self.logs.exhausted(&self.place) {
                 let routes = self.table.router.await_version(&self.table.table, self.place.version).await?;
-                Some(self.place.finish(id, &routes).map_or(Event::Progress, Event::PartitionDropped))
+                Some(self.place.finish(id, &routes)?.map_or(Event::Progress, Event::PartitionDropped))
             } else {
                 return Ok(None);
             };
@@ -254,7 +254,7 @@ impl Changes {
         let own = &self.place.partitions[&id.partition];
         let (name, epoch) = (original.unwrap_or(&own.name), header.leader_epoch.0);
         let marks = own.marks.iter().filter(|mark| mark.from.bucket == id.bucket);
-        if marks.clone().any(|mark| mark.offset <= header.end_offset() && mark.epoch != epoch) {
+        if marks.clone().any(|mark| mark.excludes(header.end_offset(), epoch)) {
             return Err(logs::forked(&self.place, id, header.base_offset));
         }
         let in_snapshot = in_snapshot(batch, &Vec::from_iter(marks.filter(|mark| mark.from.partition == name)))?;
@@ -282,9 +282,9 @@ impl Changes {
     fn give_changes(&mut self, take: &mut impl FnMut(Change, &[Field]) -> bool) -> Result<()> {
         let schema_id = self.table.table.schema_id;
         while let Some((id, batch)) = self.logs.fetched.pop_front_if(|(_, batch)| batch.header.schema_id <= schema_id) {
-            if self.place.is_early(batch.original_partition_id()) {
+            if let Some(unread) = self.place.preceding(id, &batch) {
                 self.logs.fetched.retain(|(other, _)| *other != id);
-                self.logs.missing = Some(batch.original_partition_id());
+                self.logs.missing = Some(unread);
             } else if batch.header.base_offset < self.logs.end(id) && !self.give_batch(id, &batch, take)? {
                 self.logs.fetched.push_front((id, batch));
                 break;
@@ -300,6 +300,7 @@ impl Changes {
     /// Waiting then takes no memory: only [`Self::fetch`] does, and little at a time.
     pub fn spare_memory(&mut self) {
         self.logs.is_sparing = true;
+        self.walk.iter_mut().for_each(|walk| walk.may_put_back = true);
     }
 
     /// What has been fetched and not given out.

@@ -8,6 +8,7 @@ use prost::Message;
 use crate::TableRoutes;
 use crate::model::{BucketId, Departed, Ending, HISTORICAL, Offset, PartitionId, Result, Table, bail};
 use crate::proto::LogPosition;
+use crate::record::ChangeBatch;
 use crate::routes::MADE_UP;
 use crate::token::{self, Identity};
 use crate::walk::Spot;
@@ -33,6 +34,9 @@ pub(crate) struct Place {
     /// Set while a snapshot's rows are being read.
     #[prost(message, optional, tag = 6)]
     pub(super) scanning: Option<Spot>,
+    /// It began with a snapshot, so its reader may count on having every row.
+    #[prost(bool, tag = 7)]
+    pub(super) is_mirror: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -63,11 +67,26 @@ pub(super) struct Mark {
     pub epoch: u64,
 }
 
+impl Mark {
+    /// Whether a log that ends with this offset and epoch cannot lead to the mark's moment.
+    pub fn excludes(&self, end: Offset, epoch: u64) -> bool {
+        self.offset != Offset::MAX && (epoch > self.epoch || (self.offset <= end && epoch != self.epoch))
+    }
+}
+
 impl Place {
     /// It has no partition yet, and will pass over those that have ended.
     pub(super) fn new(routes: &TableRoutes, only: Option<String>) -> Self {
         let (table, version) = (Identity::of(&routes.table), routes.expiry.version);
-        Self { table, only, version, newest: newest(routes), partitions: BTreeMap::new(), scanning: None }
+        Self {
+            table,
+            only,
+            version,
+            newest: newest(routes),
+            partitions: BTreeMap::new(),
+            scanning: None,
+            is_mirror: false,
+        }
     }
 
     pub fn open(cursor: &str, table: &Table) -> Result<Self> {
@@ -147,22 +166,60 @@ impl Place {
         self.partitions.iter().filter(|(_, other)| other.has_ended).any(precedes)
     }
 
-    /// Whether a change of the historical partition is to one that has retired, and has yet to be read.
-    pub(super) fn is_early(&self, original: PartitionId) -> bool {
-        let is_unread = original > self.newest || self.partitions.contains_key(&original);
-        self.version > 0 && (1..MADE_UP).contains(&original) && is_unread
+    /// For a batch of the historical partition: the one that it was made to, if that has yet to be read.
+    pub(super) fn preceding(&self, log: BucketId, batch: &ChangeBatch) -> Option<PartitionId> {
+        let name = batch.original_partition().filter(|_| self.version > 0)?;
+        match batch.original_partition_id() {
+            // Fluss's writers give only the name, which is free again once the historical partition has ended.
+            0 => {
+                let is_over = self.partitions[&log.partition].has_ended;
+                let is_it = |own: &Partition| own.name == name && (own.has_ended || !is_over);
+                self.partitions.iter().find(|(_, own)| is_it(own)).map(|(id, _)| *id)
+            }
+            id => (id < MADE_UP && (id > self.newest || self.partitions.contains_key(&id))).then_some(id),
+        }
     }
 
     /// All its changes have been read. Gives its name if its rows have left the table.
-    pub(super) fn finish(&mut self, id: PartitionId, routes: &TableRoutes) -> Option<String> {
-        let name = self.partitions.remove(&id)?.name;
+    pub(super) fn finish(&mut self, id: PartitionId, routes: &TableRoutes) -> Result<Option<String>> {
+        let Some(Partition { name, .. }) = self.partitions.remove(&id) else { return Ok(None) };
         let has_rows = if name == HISTORICAL { routes.historical_id().is_some() } else { routes.is_historical(&name) };
-        (!has_rows).then_some(name)
+        if name == HISTORICAL && !has_rows && self.is_mirror {
+            bail!(
+                OffsetOutOfRange,
+                "{HISTORICAL} was switched off, so expired rows have left the table; {START_AGAIN}"
+            );
+        }
+        Ok((!has_rows).then_some(name))
+    }
+
+    /// They are read from their first changes again, even if they have since expired.
+    pub(super) fn meet_undropped(&mut self, routes: &TableRoutes) {
+        let (expiry, since) = (&routes.expiry, std::mem::replace(&mut self.version, routes.expiry.version));
+        for (id, _) in expiry.undropped.iter().filter(|(_, version)| **version > since) {
+            let expired = expiry.departed.get(id).filter(|gone| gone.how == Ending::Expired).map(|gone| &gone.name);
+            let name = routes.partition_names.get(id).or(expiry.ended.get(id).map(|ended| &ended.name)).or(expired);
+            if let Some(name) = name.filter(|name| *id <= self.newest && self.wants(name)) {
+                self.add(&routes.table, *id, name, !routes.partition_names.contains_key(id));
+            }
+        }
+    }
+
+    /// Switching it on brings back the rows that the lake has, with no change to tell of them.
+    fn check_no_rows_are_back(&self, historical: PartitionId, routes: &TableRoutes) -> Result<()> {
+        let takes_over = self.partitions.iter().any(|(id, other)| *id != historical && other.name == HISTORICAL);
+        if self.is_mirror && !takes_over && routes.expiry.lake_snapshot > 0 {
+            bail!(
+                OffsetOutOfRange,
+                "{HISTORICAL} was switched on, so expired rows are back in the table; {START_AGAIN}"
+            );
+        }
+        Ok(())
     }
 
     /// Takes in what has come and gone, up to the first partition whose rows have left the table, which it names.
     pub(super) fn follow(&mut self, routes: &TableRoutes) -> Result<Option<String>> {
-        self.version = routes.expiry.version;
+        self.meet_undropped(routes);
         for id in Vec::from_iter(self.partitions.keys().copied()) {
             if let Some(name) = self.follow_known(id, routes)? {
                 return Ok(Some(name));
@@ -178,13 +235,13 @@ impl Place {
         let mut all = BTreeMap::from_iter(routes.partition_names.iter().map(|(id, name)| (*id, name)));
         all.extend(expiry.ended.iter().map(|(id, ended)| (*id, &ended.name)));
         all.extend(expiry.departed.iter().map(|(id, departed)| (*id, &departed.name)));
-        all.retain(|_, name| self.wants(name));
+        all.retain(|id, name| *id > self.newest && self.wants(name));
         for (id, name) in all {
-            let is_live = routes.partition_names.contains_key(&id);
+            if name == HISTORICAL {
+                self.check_no_rows_are_back(id, routes)?;
+            }
             match expiry.departed.get(&id) {
-                // Without versions, routes that have a partition again are merely stale.
-                _ if id <= self.newest && !(is_live && self.version > 0) => {}
-                None => self.add(&routes.table, id, name, !is_live),
+                None => self.add(&routes.table, id, name, !routes.partition_names.contains_key(&id)),
                 Some(Departed { how: Ending::Expired, offsets, .. }) => check_all_read(name, 0, *offsets)?,
                 Some(_) if self.partitions.values().any(|other| other.name == *name) => {}
                 Some(_) => {
@@ -209,7 +266,7 @@ impl Place {
                     partition.offsets.iter().sum(),
                     departed.and_then(|gone| gone.offsets),
                 )?;
-                Ok(self.finish(id, routes))
+                self.finish(id, routes)
             }
         }
     }

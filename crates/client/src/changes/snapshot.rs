@@ -10,8 +10,9 @@ use crate::walk::{Scope, Spot, Walk};
 
 impl TableClient {
     /// Over the partitions that there were when the snapshot began. Later ones are read from their first changes.
-    pub(super) async fn walk_snapshot(&self, place: &Place, spot: Spot) -> Result<Walk> {
+    pub(super) async fn walk_snapshot(&self, place: &mut Place, spot: Spot) -> Result<Walk> {
         let routes = self.router.await_version(&self.table, place.version).await?;
+        place.meet_undropped(&routes);
         let mut partitions = self.partitions().await?;
         partitions.retain(|name, id| routes.is_historical(name) && (*id <= place.newest || *id >= MADE_UP));
         partitions.extend(place.partitions.iter().map(|(id, partition)| (partition.name.clone(), *id)));
@@ -52,7 +53,7 @@ impl Changes {
             let (partition, row) = (partition.clone(), table.fit(row));
             take(Change { partition, historical, bucket, offset, time_ms, op: Op::Insert, row }, table.table.columns())
         });
-        self.place.scanning = Some(walk.spot.clone());
+        self.place.scanning = walk.unfinished();
         given
     }
 
@@ -67,7 +68,8 @@ impl Changes {
         let name = walk.spot.partition.clone();
         self.place.partitions.retain(|id, _| Some(*id) != walk.partition_id());
         walk.skip_partition();
-        (self.place.scanning, self.place.version) = (Some(walk.spot.clone()), routes.expiry.version);
+        self.place.scanning = walk.unfinished();
+        self.place.meet_undropped(&routes);
         Ok(Some(Event::PartitionDropped(name)))
     }
 }

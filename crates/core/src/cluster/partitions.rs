@@ -8,8 +8,8 @@ use super::catalogue::replicas_of;
 use super::{Bucket, ClusterState, TableEntry};
 use crate::model::text::quote;
 use crate::model::{
-    BucketEpoch, BucketId, Departed, Ending, FormatLevel, HISTORICAL, Lifecycle, Offset, PartitionId, Result, Stage,
-    Table, TableId, TableOptions, TablePath, bail, error, limits,
+    BucketEpoch, BucketId, Ending, FormatLevel, HISTORICAL, Lifecycle, Offset, PartitionId, Result, Stage, Table,
+    TableId, TableOptions, TablePath, bail, error, limits,
 };
 
 /// What the clock and a table's options call for.
@@ -165,9 +165,7 @@ impl ClusterState {
         // A reader of its changes would meet rows that the table no longer has.
         let (is_undoable, entry) = (self.format_level >= FormatLevel::SECOND, self.entry_mut(table.id));
         if is_undoable {
-            entry
-                .expiry
-                .note_departure(partition, Departed { name: name.clone(), how: Ending::Dropped, offsets: None });
+            entry.expiry.note_departure(partition, name.clone(), Ending::Dropped, None);
         }
         match entry.expiry.ended.get_mut(&partition) {
             Some(ended) => (ended.how, ended.erased_ms) = (Ending::Dropped, Some(now_ms)),

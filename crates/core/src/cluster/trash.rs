@@ -13,8 +13,8 @@ use super::lakes::Lake;
 use super::{Bucket, ClusterState, Database, TableEntry};
 use crate::model::text::quote;
 use crate::model::{
-    AutoPartition, BucketEpoch, BucketId, Departed, Ended, Ending, FormatLevel, HISTORICAL, PartitionId, Result, Stage,
-    TableId, TablePath, bail, error,
+    AutoPartition, BucketEpoch, BucketId, Ended, Ending, FormatLevel, HISTORICAL, PartitionId, Result, Stage, TableId,
+    TablePath, bail, error,
 };
 use crate::remote_paths;
 
@@ -68,7 +68,7 @@ impl ClusterState {
         }
         let expiry = &mut self.entry_mut(table).expiry;
         if how == Ending::Dropped {
-            expiry.note_departure(partition, Departed { name: name.clone(), how, offsets: None });
+            expiry.note_departure(partition, name.clone(), how, None);
         }
         expiry.ended.insert(partition, Ended { name, at_ms, how, is_stored: false, erased_ms: None });
         self.close_buckets(self.bucket_ids(table, Some(partition)));
@@ -202,6 +202,7 @@ impl ClusterState {
         entry.partitions.insert(name.into(), partition);
         let gone_ms = entry.expiry.ended.remove(&partition).expect("it was just found").gone_ms();
         entry.expiry.departed.remove(&partition);
+        entry.expiry.undropped.insert(partition, entry.expiry.version);
         entry.past.absences.entry(partition).or_default().push(gone_ms..now_ms);
         entry.expiry.retired.remove(name);
         self.reopen_partitions(table.id, vec![partition]);
@@ -254,7 +255,7 @@ impl ClusterState {
                 let offsets = self.tables[&table].table.buckets_of(partition).map(end).sum();
                 let entry = self.entry_mut(table);
                 if let Some(Ended { name, how: how @ Ending::Expired, .. }) = entry.expiry.ended.remove(&partition) {
-                    entry.expiry.note_departure(partition, Departed { name, how, offsets });
+                    entry.expiry.note_departure(partition, name, how, offsets);
                 }
                 entry.past.absences.remove(&partition);
                 entry.past.whole_since_ms = entry.past.whole_since_ms.max(at_ms);

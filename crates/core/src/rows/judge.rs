@@ -7,6 +7,7 @@ use crate::model::{Result, Table, bail};
 use crate::record::{Cells, Cursor, Test, Verdict};
 
 const OUTCOMES_BYTES_MAX: usize = 64 << 20;
+const SHARE_BYTES_MIN: usize = 8 << 10;
 
 pub(super) struct Judge<'a> {
     table: &'a Table,
@@ -14,6 +15,7 @@ pub(super) struct Judge<'a> {
     returns_rows: bool,
     cells: Cells,
     outcomes: Vec<u8>,
+    bytes_max: usize,
     pub has_failures: bool,
 }
 
@@ -25,6 +27,8 @@ impl<'a> Judge<'a> {
             returns_rows: terms.returns_rows,
             cells: Cells::default(),
             outcomes: Verdict::begin_list(table.schema_id),
+            bytes_max: (OUTCOMES_BYTES_MAX / (1 + terms.sharers as usize))
+                .max(SHARE_BYTES_MIN + 2 * terms.conditions.len()),
             has_failures: false,
         }
     }
@@ -48,8 +52,8 @@ impl<'a> Judge<'a> {
             Verdict::Applied(_) if !self.returns_rows => Verdict::Applied(None).append_to(&mut self.outcomes),
             verdict => verdict.append_to(&mut self.outcomes),
         }
-        if self.outcomes.len() > OUTCOMES_BYTES_MAX {
-            bail!(TooLarge, "the rows to return take more than 64 MiB; send fewer at once");
+        if self.outcomes.len() > self.bytes_max {
+            bail!(TooLarge, "the rows to return take more than their bucket's share of 64 MiB; send fewer at once");
         }
         Ok(())
     }

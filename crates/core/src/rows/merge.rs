@@ -243,12 +243,13 @@ pub fn merge<P>(
             );
         }
     }
-    if let Some((judge, initial)) = judge.as_mut().filter(|judge| judge.has_failures).zip(initial) {
-        (changes, numbering.ids, numbering.lacking) = (begin_batch(0), ids.clone(), 0);
-        judge.abort(|record| Ok(initial[slots[record]].row(table, &changes, &mut room)?.map(<[u8]>::to_vec)))?;
-    }
+    // Conditions may have been decided against the zeros that stood in for them.
     if numbering.lacking > 0 {
         return Ok(Merged::NeedsIds(numbering.lacking));
+    }
+    if let Some((judge, initial)) = judge.as_mut().filter(|judge| judge.has_failures).zip(initial) {
+        (changes, numbering.ids) = (begin_batch(0), ids.clone());
+        judge.abort(|record| Ok(initial[slots[record]].row(table, &changes, &mut room)?.map(<[u8]>::to_vec)))?;
     }
     let outcomes = judge.map(Judge::finish).unwrap_or_default();
     changes.push_outcomes(&outcomes);

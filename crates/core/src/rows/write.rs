@@ -96,6 +96,8 @@ pub struct Terms {
     pub conditions: Bytes,
     pub is_atomic: bool,
     pub returns_rows: bool,
+    /// How many other batches share the limit on the rows that their request returns.
+    pub sharers: u32,
 }
 
 pub struct CheckedWrite {

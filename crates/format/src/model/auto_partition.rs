@@ -44,6 +44,9 @@ pub struct Expiry {
     /// The last ones whose changes can no longer be read, so that a reader can tell what it has missed.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub departed: BTreeMap<PartitionId, Departed>,
+    /// The version at which each came back last, until it leaves that list.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub undropped: BTreeMap<PartitionId, u64>,
     /// The highest id of an expired partition that has left that list.
     #[serde(skip_serializing_if = "is_zero")]
     pub forgotten: PartitionId,
@@ -62,18 +65,21 @@ pub struct Departed {
     pub how: Ending,
     /// The sum of its buckets' last offsets, if that is known.
     pub offsets: Option<u64>,
+    /// When it went. Routes leave that out.
+    pub version: u64,
 }
 
 impl Expiry {
     const DEPARTED_MAX: usize = 256;
 
-    pub fn note_departure(&mut self, id: PartitionId, departed: Departed) {
-        if self.departed.len() >= Self::DEPARTED_MAX
-            && let Some((oldest, Departed { how: Ending::Expired, .. })) = self.departed.pop_first()
-        {
-            self.forgotten = self.forgotten.max(oldest);
+    pub fn note_departure(&mut self, id: PartitionId, name: String, how: Ending, offsets: Option<u64>) {
+        self.departed.insert(id, Departed { name, how, offsets, version: self.version });
+        let oldest = self.departed.iter().min_by_key(|(_, gone)| gone.version).map(|(id, gone)| (*id, gone.how));
+        if let Some((oldest, how)) = oldest.filter(|_| self.departed.len() > Self::DEPARTED_MAX) {
+            self.departed.remove(&oldest);
+            self.undropped.remove(&oldest);
+            self.forgotten = self.forgotten.max(if how == Ending::Expired { oldest } else { 0 });
         }
-        self.departed.insert(id, departed);
     }
 }
 
@@ -311,6 +317,16 @@ mod tests {
             );
             assert_eq!(rule.period(upcoming[0]), Ok(rule.current(now_ms)));
         }
+    }
+
+    #[test]
+    fn the_partition_that_went_first_is_forgotten_first() {
+        let mut expiry = Expiry::default();
+        for id in (1..=300).rev() {
+            expiry.version += 1;
+            expiry.note_departure(id, String::new(), Ending::Expired, None);
+        }
+        assert_eq!((Vec::from_iter(expiry.departed.into_keys()), expiry.forgotten), (Vec::from_iter(1..=256), 300));
     }
 
     #[test]
