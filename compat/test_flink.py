@@ -11,13 +11,12 @@ from support import java
 from support.checks import fails_with
 from support.cluster import Node, tabletd
 from support.driver import ClientError, Driver
+from support.flink import SLOW, Flink, inserted, values
 from support.reference import server_under_test
-from support.waiting import PATIENCE, wait_for
+from support.waiting import wait_for
 
 pytestmark = pytest.mark.java
 
-# Planning a statement and starting Flink's own cluster for it take seconds of CPU.
-SLOW = 2 * PATIENCE
 QUICK_TRIMMING = ("snapshot.interval=1s", "log.segment-size=4KiB")
 QUICK_TRIMMING_IN_FLUSS = {
     "kv.snapshot.interval": "1s",
@@ -29,42 +28,20 @@ RESTART_ONCE = {"restart-strategy.type": "fixed-delay", "restart-strategy.fixed-
 ONE_CHECKPOINT = {"execution.checkpointing.interval": "1 h", "execution.checkpointing.min-pause": "1 h"}
 
 
-class Flink(Driver):
-    """A result row is a tuple of its fields. A change has its kind, such as `+I`, before them."""
-
-    def run(self, sql, batch=True, **settings):
-        return [tuple(row[1:]) for row in self.call("run", SLOW, sql=sql, batch=batch, settings=settings)]
-
-    def start(self, sql, **settings):
-        return self.call("start", SLOW, sql=sql, settings=settings)
-
-    def follow(self, job, count):
-        changes = []
-
-        def has_enough():
-            changes.extend(map(tuple, self.call("poll", job=job)))
-            return len(changes) >= count
-
-        try:
-            wait_for(f"{count} changes", has_enough, SLOW)
-        except TimeoutError as error:
-            raise TimeoutError(f"{error}; got {len(changes)}, the last being {changes[-3:]}") from None
-        return changes
-
-    def wait_for(self, job, what, probe):
-        """Fails at once if the job does."""
-        return wait_for(what, lambda: self.call("poll", job=job) is not None and probe(), SLOW)
+@pytest.fixture(scope="module", params=java.CONNECTOR_RELEASES)
+def connector(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(tmp_path_factory, connector):
     with server_under_test(tmp_path_factory.mktemp("flink"), QUICK_TRIMMING, QUICK_TRIMMING_IN_FLUSS) as started:
         yield started
 
 
 @pytest.fixture(scope="module")
-def jvms(server):
-    started = Flink("Flink", java.flink_command()), Driver("java")
+def jvms(server, connector):
+    started = Flink("Flink", java.flink_command(connector)), Driver("java")
     yield [driver.connect(server.bootstrap) for driver in started]
     for driver in started:
         driver.close()
@@ -81,14 +58,6 @@ def flink(server, jvms, witnesses):
 def direct(jvms):
     """The Java client, as a second opinion on what Flink wrote."""
     return jvms[1]
-
-
-def values(rows):
-    return "VALUES " + ", ".join(f"({', '.join(map(repr, row))})" for row in rows)
-
-
-def inserted(rows):
-    return Counter(("+I", *row) for row in rows)
 
 
 def test_insert_count_and_query(flink, direct, table):
@@ -419,17 +388,6 @@ def test_the_catalog_keeps_what_only_flink_understands(flink):
         assert part in statement
     flink.run("DROP DATABASE shop CASCADE")
     assert ("shop",) not in flink.run("SHOW DATABASES")
-
-
-def test_a_lake_table_is_read_with_its_lake_switched_off(flink, server, table):
-    """Otherwise the connector wants its Paimon plugin, to read the lake by itself."""
-    flink.run(f"CREATE TABLE {table} (id INT, PRIMARY KEY (id) NOT ENFORCED) WITH ('table.datalake.enabled' = 'true')")
-    flink.run(f"INSERT INTO {table} VALUES (1), (2)")
-    server.cli("lake", "sync", table)
-    with pytest.raises(ClientError, match="(?i)plugin"):
-        flink.start(f"SELECT * FROM {table}")
-    job = flink.start(f"SELECT * FROM {table} /*+ OPTIONS('table.datalake.enabled' = 'false') */")
-    assert Counter(flink.follow(job, 2)) == inserted([(1,), (2,)])
 
 
 def test_a_job_with_a_login_keeps_exact_sums_while_servers_go(flink, server, start_cluster, tmp_path, request):

@@ -214,11 +214,10 @@ def test_a_database_is_altered(java):
         java.call("alter_database", name="missing", comment="new")
 
 
-@pytest.mark.parametrize("op", ["list_acls", "cluster_configs"])
-def test_an_api_that_is_not_offered_fails_in_the_client(java, op):
-    with fails_with(2):
-        java.call(op)
-    assert "fluss" in java.call("list_databases")
+def test_acls_need_logins(java):
+    with fails_with(47):
+        java.call("list_acls")
+    assert java.call("cluster_configs") == 4
 
 
 def test_logins_reach_every_server(connect, start_cluster, tmp_path, table):

@@ -134,12 +134,9 @@ def test_a_batch_larger_than_a_fetch_is_still_read(client, table):
     assert rows_in(client.changes(table, 2)) == rows
 
 
-def test_batches_with_statistics_are_read_or_the_option_is_refused(client, dev, table):
+def test_batches_with_statistics_are_read(client, dev, table):
     """With this option clients write another batch format."""
-    created = dev.run("table", "create", table, "--columns", COLUMNS, "--option", "table.statistics.columns=id,score")
-    if created.returncode != 0:
-        assert "table.statistics.columns" in created.stderr
-        return
+    dev.cli("table", "create", table, "--columns", COLUMNS, "--option", "table.statistics.columns=id,score")
     rows = events(range(5))
     client.append(table, rows)
     assert rows_in(client.changes(table, 5)) == dev.cli("scan", table) == rows

@@ -547,18 +547,10 @@ DIFFERENCES = {
     ),
     "overflow": Difference(SUMS, [upsert(id=1, n=2**31 - 1), upsert(id=1, n=1)], None, INTERNAL_ERROR),
     # Ours refuses what it does not implement.
-    "indexed-rows": refused_option("table.kv.format", "indexed"),
-    "indexed-log": refused_option("table.log.format", "indexed", key=""),
-    "compacted-log": refused_option("table.log.format", "compacted"),
     "old-key-format": refused_option("table.kv.format-version", "1"),
     "iceberg-keys": refused_option("table.datalake.format", "iceberg"),
-    "tiered-log": refused_option("table.log.tiered.local-segments", "3"),
-    "bitmap-aggregate": Difference(
-        None, [create(columns="id INT, n BYTES", **SUMS | {"aggregates": {"n": "rbm32"}})], None, Failed(39)
-    ),
     "version-column-without-its-engine": refused_option("table.merge-engine.versioned.ver-column", "n"),
     "over-4096-buckets": Difference(None, [create(buckets=4097, **PARTITIONED)], None, Failed(49)),
-    "acls": Difference(None, [("list_acls", {})], Failed(47), Failed(2)),
 }
 # What the random histories may meet.
 OTHER_CODES = {

@@ -64,6 +64,27 @@ def test_a_fetch_with_nothing_to_give_ends(connection, sums, wait_ms):
     assert not any(result[8])
 
 
+def test_a_fetch_waits_for_its_least_size(connection, sums):
+    connection.put(sums, addition(1))
+    parked = connection.send(Api.FETCH_LOG, fetch(sums, wait_ms=10_000) | {5: 1000})
+    assert rows_of(connection.lookup(sums, [encode_key(2)])) == [None]
+    many = kv_batch([kv_record(encode_key(key), encode_row(key, 1)) for key in range(2, 102)])
+    connection.send(Api.PUT_KV, {1: -1, 2: sums, 3: 30_000, 5: {2: 0, 3: many}}, version=2)
+    assert fetched(dict(connection.receive() for _ in range(2))[parked])[5] == [101]
+
+
+def test_a_filter_leaves_out_the_batches_without_a_match(dev, connection, table):
+    dev.cli("table", "create", table, "--columns", "id INT")
+    for batch in ([1, 2], [3, 9], [4]):
+        dev.put(table, [{"id": number} for number in batch])
+    request = fetch(connection.table_id(table))
+    request[3][5] = {1: 0, 2: {1: 4, 2: 0, 3: {1: 3, 2: 0, 4: 5}}}
+    result = fetched(connection.call(Api.FETCH_LOG, request))
+    [records] = result[8]
+    assert (int.from_bytes(records[:8], "little"), int.from_bytes(records[8:12], "little")) == (2, len(records) - 12)
+    assert result[9] == [5]
+
+
 def test_bad_fetches_get_their_codes(connection, sums):
     connection.put(sums, addition(1))
     assert code_of(fetched(connection.call(Api.FETCH_LOG, fetch(sums, offset=9)))) == 19

@@ -184,6 +184,7 @@ pub fn live_servers(cluster: &ClusterState) -> Vec<proto::Server> {
             peer_address: server.registration.peer_address.clone(),
             fluss_address: server.registration.fluss_address.clone(),
             shutting_down: server.shutting_down,
+            rack: server.registration.rack.clone(),
         })
     });
     live.collect()
@@ -220,6 +221,8 @@ pub fn routes_since(cluster: &ClusterState, sent: Option<&ClusterState>) -> Opti
     let nothing = ClusterState::default();
     let before = sent.unwrap_or(&nothing);
     let mut update = proto::UpdateMetadataRequest { replace: sent.is_none(), ..Default::default() };
+    let has_other_rights = !std::sync::Arc::ptr_eq(&cluster.rights, &before.rights) && cluster.rights != before.rights;
+    update.rights = has_other_rights.then(|| (&*cluster.rights).into());
     let mut metadata = metadata_of_no_table(cluster);
     let public_id = |state: &ClusterState, table| state.tables.get(&table).map(|entry| entry.table.public_id());
     for (table, old, new) in differences(&before.tables, &cluster.tables) {

@@ -16,6 +16,7 @@ BUILD = ROOT / "target/compat-java"
 RESOLVE = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:build-classpath"
 # The older is stricter about the types in a Parquet file.
 PAIMON_RELEASES = ("1.1.1", "1.3.1")
+CONNECTOR_RELEASES = ("0.9.1", "1.0.0")
 # Quick to start and frugal, rather than fast.
 JVM_FLAGS = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData")
 # Arrow and Flink reach into these packages by reflection.
@@ -83,9 +84,10 @@ def command() -> list[str]:
     return [*jvm("driver", "1g"), "ClientDriver"]
 
 
-def flink_command() -> list[str]:
+def flink_command(connector: str = CONNECTOR_RELEASES[-1]) -> list[str]:
     """A JVM that runs Flink SQL, asked in the same way as a driver."""
-    return [*jvm("flink", "2g"), "FlinkDriver"]
+    *command, path = jvm("flink", "2g", release=connector)
+    return [*command, f"{path}{os.pathsep}{SOURCES / 'flink' / connector}", "FlinkDriver"]
 
 
 def storage_command(paimon: str = PAIMON_RELEASES[-1]) -> list[str]:

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 import yaml
 from pods import CHART, SECURE, render, set_flags
-from support.cluster import ROOT
+from support.cluster import BINARY, ROOT
 from tools import DEPLOY, attempt, run
 
 OPEN = ("remote.claim=remote", "insecure=true")
@@ -38,6 +38,8 @@ def test_helm_lints_and_renders_it(values):
         (("insecure=true", "remote.url=/a/folder/in/each/pod"), "s3://"),
         (("remote.claim=remote",), "auth.secret"),
         ((*SECURE, "insecure=true"), "auth.secret"),
+        ((*OPEN, "flussOutside.host=data.example"), "auth.secret"),
+        ((*SECURE, "flussOutside.host=data.example"), "allowPlaintextFluss"),
         ((*OPEN, "server.replica=4"), "replica"),
         ((*OPEN, "coordinator.replicas=0"), "replicas"),
         ((*OPEN, "terminationGracePeriodSeconds=10"), "terminationGracePeriodSeconds"),
@@ -99,6 +101,17 @@ def test_compose_accepts_plaintext_fluss_beside_tls_only_when_told(env, accepted
     config = json.loads(run("docker-compose", "--file", DEPLOY / "compose.yaml", "config", "--format", "json", env=env))
     for service in config["services"].values():
         assert service["environment"]["TABLETD_TLS_ALLOW_PLAINTEXT_FLUSS"] == accepted
+
+
+def test_a_server_tells_outside_clients_the_node_port_that_leads_to_it(tmp_path):
+    objects = render(*SECURE, ALLOW_FLUSS, "flussOutside.host=data.example")
+    service = objects["Service", "tabletd-server-2-fluss"]["spec"]
+    pod = service["selector"]["statefulset.kubernetes.io/pod-name"]
+    env = {name: value for name, value in variables(objects, "server").items() if name.startswith("OUTSIDE")}
+    env |= {"POD_NAME": pod, "GATE_PASSED": str(tmp_path / "gate"), "PATH": f"{BINARY.parent}:/usr/bin:/bin"}
+    shown = map(json.loads, run("sh", CHART / "files/start.sh", "config", "--json", env=env).splitlines())
+    told = {line["key"]: line["value"] for line in shown}["fluss-advertise"]
+    assert told == f"data.example:{service['ports'][0]['nodePort']}" == "data.example:30125"
 
 
 def test_adding_a_server_restarts_no_pod():

@@ -24,6 +24,7 @@ const TICK: Duration = Duration::from_millis(25);
 pub struct CoordinatorSettings {
     pub policy: Policy,
     pub default_replicas: u32,
+    pub default_buckets: u32,
     pub backup_interval: Duration,
     pub trash_retention: Duration,
 }

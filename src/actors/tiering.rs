@@ -1,5 +1,6 @@
 //! The actor that keeps one table's lake up to date, on the server that the coordinator names. It
-//! runs one round at a time: when the freshness period is over, when nudged, or soon after a failure.
+//! runs one round at a time: when the freshness period is over, when nudged, or soon after a failure or a
+//! write to an expired partition.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use parking_lot::Mutex;
 
 use crate::client::{Coordinators, Router};
-use crate::lake::{LakeAccess, Round};
+use crate::lake::{LakeAccess, Rest, Round};
 use crate::model::{ErrorCode, TableId, TieringEpoch};
 use crate::proto::assign_tiering_request::Assignment;
 use crate::runtime::now_ms;
@@ -134,22 +135,29 @@ impl Tiering {
         }
         let began_ms = now_ms();
         ctx.spawn(self.lakes.run(self.round.clone().run()).into_actor(self).map(move |outcome, this, ctx| {
-            let pause = match outcome {
-                Ok(period) => {
+            let (pause, historical) = match outcome {
+                Ok(Rest { period, historical }) => {
                     this.retries = None;
                     this.fresh_at_ms.store(began_ms, Relaxed);
-                    period.saturating_sub(Duration::from_millis((now_ms() - began_ms).max(0) as u64))
+                    (period.saturating_sub(Duration::from_millis((now_ms() - began_ms).max(0) as u64)), historical)
                 }
                 Err(error) => {
                     if this.retries.is_none() && error.code != ErrorCode::TableNotExist {
                         tracing::warn!(table = this.round.table, "tiering failed, and will be tried again: {error}");
                     }
-                    this.retries.get_or_insert_with(retry_pauses).next().expect("there is no limit on attempts")
+                    (
+                        this.retries.get_or_insert_with(retry_pauses).next().expect("there is no limit on attempts"),
+                        Vec::new(),
+                    )
                 }
             };
             match this.state {
                 State::Running { nudged: true } => this.begin_round(ctx),
-                _ => this.state = State::Resting(ctx.run_later(pause, Self::begin_round)),
+                _ => {
+                    let rest = tokio::time::timeout(pause, this.round.clone().await_late_write(historical));
+                    this.state =
+                        State::Resting(ctx.spawn(rest.into_actor(this).map(|_, this, ctx| this.begin_round(ctx))));
+                }
             }
         }));
     }

@@ -45,6 +45,7 @@ pub async fn run(ExportArgs { name, file: path }: ExportArgs, client: &Client, o
     // Those are the next cluster's to choose.
     exported.table.options.remove(TableOptions::REPLICATION_FACTOR);
     exported.table.options.remove(TableOptions::MIN_IN_SYNC);
+    exported.table.forget_lake_name();
     // Naming the default would choose it.
     if table.options.delete_behavior == DeleteBehavior::Unchosen {
         exported.table.options.remove(TableOptions::DELETE_BEHAVIOR);

@@ -1,29 +1,23 @@
 //! The commands that need no cluster.
 
-use std::io::{BufRead, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use clap::{Args, CommandFactory, Subcommand};
+use clap::{CommandFactory, Subcommand};
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::nodes::NodeArgs;
 use super::{Cli, Output, Verdict};
-use crate::model::text::quote;
-use crate::model::{Result, bail};
-use crate::runtime::users::UsersFile;
-use crate::runtime::{Privilege, Tls};
+use crate::model::Result;
+use crate::runtime::Tls;
 
 const PROBE_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Add, remove or list the users in a users file
-    #[command(subcommand)]
-    User(UserCommand),
     /// Show the settings that a node would run with, and where each comes from
     Config(Box<NodeArgs>),
     /// Look into log files
@@ -41,34 +35,6 @@ pub enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-#[derive(Args)]
-pub struct UsersArg {
-    /// The users file
-    #[arg(long, value_name = "FILE", env = "TABLETD_USERS")]
-    users: PathBuf,
-}
-
-#[derive(Subcommand)]
-pub enum UserCommand {
-    /// Add a user, or change one. The password is the first line of standard input
-    Add {
-        name: String,
-        /// reader, writer or admin. Without it, an existing user keeps their role, and a new one is a reader
-        #[arg(long)]
-        role: Option<Privilege>,
-        #[command(flatten)]
-        file: UsersArg,
-    },
-    /// Remove a user
-    Remove {
-        name: String,
-        #[command(flatten)]
-        file: UsersArg,
-    },
-    /// List the users and their roles
-    List(UsersArg),
-}
-
 #[derive(Subcommand)]
 pub enum LogCommand {
     /// Print the batches of a segment file, or of all under a directory. It changes nothing
@@ -82,7 +48,6 @@ pub enum LogCommand {
 
 pub async fn run(command: Command, output: &mut Output) -> Verdict {
     match command {
-        Command::User(command) => edit_users(command, output)?,
         Command::Config(node) => {
             let settings = node.settings(&[])?;
             settings.server().and(settings.coordinator()).and(settings.client_s3())?;
@@ -101,70 +66,6 @@ pub async fn run(command: Command, output: &mut Output) -> Verdict {
         }
     }
     Ok(true)
-}
-
-fn edit_users(command: UserCommand, output: &mut Output) -> Result<()> {
-    let (UserCommand::Add { file, .. } | UserCommand::Remove { file, .. } | UserCommand::List(file)) = &command;
-    let (path, mut users) = (&file.users, UsersFile::read(&file.users)?);
-    match &command {
-        UserCommand::Add { name, role, .. } => return add_user(path, name, *role, output),
-        UserCommand::Remove { name, .. } if !users.remove(name) => {
-            bail!(InvalidRequest, "{} has no user {}", path.display(), quote(name))
-        }
-        UserCommand::Remove { .. } if users.users()?.is_empty() => {
-            bail!(InvalidRequest, "the last user cannot be removed; add another first")
-        }
-        UserCommand::Remove { .. } => {}
-        UserCommand::List(_) if !path.exists() => bail!(InvalidRequest, "there is no file {}", path.display()),
-        UserCommand::List(_) => {
-            output.records(
-                users.users()?.iter().map(|(name, user)| json!({"name": name, "role": user.privilege.to_string()})),
-            );
-            return Ok(());
-        }
-    }
-    users.save(path)
-}
-
-fn add_user(path: &Path, name: &str, role: Option<Privilege>, output: &mut Output) -> Result<()> {
-    // The file is read after the prompt, which can stay open while others edit it.
-    let password = read_password()?;
-    let mut users = UsersFile::read(path)?;
-    let role_before = users.users()?.get(name).map(|user| user.privilege);
-    let role = role.or(role_before).unwrap_or(Privilege::Reader);
-    users.add(name, role, &password)?;
-    users.save(path)?;
-    let verb = if role_before.is_some() { "Changed" } else { "Added" };
-    output
-        .report(json!({"name": name, "role": role.to_string()}), format_args!("{verb} {name}, with the role {role}."));
-    Ok(())
-}
-
-/// At a terminal, it is asked for and not shown.
-fn read_password() -> Result<String> {
-    let (input, mut line) = (std::io::stdin(), String::new());
-    if input.is_terminal() {
-        eprint!("Password: ");
-        set_echo(false);
-    }
-    let read = std::io::Read::take(input.lock(), 4096).read_line(&mut line);
-    if input.is_terminal() {
-        set_echo(true);
-        eprintln!();
-    }
-    read?;
-    Ok(line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())
-}
-
-fn set_echo(on: bool) {
-    // SAFETY: `termios` is plain data, and both calls get a pointer to a live one.
-    unsafe {
-        let mut modes: libc::termios = std::mem::zeroed();
-        if libc::tcgetattr(libc::STDIN_FILENO, &raw mut modes) == 0 {
-            modes.c_lflag = if on { modes.c_lflag | libc::ECHO } else { modes.c_lflag & !libc::ECHO };
-            libc::tcsetattr(libc::STDIN_FILENO, libc::TCSANOW, &raw const modes);
-        }
-    }
 }
 
 fn dump(path: &Path, records: bool, output: &mut Output) -> Result<()> {

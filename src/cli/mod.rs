@@ -1,5 +1,6 @@
 //! The command line.
 
+mod acls;
 mod bench;
 mod catalogue;
 mod changes;
@@ -18,6 +19,7 @@ mod rows;
 mod stats;
 mod time;
 mod undo;
+mod users;
 mod verify;
 
 use std::path::PathBuf;
@@ -89,6 +91,11 @@ enum Command {
     Lake(lake::Command),
     /// Compare a table's replicas with each other, and its rows with its changelog
     Verify { name: String },
+    /// Add, remove or list users
+    User(users::UserArgs),
+    /// Give or take rights to databases and tables
+    #[command(subcommand)]
+    Acl(acls::Command),
     #[command(flatten)]
     Local(local::Command),
     /// Measure upserts or lookups of 100-byte rows, on the table `bench`
@@ -161,6 +168,8 @@ fn run_client(command: Command, args: &ClientArgs, output: &mut Output) -> Verdi
             Command::Bench(bench) => bench::run(bench, &args.connect().await?, output).await.map(|()| true),
             Command::Lake(command) => lake::run(command, &args.connect().await?, output).await.map(|()| true),
             Command::Verify { name } => verify::run(&args.connect().await?, &name, output).await,
+            Command::User(user) => users::run(user, args, output).await.map(|()| true),
+            Command::Acl(command) => acls::run(command, &args.connect().await?, output).await.map(|()| true),
             Command::Local(command) => local::run(command, output).await,
             Command::Node(_) => unreachable!("nodes run on an actix system"),
         }

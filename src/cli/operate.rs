@@ -32,6 +32,9 @@ pub enum Command {
     /// Move every replica off a server. It goes on if this command is interrupted
     Drain {
         id: u32,
+        /// Move only its leaders, and keep new ones off it
+        #[arg(long)]
+        leaders_only: bool,
         /// Stop, and let the server take replicas again
         #[arg(long)]
         cancel: bool,
@@ -97,7 +100,19 @@ pub async fn run(command: Command, args: &ClientArgs, output: &mut Output) -> Ve
             admin!(client.router, describe_table, proto::DescribeTableRequest { table: name, table_id: 0 }).await?,
             output,
         ),
-        Command::Drain { id, cancel, no_wait } => {
+        Command::Drain { id, leaders_only: true, cancel, no_wait } => {
+            admin!(client.router, drain_leaders, proto::DrainRequest { server_id: id, cancel }).await?;
+            if !cancel && !no_wait {
+                let left = |moves: &proto::DescribeMovesResponse| match moves.leaders_left.get(&id) {
+                    Some(count) => Ok(*count),
+                    None => bail!(InvalidRequest, "the drain was cancelled"),
+                };
+                watch_moves(&client, left).await?;
+                output
+                    .report(json!({"id": id, "num_leader_replicas": 0}), format_args!("Server {id} leads no bucket."));
+            }
+        }
+        Command::Drain { id, cancel, no_wait, .. } => {
             admin!(client.router, drain, proto::DrainRequest { server_id: id, cancel }).await?;
             if !cancel && !no_wait {
                 let left = |moves: &proto::DescribeMovesResponse| match moves
@@ -245,7 +260,7 @@ fn quorum(quorum: proto::DescribeQuorumResponse, output: &mut Output) {
 async fn watch_moves(client: &Client, left: impl Fn(&proto::DescribeMovesResponse) -> Result<u32>) -> Result<()> {
     let (bar, mut shown) = (ProgressBar::new(0), 0);
     loop {
-        let moves = admin!(client.router, describe_moves, proto::DescribeMovesRequest {}).await?;
+        let moves = admin!(client.router, describe_moves, proto::DescribeMovesRequest::default()).await?;
         let left = u64::from(left(&moves)?);
         if left == 0 {
             bar.finish_and_clear();

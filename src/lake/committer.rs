@@ -129,7 +129,9 @@ impl Committer {
         if self.uploaded.is_empty() {
             self.compact().await.map_err(outward)?;
         }
-        self.expiry.run(&self.store, &self.view).await.map_err(outward)?;
+        if self.store.table.options.expires_lake_snapshots {
+            self.expiry.run(&self.store, &self.view).await.map_err(outward)?;
+        }
         Ok(&self.position)
     }
 
@@ -156,7 +158,7 @@ impl Committer {
     async fn compact(&mut self) -> Result<()> {
         let (mut merges, mut repaired_bytes) = (Vec::new(), 0);
         for (slice, files) in &self.view.slices {
-            let mut due = compaction::due(files);
+            let mut due = compaction::due(files).filter(|_| self.store.table.options.compacts_lake);
             if repaired_bytes < REPAIR_BYTES && files.iter().any(|file| java_reader::misreads(&self.store.table, file))
             {
                 repaired_bytes += files.iter().map(|file| file.file_size).sum::<i64>();

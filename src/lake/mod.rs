@@ -37,7 +37,7 @@ pub use access::{LakeAccess, LakeSettings, Place};
 use bytes::Bytes;
 pub use committer::Committer;
 pub use copy::{Wanted, copy};
-pub use round::Round;
+pub use round::{Rest, Round};
 pub use schema::check_table;
 
 use self::expiry::Retention;

@@ -24,6 +24,7 @@ use crate::wire;
 
 /// A frozen partition's writers are waiting.
 const PERIOD_WHILE_FROZEN: Duration = Duration::from_millis(500);
+const LATE_WRITE_PAUSE: Duration = Duration::from_secs(3);
 const PERIOD_MIN: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
@@ -35,9 +36,30 @@ pub struct Round {
     pub epoch: TieringEpoch,
 }
 
+/// What follows a round.
+pub struct Rest {
+    /// From the start of this round to that of the next.
+    pub period: Duration,
+    /// How far the lake has each bucket of the historical partition.
+    pub historical: Vec<(BucketId, Offset)>,
+}
+
 impl Round {
-    /// Gives the time from the start of this round to that of the next.
-    pub async fn run(self) -> Result<Duration> {
+    /// Union reads find an expired partition's rows only in the lake, so writes to one do not wait for the period.
+    pub async fn await_late_write(self, tiered: Vec<(BucketId, Offset)>) {
+        while !tiered.is_empty() {
+            tokio::time::sleep(LATE_WRITE_PAUSE).await;
+            let Some(routes) = self.router.routes.table(tiered[0].0.table) else { return };
+            let source = &TableClient::new(self.router.clone(), routes.table.clone());
+            let has_grown = |(id, offset)| async move { source.log_span(id).await.is_ok_and(|log| log.end > offset) };
+            if stream::iter(tiered.clone()).map(has_grown).buffer_unordered(64).any(std::future::ready).await {
+                return;
+            }
+        }
+        std::future::pending().await
+    }
+
+    pub async fn run(self) -> Result<Rest> {
         let outcome = self.tier().await;
         if let Err(error) = &outcome {
             let trouble = error.message[..error.message.floor_char_boundary(500)].into();
@@ -52,7 +74,7 @@ impl Round {
         self.coordinators.call(Duration::from_secs(5), call).await.map(drop)
     }
 
-    async fn tier(&self) -> Result<Duration> {
+    async fn tier(&self) -> Result<Rest> {
         let request = proto::DescribeTableRequest { table_id: self.table, ..Default::default() };
         let described = admin!(self.router, describe_table, request).await?;
         let (table, lake) =
@@ -104,6 +126,8 @@ impl Round {
             }
         }
 
+        let historical = buckets.iter().filter(|(_, lifecycle)| lifecycle.historical);
+        let historical = historical.filter_map(|(id, _)| Some((*id, *offsets.get(id)?))).collect();
         let mut committer = copier.committer;
         // A commit also keeps a replaced committer from landing the rows of a partition that was dropped since.
         // The first makes the lake a table that can be read, even if there is no bucket yet.
@@ -128,7 +152,7 @@ impl Round {
             committer.tidy().await?;
         }
         let period = if frozen.is_empty() { table.options.freshness.max(PERIOD_MIN) } else { PERIOD_WHILE_FROZEN };
-        unreached.map_or(Ok(period), Err)
+        unreached.map_or(Ok(Rest { period, historical }), Err)
     }
 }
 

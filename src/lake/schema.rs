@@ -11,6 +11,8 @@ use crate::runtime::now_ms;
 
 /// Paimon's own columns, and the one that we add to some files.
 const RESERVED_NAMES: [&str; 6] = [columns::SEQUENCE, columns::KIND, columns::EXACT, "_LEVEL", "_ROW_ID", "rowkind"];
+/// An option of the Paimon table.
+const OWNER: &str = "tabletd.table-id";
 /// With `=` and the longest partition value, this fills a file system's 255 bytes.
 const PARTITION_COLUMN_BYTES: usize = 54;
 
@@ -72,7 +74,9 @@ pub async fn ensure(store: &Store) -> Result<i64> {
         };
         let same = |(a, b): (&DataField, &DataField)| a.name() == b.name() && a.data_type() == b.data_type();
         let buckets = store.table.descriptor.bucket_count.to_string();
-        if !stored.fields().iter().zip(&fields).all(same) || stored.options().get("bucket") != Some(&buckets) {
+        let is_own = stored.options().get(OWNER) == owner(&store.table).as_ref();
+        if !is_own || !stored.fields().iter().zip(&fields).all(same) || stored.options().get("bucket") != Some(&buckets)
+        {
             bail!(Storage, "{} holds a different table", super::path(&store.table));
         }
         if stored.fields().len() > fields.len() {
@@ -85,9 +89,17 @@ pub async fn ensure(store: &Store) -> Result<i64> {
     }
 }
 
+/// The lakes of release 0.1 have it in their names instead.
+fn owner(table: &Table) -> Option<String> {
+    table.history.lake.as_ref().map(|_| table.stored_id().to_string())
+}
+
 fn schema_file(table: &Table, id: u64, fields: &[DataField]) -> serde_json::Value {
     let descriptor = &table.descriptor;
     let mut options = json!({"bucket": descriptor.bucket_count.to_string(), "file.format": "parquet"});
+    if let Some(owner) = owner(table) {
+        options[OWNER] = owner.into();
+    }
     if table.bucket_key != table.stored_key {
         options["bucket-key"] = descriptor.bucket_key.join(",").into();
     }

@@ -33,7 +33,7 @@ impl DevCluster {
         }
         let default_ports = ["listen", "http-listen", "fluss-listen"].iter().all(|key| settings.text(key).is_empty());
         let mut secured = settings.clone();
-        if !settings.text("users").is_empty() && settings.text("node-secret").is_empty() {
+        if settings.has_logins()? && settings.text("node-secret").is_empty() {
             secured.set("node-secret", &uuid::Uuid::new_v4().to_string())?;
         }
         let access = secure(&secured)?;

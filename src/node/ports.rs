@@ -49,7 +49,7 @@ fn bind(settings: &Settings, key: &str, default: &str) -> Result<(TcpListener, S
 
 /// A port that other machines can reach may lack a safeguard only if the settings accept that.
 fn check_exposure(settings: &Settings, key: &str, bound: SocketAddr) -> Result<()> {
-    let has_logins = !settings.text("users").is_empty();
+    let has_logins = settings.has_logins()?;
     let has_tls = !settings.text("tls.cert").is_empty();
     let is_encrypted = has_tls && key != "fluss-listen";
     if !has_logins && !settings.flag("insecure")? {

@@ -23,12 +23,14 @@ pub fn secure(settings: &Settings) -> Result<Arc<Access>> {
         [None, None, None] => bail!(InvalidConfig, "tls.node-names needs tls.cert, tls.key and tls.ca"),
         _ => bail!(InvalidConfig, "tls.cert, tls.key and tls.ca go together"),
     };
-    let (users, node_secret) =
-        (given("users").map(|path| Users::watch(Path::new(path))).transpose()?, given("node-secret"));
+    let (users, node_secret) = (
+        settings.has_logins()?.then(|| Users::watch(given("users").map(Path::new))).transpose()?,
+        given("node-secret"),
+    );
     if users.is_some() && tls.is_none() && node_secret.is_none() {
         bail!(
             InvalidConfig,
-            "with --users, nodes must prove themselves too: set tls.cert, tls.key and tls.ca, or the same node-secret on all"
+            "with --users or logins=true, nodes must prove themselves too: set tls.cert, tls.key and tls.ca, or the same node-secret on all"
         );
     }
     let mut credentials = Credentials::default();

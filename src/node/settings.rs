@@ -36,6 +36,7 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("fluss-advertise", ""),
     ("insecure", "false"),
     ("users", ""),
+    ("logins", "false"),
     ("node-secret", ""),
     ("tls.cert", ""),
     ("tls.key", ""),
@@ -72,6 +73,7 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("server.replace-after", "5m"),
     ("server.auto-rebalance", "true"),
     ("default.replication.factor", "3"),
+    ("default.bucket.number", "1"),
     ("leader.auto-return", "true"),
     ("metadata.backup-interval", "1m"),
     ("trash.retention", "24h"),
@@ -238,6 +240,10 @@ impl Settings {
         self.read(key, "true or false", |text| text.to_lowercase().parse().ok())
     }
 
+    pub fn has_logins(&self) -> Result<bool> {
+        Ok(self.flag("logins")? || !self.text("users").is_empty())
+    }
+
     pub fn id(&self) -> Result<u32> {
         self.required("id")?;
         self.read("id", "a number from 0 to 2147483647", |text| text.parse::<i32>().ok()?.try_into().ok())
@@ -332,6 +338,9 @@ impl Settings {
                 fills_new_servers: self.flag("server.auto-rebalance")?,
             },
             default_replicas: self.count("default.replication.factor")?,
+            default_buckets: self.read("default.bucket.number", "a number from 1 to 4096", |text| {
+                text.parse().ok().filter(|count| (1..=crate::model::limits::BUCKETS_PER_PARTITION).contains(count))
+            })?,
             trash_retention: self.read("trash.retention", "a duration like 24h, or 0 to keep nothing", |text| {
                 humantime::parse_duration(text).ok()
             })?,

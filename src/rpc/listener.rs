@@ -42,12 +42,18 @@ pub enum Certificate {
     OfOther(Arc<Error>),
 }
 
+#[derive(Clone)]
+pub struct Peer {
+    pub certificate: Certificate,
+    pub host: Option<std::net::IpAddr>,
+}
+
 trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
 pub struct Socket {
     stream: Box<dyn Duplex>,
-    pub certificate: Certificate,
+    pub peer: Peer,
     pub outbox: Outbox,
 }
 
@@ -58,10 +64,14 @@ pub fn sockets(
     for_this_port: fn(&TlsConfigs) -> Arc<ServerConfig>,
 ) -> BoxStream<'static, Socket> {
     let greet = move |stream: Seated| {
-        let (configs, outbox) = (tls.as_ref().map(|tls| tls.current()), stream.outbox());
+        let (configs, outbox, host) = (tls.as_ref().map(|tls| tls.current()), stream.outbox(), stream.host());
         async move {
             let Some(configs) = configs else {
-                return Some(Socket { stream: Box::new(stream), certificate: Certificate::Absent, outbox });
+                return Some(Socket {
+                    stream: Box::new(stream),
+                    peer: Peer { certificate: Certificate::Absent, host },
+                    outbox,
+                });
             };
             let acceptor = TlsAcceptor::from(for_this_port(&configs));
             let handshake = tokio::time::timeout(HANDSHAKE_LIMIT, acceptor.accept(stream)).await.ok()?;
@@ -72,7 +82,7 @@ pub fn sockets(
                 Some(Ok(())) => Certificate::OfNode,
                 Some(Err(mismatch)) => Certificate::OfOther(Arc::new(mismatch)),
             };
-            Some(Socket { stream: Box::new(stream), certificate, outbox })
+            Some(Socket { stream: Box::new(stream), peer: Peer { certificate, host }, outbox })
         }
     };
     connections(listener).map(greet).buffer_unordered(HANDSHAKES_AT_ONCE).filter_map(future::ready).boxed()

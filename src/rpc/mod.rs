@@ -20,6 +20,8 @@ use crate::runtime::{MemoryBudget, Metrics};
 use crate::service::{ConsumerLags, CoordinatorHandle, Server, Service};
 use crate::wire;
 
+/// Marks a change that has been logged at the door where its caller is known.
+const LOGGED_KEY: &str = "tabletd-logged";
 /// How long a node keeps retrying a request for its caller.
 const ROUTING_TIMEOUT: Duration = Duration::from_secs(20);
 /// A coordinator has no budget of its own, but its doors are bounded as if it had this one.

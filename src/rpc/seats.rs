@@ -158,6 +158,10 @@ pub struct Seated {
 }
 
 impl Seated {
+    pub fn host(&self) -> Option<std::net::IpAddr> {
+        self.stream.peer_addr().ok().map(|address| address.ip().to_canonical())
+    }
+
     pub fn outbox(&self) -> Outbox {
         Outbox(self.seat.clone())
     }

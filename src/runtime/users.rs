@@ -1,4 +1,5 @@
-//! The users file: one `name:role:hash` to a line, with a salted Argon2 hash.
+//! Logins, against the users that the cluster keeps and those in a file: one `name:role:hash` to a line, with a salted
+//! Argon2 hash.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
@@ -9,24 +10,29 @@ use std::time::Duration;
 
 use argon2::password_hash::SaltString;
 use argon2::{Argon2, PasswordHash, PasswordHasher, PasswordVerifier};
+use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use super::watched::Watched;
 use super::{Workers, files};
 use crate::model::text::quote;
-use crate::model::{IoContext, Result, bail, error};
+use crate::model::{Account, IoContext, Result, Rights, bail, error};
 
 const PASSWORD_BYTES_MAX: usize = 1024;
 /// It slows guessing, and keeps a client that retries a wrong password from filling the line.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(500);
+const NOBODYS_HASH: &str =
+    "$argon2id$v=19$m=19456,t=2,p=1$AAAAAAAAAAAAAAAAAAAAAA$AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA";
 const LOGINS_WAITING_MAX: usize = 256;
 
 /// Each may do all that those before it may.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Privilege {
+    /// May do only what ACLs allow.
+    Member,
     Reader,
     Writer,
     Admin,
@@ -46,7 +52,7 @@ impl Privilege {
 
 impl fmt::Display for Privilege {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["reader", "writer", "admin", "node"][*self as usize])
+        f.write_str(["member", "reader", "writer", "admin", "node"][*self as usize])
     }
 }
 
@@ -54,13 +60,14 @@ impl std::str::FromStr for Privilege {
     type Err = crate::model::Error;
 
     fn from_str(role: &str) -> Result<Self> {
-        let known = [Self::Reader, Self::Writer, Self::Admin]
+        let known = [Self::Member, Self::Reader, Self::Writer, Self::Admin]
             .into_iter()
             .find(|known| role.eq_ignore_ascii_case(&known.to_string()));
-        known.ok_or_else(|| error!(InvalidConfig, "the role must be reader, writer or admin"))
+        known.ok_or_else(|| error!(InvalidConfig, "the role must be member, reader, writer or admin"))
     }
 }
 
+#[derive(Clone, PartialEq)]
 pub struct User {
     pub privilege: Privilege,
     hash: String,
@@ -89,10 +96,7 @@ impl UsersFile {
             (1..).zip(self.0.lines().map(str::trim)).filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
         {
             let mut add = || match Vec::from_iter(line.splitn(3, ':').map(str::trim))[..] {
-                [name, role, hash]
-                    if PasswordHash::new(hash)
-                        .is_ok_and(|hash| hash.algorithm.starts_with("argon2") && hash.hash.is_some()) =>
-                {
+                [name, role, hash] if is_hash(hash) => {
                     match users.insert(name.to_owned(), User { privilege: role.parse()?, hash: hash.into() }) {
                         Some(_) => bail!(InvalidConfig, "user {} is listed twice", quote(name)),
                         None => Ok(()),
@@ -116,14 +120,10 @@ impl UsersFile {
 
     /// Replaces a user of that name.
     pub fn add(&mut self, name: &str, privilege: Privilege, password: &str) -> Result<()> {
-        if name.is_empty() || name.len() > 200 || !name.chars().all(|c| c.is_alphanumeric() || "_-.@".contains(c)) {
-            bail!(InvalidRequest, "{} is not a valid user name: use letters, digits, _, -, . or @", quote(name));
-        }
-        if password.is_empty() || password.len() > PASSWORD_BYTES_MAX || password.contains('\0') {
-            bail!(InvalidRequest, "a password takes 1 to {PASSWORD_BYTES_MAX} bytes, none of them zero");
-        }
+        Account::check_name(name)?;
+        let hash = hash(password)?;
         self.remove(name);
-        self.0 += &format!("{name}:{privilege}:{}\n", hash(password));
+        self.0 += &format!("{name}:{privilege}:{hash}\n");
         Ok(())
     }
 
@@ -142,10 +142,20 @@ impl UsersFile {
     }
 }
 
-fn hash(password: &str) -> String {
-    let salt = SaltString::encode_b64(&rand::random::<[u8; 16]>()).expect("16 bytes are a valid salt");
-    Argon2::default().hash_password(password.as_bytes(), &salt).expect("the defaults are valid").to_string()
+pub fn is_hash(text: &str) -> bool {
+    PasswordHash::new(text).is_ok_and(|hash| hash.algorithm.starts_with("argon2") && hash.hash.is_some())
 }
+
+pub fn hash(password: &str) -> Result<String> {
+    if password.is_empty() || password.len() > PASSWORD_BYTES_MAX || password.contains('\0') {
+        bail!(InvalidRequest, "a password takes 1 to {PASSWORD_BYTES_MAX} bytes, none of them zero");
+    }
+    let salt = SaltString::encode_b64(&rand::random::<[u8; 16]>()).expect("16 bytes are a valid salt");
+    Ok(Argon2::default().hash_password(password.as_bytes(), &salt).expect("the defaults are valid").to_string())
+}
+
+/// What the cluster keeps. `None` until a coordinator has been heard.
+pub type Stored = watch::Receiver<Option<Arc<Rights>>>;
 
 /// Proof that a user gave the right password, with the user's line as it then was.
 #[derive(Clone)]
@@ -156,7 +166,7 @@ pub struct Login {
 }
 
 pub struct Users {
-    known: Watched<BTreeMap<String, User>>,
+    file: Option<Watched<BTreeMap<String, User>>>,
     /// A quick digest of the right password for each hash, so that the slow one is worked out once.
     verified: Arc<Mutex<HashMap<String, [u8; 32]>>>,
     pepper: [u8; 32],
@@ -165,26 +175,57 @@ pub struct Users {
 }
 
 impl Users {
-    pub fn watch(path: &Path) -> Result<Self> {
-        let name = path.display().to_string();
-        let parse = move |contents: &[Vec<u8>]| match UsersFile::of(&contents[0]).and_then(|file| file.users()) {
-            Ok(users) if users.is_empty() => bail!(InvalidConfig, "{name} lists no user; see `tabletd user add`"),
-            users => users.map_err(|e| e.context(&name)),
+    pub fn watch(path: Option<&Path>) -> Result<Self> {
+        let watch = |path: &Path| {
+            let name = path.display().to_string();
+            Watched::start([path.into()], move |contents| {
+                match UsersFile::of(&contents[0]).and_then(|file| file.users()) {
+                    Ok(users) if users.is_empty() => {
+                        bail!(InvalidConfig, "{name} lists no user; see `tabletd user add`")
+                    }
+                    users => users.map_err(|e| e.context(&name)),
+                }
+            })
         };
-        let (known, waiting) = (Watched::start([path.into()], parse)?, Semaphore::new(LOGINS_WAITING_MAX));
-        Ok(Self { known, verified: Arc::default(), pepper: rand::random(), hashers: Workers::new(1), waiting })
+        let (file, waiting) = (path.map(watch).transpose()?, Semaphore::new(LOGINS_WAITING_MAX));
+        Ok(Self { file, verified: Arc::default(), pepper: rand::random(), hashers: Workers::new(1), waiting })
+    }
+
+    /// The file goes first.
+    fn find(&self, name: &str, stored: &Stored) -> Option<User> {
+        let in_file = self.file.as_ref().and_then(|file| file.current().get(name).cloned());
+        in_file.or_else(|| {
+            let Account { role, hash } = stored.borrow().as_ref()?.users.get(name)?.clone();
+            Some(User { privilege: role.parse().ok()?, hash })
+        })
     }
 
     /// Resolves once the user has been removed, or has another role or hash.
-    pub async fn until_changed(&self, login: &Login) {
-        let is_as_before = |user: &User| user.hash == login.hash && user.privilege == login.privilege;
-        self.known.until(|known| !known.get(&login.name).is_some_and(is_as_before)).await;
+    pub async fn until_changed(&self, login: &Login, mut stored: Stored) {
+        let before = Some(User { privilege: login.privilege, hash: login.hash.clone() });
+        let current = stored.clone();
+        let is_changed = || self.find(&login.name, &current) != before;
+        let in_file = OptionFuture::from(self.file.as_ref().map(|file| file.until(is_changed)));
+        let in_cluster = async {
+            while !is_changed() {
+                if stored.changed().await.is_err() {
+                    std::future::pending::<()>().await;
+                }
+            }
+        };
+        tokio::select! {
+            Some(()) = in_file => {}
+            () = in_cluster => {}
+        }
     }
 
-    pub async fn log_in(&self, name: &str, password: &str) -> Result<Login> {
-        let known = self.known.current();
-        // An unknown name is tried against someone else's hash, so that it takes as long to refuse.
-        let hash = known.get(name).or(known.values().next()).expect("the file lists a user").hash.clone();
+    pub async fn log_in(&self, name: &str, password: &str, stored: Stored) -> Result<Login> {
+        let user = self.find(name, &stored);
+        if user.is_none() && stored.borrow().is_none() {
+            bail!(Unavailable, "this node has yet to hear from a coordinator which users there are");
+        }
+        // An unknown name is tried against a hash too, so that it takes as long to refuse.
+        let hash = user.as_ref().map_or(NOBODYS_HASH, |user| &user.hash).to_owned();
         let digest: [u8; 32] = Sha256::new().chain_update(self.pepper).chain_update(password).finalize().into();
         let is_verified = {
             let (verified, hash) = (self.verified.clone(), hash.clone());
@@ -205,7 +246,7 @@ impl Users {
             };
             right = self.hashers.run(verify).await;
         }
-        match known.get(name) {
+        match user {
             Some(user) if right => Ok(Login { name: name.into(), privilege: user.privilege, hash }),
             _ => {
                 tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
@@ -221,7 +262,7 @@ mod tests {
 
     #[test]
     fn a_file_is_read_as_editors_save_it_and_never_quoted() {
-        let hash = hash("secret");
+        let hash = hash("secret").unwrap();
         let mut file =
             UsersFile::of(format!("\u{feff}# staff\r\n\r\n ada : Admin : {hash} \r\nbob:reader:{hash}").as_bytes())
                 .unwrap();

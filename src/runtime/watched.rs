@@ -46,8 +46,11 @@ impl<T: Send + Sync + 'static> Watched<T> {
         self.0.borrow().clone()
     }
 
-    /// Resolves once `holds` is true of the current value.
-    pub async fn until(&self, holds: impl Fn(&T) -> bool) {
-        self.0.clone().wait_for(|current| holds(current)).await.expect("the thread outlives its receivers");
+    /// Resolves once `holds` is true. It is asked now and after each change.
+    pub async fn until(&self, holds: impl Fn() -> bool) {
+        let mut changes = self.0.clone();
+        while !holds() {
+            changes.changed().await.expect("the thread outlives its receivers");
+        }
     }
 }

@@ -10,6 +10,7 @@ use futures::future::{self, BoxFuture, join_all};
 use tabletd_core::rows::{Applied, WriteMode};
 
 use super::changes::{Fetched, Offsets, Wanted};
+use super::guard::Caller;
 use super::hosted::{Address, Hosted, OVERHEAD_BYTES, READ_TIMEOUT, SCAN_TIMEOUT};
 use super::reads::{PageRequest, Scanned};
 use super::scanner::Scanner;
@@ -17,15 +18,16 @@ use super::writes::{Manner, Records, Written};
 use crate::client::transport::within;
 use crate::client::{Needs, Route, Router, TableClient};
 use crate::kv::Page;
-use crate::model::{BucketId, ErrorCode, LeaderEpoch, Result, bail, error, limits};
+use crate::model::{BucketId, ErrorCode, LeaderEpoch, Operation, Result, bail, error, limits};
 use crate::record::ChangeBatch;
 use crate::replica::{Acks, IfSealed, Receipt, Sequences};
-use crate::runtime::{MemoryBudget, Metrics, Permit, Privilege};
+use crate::runtime::{MemoryBudget, Metrics, Permit};
 use crate::{proto, wire};
 
 const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(300);
 const LONGEST_FETCH_WAIT: Duration = Duration::from_secs(10);
+const GATHERING_PAUSE: Duration = Duration::from_millis(50);
 /// The leader has deadlines of its own, and keep-alives notice its death.
 const FORWARD_PATIENCE: Duration = SCAN_TIMEOUT.saturating_add(READ_TIMEOUT);
 
@@ -43,7 +45,6 @@ pub struct Service {
 pub struct Call {
     pub door: &'static str,
     pub method: &'static str,
-    pub privilege: Privilege,
     pub reach: Reach,
 }
 
@@ -160,27 +161,31 @@ impl Service {
     }
 
     /// The writes are in their buckets' mailboxes when this returns, so calls keep their order. One result for each.
-    pub fn put(&self, call: Call, puts: Puts) -> BoxFuture<'static, Vec<Result<Receipt>>> {
-        self.put_by(call, puts, std::iter::repeat(Ok(None)))
+    pub fn put(&self, caller: &Caller, puts: Puts) -> BoxFuture<'static, Vec<Result<Receipt>>> {
+        self.put_by(caller, puts, std::iter::repeat(Ok(None)))
     }
 
     /// Like [`Self::put`], for a call that may be passed on.
-    pub async fn put_or_forward(&self, call: Call, puts: Puts) -> BoxFuture<'static, Vec<Result<Receipt>>> {
+    pub async fn put_or_forward(
+        &self,
+        call: Call,
+        caller: &Caller,
+        puts: Puts,
+    ) -> BoxFuture<'static, Vec<Result<Receipt>>> {
         let mut hops = Vec::with_capacity(puts.batches.len());
         for (address, _) in &puts.batches {
             hops.push(self.next_hop(call.reach, address.bucket).await);
         }
-        self.put_by(call, puts, hops)
+        self.put_by(caller, puts, hops)
     }
 
     fn put_by(
         &self,
-        call: Call,
+        caller: &Caller,
         puts: Puts,
         hops: impl IntoIterator<Item = Result<Option<Route>>>,
     ) -> BoxFuture<'static, Vec<Result<Receipt>>> {
         let admit = || {
-            call.privilege.check(Privilege::Writer)?;
             check_distinct(&puts.batches)?;
             Ok(Manner {
                 acks: Acks::from_number(puts.acks)?,
@@ -190,6 +195,7 @@ impl Service {
         };
         let manner: Result<Manner> = admit();
         let start = |((address, records), hop): ((Address, Result<Records>), Result<Option<Route>>)| {
+            self.permit_rows(caller, Operation::Write, address.bucket.table)?;
             let (manner, records) = (manner.clone()?, records?);
             match hop? {
                 Some(route) => Ok(forward(&route, address, records, manner)),
@@ -221,12 +227,12 @@ impl Service {
     /// Gives each key that has no row one with nothing but the key, and any auto-increment value.
     pub async fn lookup_or_insert(
         &self,
-        call: Call,
+        caller: &Caller,
         address: &Address,
         keys: Vec<Bytes>,
         (acks, timeout_ms): (i32, i64),
     ) -> Result<(Vec<Bytes>, Permit)> {
-        call.privilege.check(Privilege::Writer)?;
+        self.permit_rows(caller, Operation::Write, address.bucket.table)?;
         Acks::from_number(acks)?;
         self.hosted()?.lookup_or_insert(address, keys, timeout(timeout_ms)).await
     }
@@ -316,6 +322,32 @@ impl Service {
         };
         self.reach(reach, (bucket, Needs::Changes), async { self.hosted()?.offsets(bucket, time_ms).await }, there)
             .await
+    }
+
+    /// Of this server's buckets. It waits, up to `max_wait`, for the logs to have grown by the least of `bytes`.
+    pub async fn fetch_at_least(
+        &self,
+        wanted: &[Wanted],
+        bytes: std::ops::Range<usize>,
+        max_wait: Duration,
+    ) -> Result<Vec<Result<Fetched>>> {
+        let deadline = tokio::time::Instant::now() + max_wait.min(LONGEST_FETCH_WAIT);
+        let left = || deadline.saturating_duration_since(tokio::time::Instant::now());
+        loop {
+            let results = self.fetch(Reach::Here, wanted, bytes.end, left()).await?;
+            let batches = results.iter().flatten().flat_map(|fetched| &fetched.batches);
+            let size_bytes: usize = batches.map(|batch| batch.bytes.len()).sum();
+            let is_cut = |fetched: &Fetched| {
+                fetched.batches.last().is_some_and(|last| last.header.end_offset() < fetched.high_watermark)
+            };
+            let is_final = results.iter().any(|result| result.as_ref().map_or(true, is_cut));
+            if is_final || size_bytes == 0 || size_bytes >= bytes.start.min(bytes.end) || left().is_zero() {
+                return Ok(results);
+            }
+            // Nothing is held meanwhile.
+            drop(results);
+            tokio::time::sleep(left().min(GATHERING_PAUSE)).await;
+        }
     }
 
     /// One result for each position. A client asks for buckets together only if it believes that they have one leader.

@@ -29,13 +29,13 @@ fn a_new_user_is_a_reader_and_a_new_password_keeps_the_role() {
     }
 }
 
-fn request_as<T>(user: &str, message: T) -> Request<T> {
+pub fn request_as<T>(user: &str, message: T) -> Request<T> {
     let mut request = Request::new(message);
     request.metadata_mut().insert("authorization", basic(user, &password(user)).parse().unwrap());
     request
 }
 
-async fn follow(cluster: &Cluster, user: &str) -> Streaming<proto::ChangesResponse> {
+pub async fn follow(cluster: &Cluster, user: &str) -> Streaming<proto::ChangesResponse> {
     let mut tables = TablesClient::connect(format!("http://{}", cluster.address(1))).await.unwrap();
     let changes = proto::ChangesRequest { table: "t".into(), follow: true, ..Default::default() };
     let mut stream = tables.changes(request_as(user, changes)).await.unwrap().into_inner();
@@ -44,7 +44,7 @@ async fn follow(cluster: &Cluster, user: &str) -> Streaming<proto::ChangesRespon
 }
 
 /// `Ok` for a message.
-async fn next<T>(stream: &mut Streaming<T>) -> Code {
+pub async fn next<T>(stream: &mut Streaming<T>) -> Code {
     match tokio::time::timeout(PATIENCE, stream.message()).await.expect("the stream goes on in silence") {
         Ok(message) => message.map(|_| Code::Ok).expect("the stream has ended as if it were complete"),
         Err(status) => status.code(),
@@ -133,7 +133,7 @@ fn a_fluss_connection_is_closed_when_its_user_is_changed() {
     let table = fluss::TableInfo::decode(&ask(&mut removed, 1007, &name.encode_to_vec()).unwrap()[..]).unwrap();
     let buckets = vec![fluss::BucketFetch { offset: 1, max_bytes: 1 << 20, ..Default::default() }];
     let tables = vec![fluss::TableFetch { table_id: table.table_id, buckets, ..Default::default() }];
-    let fetch = fluss::FetchLog { max_bytes: 1 << 20, tables, max_wait_ms: Some(i32::MAX) };
+    let fetch = fluss::FetchLog { max_bytes: 1 << 20, tables, max_wait_ms: Some(i32::MAX), min_bytes: None };
     let body = fetch.encode_to_vec();
     let header = [&(body.len() as u32 + 8).to_be_bytes()[..], &1015i16.to_be_bytes(), &[0; 6]].concat();
     removed.write_all(&[header, body].concat()).unwrap();

@@ -13,17 +13,17 @@ use tonic::Code;
 
 use crate::support::*;
 
-const SECRET: &str = "a-secret-of-the-nodes";
+pub const SECRET: &str = "a-secret-of-the-nodes";
 const ROLES: [&str; 3] = ["reader", "writer", "admin"];
 
 /// Each gRPC method under the least role that may call it.
-const GRPC: [(&str, &str); 4] = [
+pub const GRPC: [(&str, &str); 4] = [
     (
         "reader",
         "Admin/GetMetadata Admin/ListDatabases Admin/DescribeDatabase Admin/ListTables Admin/DescribeTable \
         Admin/DescribeTabletServers Admin/GetClusterHealth Admin/DescribeBuckets Admin/DescribeMoves Admin/DescribeQuorum \
         Admin/ListDropped Admin/DescribeRestore Admin/SaveConsumer Admin/ListConsumers Tables/Commit \
-        Admin/WatchMetadata Admin/DescribeTableStats \
+        Admin/WatchMetadata Admin/DescribeTableStats Admin/ListAcls Admin/DescribeSettings \
         Admin/LeaseSnapshots Admin/ReleaseSnapshots Admin/DescribeProducer Tables/Lookup Tables/PrefixLookup Tables/Scan \
         Tables/Count Tables/Changes Tablet/Lookup Tablet/ScanKv Tablet/CountRows Tablet/FetchLog Tablet/ListOffsets \
         Tablet/ListOriginalPartitions",
@@ -38,6 +38,7 @@ const GRPC: [(&str, &str); 4] = [
         "Admin/CreateDatabase Admin/AlterDatabase Admin/DropDatabase Admin/CreateTable Admin/AlterTable \
         Admin/UndropTable Admin/UndropPartition Admin/RenameTable Admin/RestoreTable Admin/DeleteConsumer Admin/SkipAutoIncrement \
         Admin/DropTable Admin/DropPartition Admin/RetirePartition Admin/Drain Admin/RemoveServer Admin/Rebalance \
+        Admin/DrainLeaders Admin/ChangeAcls Admin/SetUser Admin/RemoveUser Admin/ListUsers Admin/AlterSettings \
         Admin/ForceElection Admin/AddVoter Admin/RemoveVoter Admin/Backup Admin/FormatLevel Tablet/DigestReplica",
     ),
     (
@@ -57,13 +58,13 @@ const STANDARD_GRPC: [&str; 4] = [
 ];
 
 /// The same for Fluss's API keys, besides the two that come before a login.
-const FLUSS: [&[i16]; 3] = [
+pub const FLUSS: [&[i16]; 3] = [
     &[
         1003, 1004, 1007, 1008, 1009, 1010, 1011, 1012, 1015, 1017, 1021, 1023, 1024, 1025, 1032, 1033, 1034, 1035,
-        1054, 1056, 1057, 1058, 1059, 1061, 1062, 1064,
+        1054, 1056, 1057, 1058, 1059, 1061, 1062, 1064, 1040, 1045, 1050, 1063,
     ],
     &[1014, 1016, 1026, 1036, 1053, 1055],
-    &[1001, 1002, 1005, 1006, 1037, 1044, 1060],
+    &[1001, 1002, 1005, 1006, 1037, 1044, 1060, 1039, 1041, 1046, 1047, 1048, 1049, 1051, 1065, 1066],
 ];
 
 pub mod fluss {
@@ -114,7 +115,7 @@ fn assert_no_secret_was_logged(cluster: &Cluster) {
 }
 
 /// Sends one empty message, whatever the method takes.
-async fn call(address: &str, path: &str, authorization: Option<&str>) -> Code {
+pub async fn call(address: &str, path: &str, authorization: Option<&str>) -> Code {
     let channel =
         tonic::transport::Endpoint::from_shared(format!("http://{address}")).unwrap().connect().await.unwrap();
     let (mut client, mut request) =

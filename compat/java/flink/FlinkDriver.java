@@ -143,6 +143,7 @@ public final class FlinkDriver {
         environment.createTemporarySystemFunction("fail_once", FailOnce.class);
         environment.executeSql(createCatalog);
         environment.useCatalog("fluss");
+        request.textMap("before").values().forEach(environment::executeSql);
         return environment;
     }
 

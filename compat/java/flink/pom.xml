@@ -8,11 +8,6 @@
 
   <dependencies>
     <dependency>
-      <groupId>org.apache.fluss</groupId>
-      <artifactId>fluss-flink-1.20</artifactId>
-      <version>0.9.1-incubating</version>
-    </dependency>
-    <dependency>
       <groupId>org.apache.flink</groupId>
       <artifactId>flink-clients</artifactId>
       <version>1.20.3</version>
@@ -58,4 +53,77 @@
       <version>1.7.36</version>
     </dependency>
   </dependencies>
+
+  <profiles>
+    <profile>
+      <id>0.9.1</id>
+      <activation><property><name>release</name><value>0.9.1</value></property></activation>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.fluss</groupId>
+          <artifactId>fluss-flink-1.20</artifactId>
+          <version>0.9.1-incubating</version>
+        </dependency>
+      </dependencies>
+    </profile>
+    <!-- Maven has no bundle of this release. These and the services file in 1.0.0/ are its parts. -->
+    <profile>
+      <id>1.0.0</id>
+      <activation><property><name>release</name><value>1.0.0</value></property></activation>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.fluss</groupId>
+          <artifactId>fluss-flink-common</artifactId>
+          <version>1.0.0</version>
+          <exclusions>
+            <exclusion><groupId>*</groupId><artifactId>*</artifactId></exclusion>
+          </exclusions>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.fluss</groupId>
+          <artifactId>fluss-client</artifactId>
+          <version>1.0.0</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.fluss</groupId>
+          <artifactId>fluss-lake-paimon</artifactId>
+          <version>1.0.0</version>
+          <exclusions>
+            <exclusion><groupId>*</groupId><artifactId>*</artifactId></exclusion>
+          </exclusions>
+        </dependency>
+        <dependency>
+          <groupId>org.roaringbitmap</groupId>
+          <artifactId>RoaringBitmap</artifactId>
+          <version>1.3.0</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.paimon</groupId>
+          <artifactId>paimon-flink-1.20</artifactId>
+          <version>1.3.1</version>
+          <exclusions>
+            <exclusion><groupId>*</groupId><artifactId>*</artifactId></exclusion>
+          </exclusions>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.paimon</groupId>
+          <artifactId>paimon-s3</artifactId>
+          <version>1.3.1</version>
+          <exclusions>
+            <exclusion><groupId>*</groupId><artifactId>*</artifactId></exclusion>
+          </exclusions>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.hadoop</groupId>
+          <artifactId>hadoop-client-api</artifactId>
+          <version>3.3.6</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.hadoop</groupId>
+          <artifactId>hadoop-client-runtime</artifactId>
+          <version>3.3.6</version>
+        </dependency>
+      </dependencies>
+    </profile>
+  </profiles>
 </project>

@@ -8,8 +8,8 @@ use parking_lot::RwLock;
 use tokio::sync::watch;
 
 use crate::model::{
-    BucketId, Expiry, FormatLevel, HISTORICAL, NodeId, Original, PartitionId, Result, SessionId, Table, TableId,
-    TablePath,
+    BucketId, Expiry, FormatLevel, HISTORICAL, NodeId, Original, PartitionId, Result, Rights, SessionId, Table,
+    TableId, TablePath,
 };
 use crate::proto;
 use crate::wire;
@@ -22,6 +22,8 @@ pub struct Routes {
     known: RwLock<Known>,
     /// Counts updates; zero until the first.
     version: watch::Sender<u64>,
+    /// Only nodes are told them.
+    rights: watch::Sender<Option<Arc<Rights>>>,
 }
 
 #[derive(Default)]
@@ -121,6 +123,10 @@ impl Routes {
     fn apply(&self, request: proto::UpdateMetadataRequest, may_be_stale: bool) -> Result<()> {
         let metadata = request.metadata.unwrap_or_default();
         let tables: Vec<_> = metadata.tables.into_iter().map(Table::try_from).collect::<Result<_>>()?;
+        let rights = request.rights.or_else(|| request.replace.then(Default::default));
+        if let Some(rights) = rights.map(Rights::try_from).transpose()? {
+            self.rights.send_replace(Some(Arc::new(rights)));
+        }
         let mut guard = self.known.write();
         let known = &mut *guard;
         if request.replace {
@@ -214,6 +220,10 @@ impl Routes {
 
     pub fn format_level(&self) -> FormatLevel {
         self.known.read().format_level
+    }
+
+    pub fn rights(&self) -> watch::Receiver<Option<Arc<Rights>>> {
+        self.rights.subscribe()
     }
 
     pub fn is_known(&self) -> bool {

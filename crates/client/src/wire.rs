@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use crate::model::text::quote;
 use crate::model::{
-    Archive, BucketEpoch, BucketId, BucketState, DataType, Departed, Ended, Ending, Error, ErrorCode, Expiry, Field,
-    HISTORICAL, History, LeaderEpoch, Lifecycle, LostOffsets, NodeId, PartitionId, Remains, Renamed, ReplicaReport,
-    ReplicaStatus, Result, Schema, SessionId, SnapshotRef, Stage, Table, TableDescriptor, TableId, bail,
+    Account, Acl, Archive, BucketEpoch, BucketId, BucketState, DataType, Departed, Ended, Ending, Error, ErrorCode,
+    Expiry, Field, HISTORICAL, History, LakeName, LeaderEpoch, Lifecycle, LostOffsets, NodeId, PartitionId, Remains,
+    Renamed, ReplicaReport, ReplicaStatus, Result, Rights, Schema, SessionId, SnapshotRef, Stage, Table,
+    TableDescriptor, TableId, TablePath, bail,
 };
 use crate::proto::describe_replicas_response as described;
 use crate::proto::{self, replica_report::Status};
@@ -105,7 +106,7 @@ impl TryFrom<proto::TableDescriptor> for TableDescriptor {
 
 impl From<&Table> for proto::Table {
     fn from(table: &Table) -> Self {
-        let History { earlier_widths, created_ms, modified_ms, renamed } = table.history.clone();
+        let History { earlier_widths, created_ms, modified_ms, renamed, lake } = table.history.clone();
         let renamed = renamed.map(|Renamed { public_id, stored_id, first_path }| proto::Renamed {
             public_id,
             stored_id,
@@ -121,7 +122,43 @@ impl From<&Table> for proto::Table {
             created_ms,
             modified_ms,
             renamed,
+            lake: lake.map(|LakeName { path, is_apart }| proto::LakeName {
+                database: path.database,
+                table: path.table,
+                is_apart,
+            }),
         }
+    }
+}
+
+impl From<&Acl> for proto::Acl {
+    fn from(acl: &Acl) -> Self {
+        let [user, resource, operation, host] = acl.spell();
+        Self { user, resource, operation, host }
+    }
+}
+
+impl TryFrom<&proto::Acl> for Acl {
+    type Error = Error;
+
+    fn try_from(acl: &proto::Acl) -> Result<Self> {
+        Self::parse(&acl.user, &acl.resource, &acl.operation, &acl.host)
+    }
+}
+
+impl From<&Rights> for proto::Rights {
+    fn from(Rights { users, acls }: &Rights) -> Self {
+        let user = |(name, Account { role, hash })| proto::User { name, role, hash };
+        Self { users: users.clone().into_iter().map(user).collect(), acls: acls.iter().map(Into::into).collect() }
+    }
+}
+
+impl TryFrom<proto::Rights> for Rights {
+    type Error = Error;
+
+    fn try_from(proto::Rights { users, acls }: proto::Rights) -> Result<Self> {
+        let users = users.into_iter().map(|proto::User { name, role, hash }| (name, Account { role, hash })).collect();
+        Ok(Self { users, acls: acls.iter().map(Acl::try_from).collect::<Result<_>>()? })
     }
 }
 
@@ -142,7 +179,10 @@ impl TryFrom<proto::Table> for Table {
         let renamed = |proto::Renamed { public_id, stored_id, first_name }| {
             first_name.parse().map(|first_path| Renamed { public_id, stored_id, first_path })
         };
+        let lake =
+            |proto::LakeName { database, table, is_apart }| LakeName { path: TablePath { database, table }, is_apart };
         let history = History {
+            lake: table.lake.map(lake),
             renamed: table.renamed.map(renamed).transpose()?,
             earlier_widths: table.earlier_widths,
             created_ms: table.created_ms,

@@ -19,8 +19,11 @@ pub fn log_prefix(id: BucketId) -> String {
     format!("{}log/", bucket_prefix(id))
 }
 
-/// The id keeps a re-created name apart.
+pub fn warehouse(table: &Table) -> &'static str {
+    if table.lake_name().is_apart { "lake/reused-names" } else { "lake" }
+}
+
 pub fn lake(table: &Table) -> String {
-    let TablePath { database, table: name } = table.first_path();
-    format!("lake/{database}.db/{name}_{}", table.stored_id())
+    let TablePath { database, table: name } = table.lake_name().path;
+    format!("{}/{database}.db/{name}", warehouse(table))
 }

@@ -34,6 +34,13 @@ tls:
   # clients' passwords and rows cross the network unencrypted.
   allowPlaintextFluss: false
 
+# Lets Fluss's clients in from outside Kubernetes, through a NodePort for each server. That port has no TLS.
+flussOutside:
+  # A name or an address at which they reach the cluster's node ports. Empty keeps them out.
+  host: ""
+  # That of server 0. The others follow it.
+  firstPort: 30123
+
 # Settings for every node, by their dotted names. Each role can add its own below.
 settings:
   log.format: json

@@ -2,8 +2,7 @@
 
 use super::metadata::check_partitioned;
 use super::refusal::{Answer, INVALID_DATABASE, INVALID_TABLE, TOO_MANY_BUCKETS, TOO_MANY_PARTITIONS, refusal};
-use super::{Call, json};
-use crate::client::admin;
+use super::{Call, json, options};
 use crate::model::text::quote;
 use crate::model::{Edits, ErrorCode, Field, Result, Table, TablePath, bail, error, limits};
 use crate::proto;
@@ -50,7 +49,7 @@ pub async fn create_database(call: Call, request: fluss::CreateDatabase) -> Answ
         comment: comment.unwrap_or_default(),
         custom_properties,
     };
-    admin!(call.service.router, create_database, request).await?;
+    ask!(call, create_database, request).await?;
     Ok(Empty {})
 }
 
@@ -59,12 +58,8 @@ pub async fn drop_database(
     fluss::DropDatabase { database, if_exists, cascade }: fluss::DropDatabase,
 ) -> Answer<Empty> {
     let dropped = async {
-        admin!(
-            call.service.router,
-            drop_database,
-            proto::DropDatabaseRequest { database: existing(database)?, if_exists, cascade }
-        )
-        .await
+        ask!(call, drop_database, proto::DropDatabaseRequest { database: existing(database)?, if_exists, cascade })
+            .await
     };
     done(dropped.await, if_exists, ErrorCode::DatabaseNotExist)
 }
@@ -73,17 +68,17 @@ pub async fn alter_database(call: Call, request: fluss::AlterDatabase) -> Answer
     let (Edits { set, reset }, database, comment) = (edits(request.edits.iter())?, request.database, request.comment);
     let alter =
         proto::AlterDatabaseRequest { database, comment, set_custom_properties: set, reset_custom_properties: reset };
-    done(admin!(call.service.router, alter_database, alter).await, request.if_exists, ErrorCode::DatabaseNotExist)
+    done(ask!(call, alter_database, alter).await, request.if_exists, ErrorCode::DatabaseNotExist)
 }
 
 async fn describe_database(call: &Call, database: String) -> Result<proto::Database> {
-    admin!(call.service.router, describe_database, proto::DescribeDatabaseRequest { database }).await
+    ask!(call, describe_database, proto::DescribeDatabaseRequest { database }).await
 }
 
 pub async fn database_exists(call: Call, request: fluss::OfDatabase) -> Answer<fluss::Exists> {
-    let described = describe_database(&call, request.database).await;
-    let exists = described.is_ok();
-    done(described, true, ErrorCode::DatabaseNotExist).map(|_| fluss::Exists { exists })
+    // Flink opens no catalogue without the default one.
+    let names = ask!(call, list_databases, proto::ListDatabasesRequest {}).await?.names;
+    Ok(fluss::Exists { exists: request.database == TablePath::DEFAULT_DATABASE || names.contains(&request.database) })
 }
 
 pub async fn database_info(call: Call, request: fluss::OfDatabase) -> Answer<fluss::DatabaseInfo> {
@@ -93,7 +88,7 @@ pub async fn database_info(call: Call, request: fluss::OfDatabase) -> Answer<flu
 }
 
 pub async fn list_databases(call: Call, request: fluss::ListDatabases) -> Answer<fluss::Listing> {
-    let names = admin!(call.service.router, list_databases, proto::ListDatabasesRequest {}).await?.names;
+    let names = ask!(call, list_databases, proto::ListDatabasesRequest {}).await?.names;
     if request.with_summaries != Some(true) {
         return Ok(fluss::Listing { names, summaries: Vec::new() });
     }
@@ -105,6 +100,7 @@ pub async fn list_databases(call: Call, request: fluss::ListDatabases) -> Answer
                 created_ms: found.created_ms,
                 table_count: found.table_count as i32,
             }),
+            Err(unseen) if unseen.code == ErrorCode::PermissionDenied => {}
             gone => _ = done(gone, true, ErrorCode::DatabaseNotExist)?,
         }
     }
@@ -112,9 +108,7 @@ pub async fn list_databases(call: Call, request: fluss::ListDatabases) -> Answer
 }
 
 pub async fn list_tables(call: Call, request: fluss::OfDatabase) -> Answer<fluss::Listing> {
-    let listed =
-        admin!(call.service.router, list_tables, proto::ListTablesRequest { database: existing(request.database)? })
-            .await?;
+    let listed = ask!(call, list_tables, proto::ListTablesRequest { database: existing(request.database)? }).await?;
     let names = listed.names.iter().filter_map(|path| Some(path.split_once('.')?.1.into())).collect();
     Ok(fluss::Listing { names, summaries: Vec::new() })
 }
@@ -124,7 +118,9 @@ pub async fn create_table(
     fluss::CreateTable { name, json, if_not_exists }: fluss::CreateTable,
 ) -> Answer<Empty> {
     TablePath::check_name("database", &name.database).map_err(|cause| refusal(INVALID_DATABASE, cause))?;
-    let (path, descriptor) = (name.path().map_err(|cause| refusal(INVALID_TABLE, cause))?, json::parse_table(&json)?);
+    let (path, mut descriptor) =
+        (name.path().map_err(|cause| refusal(INVALID_TABLE, cause))?, json::parse_table(&json)?);
+    options::drop_catalogue_options(&mut descriptor.options);
     if descriptor.bucket_count > limits::BUCKETS_PER_PARTITION {
         return Err(refusal(
             TOO_MANY_BUCKETS,
@@ -133,18 +129,14 @@ pub async fn create_table(
     }
     let request =
         proto::CreateTableRequest { table: path.to_string(), definition: Some((&descriptor).into()), if_not_exists };
-    admin!(call.service.router, create_table, request).await?;
+    ask!(call, create_table, request).await?;
     Ok(Empty {})
 }
 
 pub async fn drop_table(call: Call, fluss::DropTable { name, if_exists }: fluss::DropTable) -> Answer<Empty> {
     let dropped = async {
-        admin!(
-            call.service.router,
-            drop_table,
-            proto::DropTableRequest { table: name.existing()?.to_string(), if_exists, purge: false }
-        )
-        .await
+        ask!(call, drop_table, proto::DropTableRequest { table: name.existing()?.to_string(), if_exists, purge: false })
+            .await
     };
     done(dropped.await, if_exists, ErrorCode::TableNotExist)
 }
@@ -175,7 +167,7 @@ async fn alter(call: Call, request: fluss::AlterTable) -> Result<proto::Table> {
         reset_custom_properties: custom.reset,
         add_columns,
     };
-    admin!(call.service.router, alter_table, request).await
+    ask!(call, alter_table, request).await
 }
 
 pub async fn alter_table(call: Call, request: fluss::AlterTable) -> Answer<Empty> {
@@ -204,8 +196,8 @@ fn partition_name(table: &Table, fluss::Pairs { pairs }: &fluss::Pairs) -> Answe
 pub async fn create_partition(call: Call, request: fluss::ChangePartition) -> Answer<Empty> {
     let table = &call.routes(&request.name).await?.table;
     let (partition, if_not_exists) = (partition_name(table, &request.values)?, request.lenient);
-    match admin!(
-        call.service.router,
+    match ask!(
+        call,
         create_partition,
         proto::CreatePartitionRequest { table: table.path.to_string(), partition, if_not_exists }
     )
@@ -220,8 +212,8 @@ pub async fn create_partition(call: Call, request: fluss::ChangePartition) -> An
 pub async fn drop_partition(call: Call, request: fluss::ChangePartition) -> Answer<Empty> {
     let table = &call.routes(&request.name).await?.table;
     let (partition, if_exists) = (partition_name(table, &request.values)?, request.lenient);
-    admin!(
-        call.service.router,
+    ask!(
+        call,
         drop_partition,
         proto::DropPartitionRequest { table: table.path.to_string(), partition, if_exists, from_lake: false }
     )

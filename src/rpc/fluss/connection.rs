@@ -18,7 +18,9 @@ use crate::model::{Error, Result, bail, error, limits};
 use crate::proto::fluss::{self, Failure};
 use crate::rpc::seats::{Outbox, Seated};
 use crate::rpc::{Doors, listener};
+use crate::runtime::users::Stored;
 use crate::runtime::{Login, Permit, Privilege, Users, keep_with};
+use crate::service::Caller;
 use tabletd_format::frame::{self, Reply, Request};
 
 const IDLE_LIMIT: Duration = Duration::from_secs(600);
@@ -44,13 +46,14 @@ pub async fn serve(listener: TcpListener, doors: Doors) {
 }
 
 async fn converse(stream: Seated, door: Arc<FlussDoor>) {
-    let outbox = stream.outbox();
+    let (outbox, host) = (stream.outbox(), stream.host());
     let ((incoming, outgoing), (replies, queued)) = (tokio::io::split(stream), mpsc::channel(16));
     let (users, logins) = (door.doors.access.users.clone(), watch::Sender::new(None));
-    let user_changed = until_user_changed(users, logins.subscribe());
+    let user_changed = until_user_changed(users, door.doors.service.router.routes.rights(), logins.subscribe());
     let connection = Connection {
         door,
         outbox,
+        host,
         incoming: BufReader::with_capacity(32 << 10, incoming),
         login: logins,
         follows_leaders: false,
@@ -67,11 +70,11 @@ async fn converse(stream: Seated, door: Arc<FlussDoor>) {
 }
 
 /// Resolves once the connection's user is changed or removed.
-async fn until_user_changed(users: Option<Arc<Users>>, mut logins: watch::Receiver<Option<Login>>) {
+async fn until_user_changed(users: Option<Arc<Users>>, stored: Stored, mut logins: watch::Receiver<Option<Login>>) {
     let Some(users) = users else { return future::pending().await };
     loop {
         let login = logins.borrow_and_update().clone();
-        let changed = OptionFuture::from(login.as_ref().map(|login| users.until_changed(login)));
+        let changed = OptionFuture::from(login.as_ref().map(|login| users.until_changed(login, stored.clone())));
         tokio::select! {
             Some(()) = changed => return,
             Ok(()) = logins.changed() => {}
@@ -100,6 +103,7 @@ async fn write_replies(outgoing: WriteHalf<Seated>, mut queued: mpsc::Receiver<B
 struct Connection {
     door: Arc<FlussDoor>,
     outbox: Outbox,
+    host: Option<std::net::IpAddr>,
     incoming: BufReader<ReadHalf<Seated>>,
     login: watch::Sender<Option<Login>>,
     follows_leaders: bool,
@@ -156,6 +160,12 @@ impl Connection {
         }
     }
 
+    fn caller(&self, method: &'static str, suffices: Privilege) -> Caller {
+        let (user, role) = (self.login.borrow().as_ref().map(|login| login.name.clone()), self.privilege());
+        let (role, allowed) = (role.unwrap_or(Privilege::Member), Default::default());
+        Caller { user, role, host: self.host, door: "fluss", method, suffices, allowed }
+    }
+
     /// `None` if the client has gone or is idle.
     async fn read_request(&mut self) -> Result<Option<(Request, Permit)>> {
         let (patience, limit) = match self.privilege() {
@@ -204,17 +214,23 @@ impl Connection {
             (AUTHENTICATE, ..) => {
                 ("Authenticate", self.log_in(request.body).await.map(|reply| at_once(encode(success, &reply))))
             }
-            (_, None, _) => ("unknown", Err(error!(Unauthenticated, "log in with SASL/PLAIN first").into())),
+            (_, None, _) => {
+                let refusal = error!(Unauthenticated, "log in with SASL/PLAIN first");
+                ("unknown", Err(self.caller("unknown", Privilege::Reader).refused(refusal).into()))
+            }
             (_, _, Err(unknown)) => ("unknown", Err(unknown)),
-            (_, Some(privilege), Ok(api)) => {
+            (_, Some(_), Ok(api)) => {
                 let call = Call {
                     door: self.door.clone(),
                     version: request.version,
-                    privilege,
+                    caller: Arc::new(self.caller(api.name, api.needs)),
                     follows_leaders: self.follows_leaders,
                     described: Arc::default(),
                 };
-                (api.name, privilege.check(api.needs).map_err(Into::into).and_then(|()| (api.start)(call, request)))
+                (
+                    api.name,
+                    call.service.admit(&call.caller).map_err(Into::into).and_then(|()| (api.start)(call, request)),
+                )
             }
         }
     }
@@ -233,7 +249,9 @@ impl Connection {
             [acting_as, user, password]
                 if mechanism.eq_ignore_ascii_case("PLAIN") && ["", user].contains(&acting_as) =>
             {
-                self.login.send_replace(Some(users.log_in(user, password).await?));
+                let caller = Caller { user: Some(user.into()), ..self.caller("Authenticate", Privilege::Member) };
+                let login = users.log_in(user, password, self.door.doors.service.router.routes.rights()).await;
+                self.login.send_replace(Some(login.map_err(|error| caller.refused(error))?));
                 Ok(fluss::LoginReply { challenge: Some(Bytes::new()) })
             }
             _ => Err(error!(Unauthenticated, "only SASL/PLAIN, with a user and a password, is supported").into()),

@@ -6,9 +6,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::future::join_all;
 
-use super::refusal::{Answer, INVALID_PROJECTION, INVALID_TIMESTAMP, refusal, split};
+use super::filter::{self, Filter};
+use super::refusal::{self, Answer, INVALID_PROJECTION, INVALID_TIMESTAMP, refusal, split};
 use super::{Call, bucket_id};
-use crate::model::{ArrowCompression, ErrorCode, Result, Table, error};
+use crate::model::{ArrowCompression, ErrorCode, Operation, Result, Table, error};
 use crate::proto::fluss;
 use crate::record::log_batch::{self, Compression, Header, Projection};
 use crate::record::{ChangeBatch, Op};
@@ -58,10 +59,12 @@ pub fn write_batch(out: &mut Vec<u8>, table: &Table, batch: &ChangeBatch, positi
 struct Shape {
     table: Arc<Table>,
     positions: Option<Vec<usize>>,
+    filter: Option<Filter>,
 }
 
 fn shape(call: &Call, request: &fluss::TableFetch) -> Answer<Arc<Shape>> {
     let table = call.table(request.table_id)?;
+    call.permit_reading(request.table_id)?;
     let positions = request.projected.then(|| Vec::from_iter(request.columns.iter().map(|column| *column as usize)));
     let is_valid = |positions: &Vec<_>| {
         positions.is_sorted_by(|a, b| a < b) && positions.last().is_some_and(|last| *last < table.columns().len())
@@ -72,15 +75,26 @@ fn shape(call: &Call, request: &fluss::TableFetch) -> Answer<Arc<Shape>> {
             format_args!("a projection must list some of the {} columns, in ascending order", table.columns().len()),
         ));
     }
-    Ok(Arc::new(Shape { table, positions }))
+    let filter = request.filter.as_ref().and_then(|predicate| Filter::new(predicate, &table));
+    Ok(Arc::new(Shape { table, positions, filter }))
+}
+
+#[derive(Default)]
+struct Converted {
+    records: Bytes,
+    filtered_until: Option<i64>,
 }
 
 /// Stops before a batch that Arrow cannot hold, so that a reader fails only once it has come to that one.
-fn write_batches(shape: &Shape, batches: &[ChangeBatch]) -> Answer<Bytes> {
-    let mut out = Vec::with_capacity(batches.iter().map(|batch| batch.bytes.len()).sum());
+fn write_batches(shape: &Shape, batches: &[ChangeBatch]) -> Answer<Converted> {
+    let (mut out, mut filtered_until) = (Vec::with_capacity(batches.iter().map(|batch| batch.bytes.len()).sum()), None);
     for batch in batches {
+        if shape.filter.as_ref().is_some_and(|filter| !filter.may_match(&shape.table, batch)) {
+            filtered_until = Some(batch.header.end_offset() as i64);
+            continue;
+        }
         match write_batch(&mut out, &shape.table, batch, shape.positions.as_deref()) {
-            Ok(()) => {}
+            Ok(()) => filtered_until = None,
             Err(_) if !out.is_empty() => break,
             // Readers retry the usual code for a bad record for ever, and report this one.
             Err(error) if error.code == ErrorCode::InvalidRecord => {
@@ -88,21 +102,24 @@ fn write_batches(shape: &Shape, batches: &[ChangeBatch]) -> Answer<Bytes> {
                 let advice = format!("leave that column out, or go on from offset {next}");
                 return Err(refusal(INVALID_PROJECTION, format_args!("{}; {advice}", error.message)));
             }
-            Err(error) => return Err(error.into()),
+            Err(error) => return Err(refusal::of_fetch(error)),
         }
     }
-    Ok(out.into())
+    Ok(Converted { records: out.into(), filtered_until })
 }
 
-async fn convert(shape: Arc<Shape>, batches: Vec<ChangeBatch>) -> Answer<Bytes> {
+async fn convert(shape: Arc<Shape>, batches: Vec<ChangeBatch>) -> Answer<Converted> {
     if batches.is_empty() {
-        return Ok(Bytes::new());
+        return Ok(Converted::default());
     }
     let written = tokio::task::spawn_blocking(move || write_batches(&shape, &batches));
     written.await.map_err(|_| error!(Unavailable, "the server is stopping"))?
 }
 
-pub async fn fetch_log(call: Call, request: fluss::FetchLog) -> Answer<fluss::FetchLogReply> {
+pub async fn fetch_log(call: Call, mut request: fluss::FetchLog) -> Answer<fluss::FetchLogReply> {
+    if request.tables.iter().flat_map(|table| &table.filter).map(Bytes::len).sum::<usize>() > filter::BYTES_MAX {
+        request.tables.iter_mut().for_each(|table| table.filter = None);
+    }
     let (shapes, mut wanted) = (Vec::from_iter(request.tables.iter().map(|table| shape(&call, table))), Vec::new());
     for (table, _) in request.tables.iter().zip(&shapes).filter(|(_, shape)| shape.is_ok()) {
         wanted.extend(table.buckets.iter().map(|entry| Wanted {
@@ -113,7 +130,8 @@ pub async fn fetch_log(call: Call, request: fluss::FetchLog) -> Answer<fluss::Fe
     }
     let wait_ms = if shapes.iter().all(Answer::is_ok) { request.max_wait_ms.unwrap_or(0).max(0) } else { 0 };
     let (max_bytes, max_wait) = (request.max_bytes.max(1) as usize, Duration::from_millis(wait_ms as u64));
-    let fetch = call.service.fetch(Reach::Here, &wanted, max_bytes, max_wait);
+    let fetch =
+        call.service.fetch_at_least(&wanted, request.min_bytes.unwrap_or(0).max(0) as usize..max_bytes, max_wait);
     let mut fetched =
         fetch.await.unwrap_or_else(|error| wanted.iter().map(|_| Err(error.clone())).collect()).into_iter();
     let mut tables = Vec::new();
@@ -122,33 +140,19 @@ pub async fn fetch_log(call: Call, request: fluss::FetchLog) -> Answer<fluss::Fe
         for &fluss::BucketFetch { partition_id, bucket, .. } in &table.buckets {
             let answer = async {
                 let shape = shape.clone()?;
-                // The Rust client gives up a fetch on these, though they pass.
-                let passing = |error: crate::model::Error| match error.code {
-                    ErrorCode::RequestTimedOut | ErrorCode::NotEnoughReplicas => {
-                        error.with_code(ErrorCode::NotLeaderOrFollower)
-                    }
-                    _ => error,
-                };
-                let mut fetched = fetched.next().expect("each bucket has a result").map_err(passing)?;
-                let records = convert(shape, std::mem::take(&mut fetched.batches)).await?;
-                Ok((
-                    fetched.log_start.map(|start| start as i64),
-                    fetched.high_watermark as i64,
-                    call.service.budget.reads.charge_for(records),
-                ))
+                let mut fetched = fetched.next().expect("each bucket has a result").map_err(refusal::of_fetch)?;
+                let Converted { records, filtered_until } =
+                    convert(shape, std::mem::take(&mut fetched.batches)).await?;
+                Ok(fluss::BucketFetched {
+                    high_watermark: Some(fetched.high_watermark as i64),
+                    log_start: fetched.log_start.map(|start| start as i64),
+                    records: Some(call.service.budget.reads.charge_for(records)),
+                    filtered_until,
+                    ..Default::default()
+                })
             };
             let (code, message, found) = split(answer.await);
-            let (log_start, high_watermark, records) =
-                found.map_or((None, None, None), |(start, end, records)| (start, Some(end), Some(records)));
-            buckets.push(fluss::BucketFetched {
-                partition_id,
-                bucket,
-                code,
-                message,
-                high_watermark,
-                log_start,
-                records,
-            });
+            buckets.push(fluss::BucketFetched { partition_id, bucket, code, message, ..found.unwrap_or_default() });
         }
         tables.push(fluss::TableFetched { table_id: table.table_id, buckets });
     }
@@ -156,6 +160,8 @@ pub async fn fetch_log(call: Call, request: fluss::FetchLog) -> Answer<fluss::Fe
 }
 
 pub async fn list_offsets(call: Call, request: fluss::ListOffsets) -> Answer<fluss::ListOffsetsReply> {
+    // The sink of an aggregation table asks too.
+    call.service.permit_rows(&call.caller, Operation::Describe, request.table_id as u64)?;
     let offset = async |bucket| -> Answer<_> {
         let id = bucket_id(request.table_id, request.partition_id, bucket);
         let time_ms = match (request.kind, request.time_ms) {

@@ -153,7 +153,7 @@ pub fn parse_table(json: &[u8]) -> Result<TableDescriptor> {
     let columns = schema.columns.into_iter().map(FieldJson::into_field).collect::<Result<_>>()?;
     let mut descriptor = TableDescriptor::new(Schema::new(columns, schema.primary_key));
     descriptor.schema.auto_increment = schema.auto_increment_column.pop();
-    descriptor.bucket_count = bucket_count.unwrap_or(1).try_into().unwrap_or(u32::MAX);
+    descriptor.bucket_count = bucket_count.unwrap_or(0).try_into().unwrap_or(u32::MAX);
     descriptor.comment = comment.unwrap_or_default();
     descriptor.partition_key = partition_key;
     descriptor.bucket_key = bucket_key;
@@ -201,6 +201,16 @@ impl FieldIds {
     }
 }
 
+pub fn column_ids(columns: &[Field]) -> Vec<i32> {
+    let mut ids = FieldIds(-1);
+    let next = |column| {
+        let own = ids.0 + 1;
+        ids.field(column, ["data_type", "id", "comment"]);
+        own
+    };
+    columns.iter().map(next).collect()
+}
+
 fn with_text(mut json: Json, key: &str, text: &str) -> Json {
     if !text.is_empty() {
         json[key] = text.into();
@@ -234,21 +244,8 @@ pub fn schema(table: &Table, columns: &[Field]) -> Json {
     json
 }
 
-pub fn table(table: &Table) -> Bytes {
-    let TableDescriptor { partition_key, bucket_key, bucket_count, options, comment, custom_properties, .. } =
-        &table.descriptor;
-    let mut properties = options.clone();
-    properties.retain(|key, _| !key.starts_with("fields."));
-    // We take these in any case, and the Rust client in only one.
-    for (key, value) in &mut properties {
-        match key.as_str() {
-            "table.log.arrow.compression.type" | "table.log.format" | "table.kv.format" => {
-                *value = value.trim().to_uppercase()
-            }
-            "table.datalake.format" => *value = value.trim().to_lowercase(),
-            _ => {}
-        }
-    }
+pub fn table(table: &Table, properties: &Properties) -> Bytes {
+    let TableDescriptor { partition_key, bucket_key, bucket_count, comment, custom_properties, .. } = &table.descriptor;
     let json = json!({
         "version": 1, "schema": schema(table, table.columns()), "partition_key": partition_key, "bucket_key": bucket_key,
         "bucket_count": bucket_count, "properties": properties, "custom_properties": custom_properties,
@@ -269,7 +266,7 @@ mod tests {
         let columns = "id INT, at ROW<x DECIMAL(5, 2) NOT NULL COMMENT 'east', y ARRAY<ROW<z TIME(3)>>>, m MAP<CHAR(2), BYTES>, s STRING";
         let options = [("fields.s.agg", "listagg"), ("fields.s.listagg.delimiter", "; ")];
         let original = Table::example(columns, &["id"], &options).unwrap();
-        assert_eq!(parse_table(&table(&original)).unwrap(), original.descriptor);
+        assert_eq!(parse_table(&table(&original, &original.descriptor.options)).unwrap(), original.descriptor);
         let json = schema(&original, original.columns());
         assert_eq!((&json["columns"][2]["id"], &json["highest_field_id"]), (&json!(5), &json!(6)));
     }

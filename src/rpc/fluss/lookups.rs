@@ -69,12 +69,13 @@ async fn look_up(
     address: Address,
     keys: Vec<Bytes>,
 ) -> Answer<(Vec<Bytes>, Permit)> {
+    call.permit_reading(request.table_id)?;
     check_key_version(call, &*call.table(request.table_id)?)?;
     check_not_left_to_lake(call, address.bucket)?;
     let (service, for_service) = (&call.service, call.for_service("Lookup"));
     if request.insert_missing == Some(true) {
         let manner = (request.acks.unwrap_or(-1), request.timeout_ms.unwrap_or(0).into());
-        return Ok(Box::pin(service.lookup_or_insert(for_service, &address, keys, manner)).await?);
+        return Ok(Box::pin(service.lookup_or_insert(&call.caller, &address, keys, manner)).await?);
     }
     service.lookup(for_service, &address, keys).await.map_err(|error| match error.code {
         ErrorCode::HistoricalPartitionThrottled if address.original_name.is_some() => {
@@ -91,6 +92,7 @@ pub async fn prefix_lookup(call: Call, request: fluss::PrefixLookup) -> Answer<f
         let id = bucket_id(request.table_id, partition_id, bucket);
         let look_up = async {
             let table = call.table(request.table_id)?;
+            call.permit_reading(request.table_id)?;
             check_key_version(&call, &table)?;
             table.prefix_columns()?;
             check_not_left_to_lake(&call, id)?;

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::refusal::{Answer, TABLE_NOT_PARTITIONED, refusal};
-use super::{Call, json};
+use super::{Call, json, options};
 use crate::client::TableRoutes;
 use crate::client::admin;
 use crate::model::text::quote;
-use crate::model::{BucketId, Error, ErrorCode, HISTORICAL, PartitionId, Result, Table, TablePath, error};
+use crate::model::{
+    BucketId, Error, ErrorCode, HISTORICAL, Need, Operation, PartitionId, Resource, Result, Table, TablePath, error,
+};
 use crate::proto::{self, HealthStatus, fluss};
 
 const BUCKETS_MAX: usize = 1 << 20;
@@ -30,7 +32,13 @@ impl fluss::Name {
 
 impl Call {
     pub(super) async fn routes(&self, name: &fluss::Name) -> Result<Arc<TableRoutes>> {
-        self.service.router.resolve(&name.existing()?).await
+        let path = name.existing()?;
+        self.permit_seeing(&path)?;
+        self.service.router.resolve(&path).await
+    }
+
+    fn permit_seeing(&self, path: &TablePath) -> Result<()> {
+        self.service.permit(&self.caller, || [Need::On(Operation::Describe, Resource::Table(path.clone()))])
     }
 }
 
@@ -41,9 +49,14 @@ pub fn check_partitioned(table: &Table) -> Answer<()> {
     }
 }
 
-fn server(id: u32, address: &str) -> Option<fluss::Server> {
+fn server(id: u32, address: &str, rack: &str) -> Option<fluss::Server> {
     let (host, port) = address.rsplit_once(':')?;
-    Some(fluss::Server { id: id as i32, host: host.into(), port: port.parse().ok()? })
+    Some(fluss::Server {
+        id: id as i32,
+        host: host.into(),
+        port: port.parse().ok()?,
+        rack: (!rack.is_empty()).then(|| rack.into()),
+    })
 }
 
 fn bucket_routes(routes: &TableRoutes, partition: PartitionId, servers: &[fluss::Server]) -> Vec<fluss::BucketRoute> {
@@ -107,6 +120,7 @@ pub async fn metadata(call: Call, request: fluss::Metadata) -> Answer<fluss::Met
         let Some((name, routes)) = found else {
             return missing_partition(error!(PartitionNotExist, "there is no partition {id}")).await;
         };
+        call.permit_seeing(&routes.table.path)?;
         partitions.insert((routes.table.id, id), name);
         tables.insert(routes.table.id, routes);
     }
@@ -125,14 +139,14 @@ pub async fn metadata(call: Call, request: fluss::Metadata) -> Answer<fluss::Met
     }
     permit.grow_patiently(buckets * 64).await?;
     let servers: Vec<_> =
-        call.service.router.routes.servers().iter().filter_map(|s| server(s.id, &s.fluss_address)).collect();
+        call.service.router.routes.servers().iter().filter_map(|s| server(s.id, &s.fluss_address, &s.rack)).collect();
     let table = |routes: &Arc<TableRoutes>| {
         let table = &routes.table;
         fluss::TableRoute {
             name: fluss::Name { database: table.path.database.clone(), table: table.path.table.clone() },
             table_id: table.id as i64,
             schema_id: table.schema_id.into(),
-            json: json::table(table),
+            json: json::table(table, &options::shown(&call, table)),
             buckets: if table.is_partitioned() { Vec::new() } else { bucket_routes(routes, 0, &servers) },
             created_ms: table.history.created_ms,
             modified_ms: table.history.modified_ms,
@@ -147,7 +161,7 @@ pub async fn metadata(call: Call, request: fluss::Metadata) -> Answer<fluss::Met
     };
     Ok(fluss::MetadataReply {
         // Clients keep one connection for each id, so each node's coordinator role needs its own.
-        coordinator: server(call.node.id(), &call.fluss.address),
+        coordinator: server(call.node.id(), &call.fluss.address, ""),
         tables: tables.values().map(table).collect(),
         partitions: partitions.into_iter().map(partition).collect(),
         servers,
@@ -156,7 +170,9 @@ pub async fn metadata(call: Call, request: fluss::Metadata) -> Answer<fluss::Met
 
 pub async fn table_exists(call: Call, request: fluss::OfTable) -> Answer<fluss::Exists> {
     match call.routes(&request.name).await {
-        Err(error) if error.code != ErrorCode::TableNotExist => Err(error.into()),
+        Err(error) if ![ErrorCode::TableNotExist, ErrorCode::PermissionDenied].contains(&error.code) => {
+            Err(error.into())
+        }
         routes => Ok(fluss::Exists { exists: routes.is_ok() }),
     }
 }
@@ -167,7 +183,7 @@ pub async fn table_info(call: Call, request: fluss::OfTable) -> Answer<fluss::Ta
     Ok(fluss::TableInfo {
         table_id: table.id as i64,
         schema_id: table.schema_id.into(),
-        json: json::table(table),
+        json: json::table(table, &options::shown(&call, table)),
         created_ms,
         modified_ms,
     })
@@ -218,7 +234,7 @@ pub async fn list_partitions(call: Call, request: fluss::ListPartitions) -> Answ
 }
 
 pub async fn health(call: Call, _: fluss::Empty) -> Answer<fluss::Health> {
-    let health = admin!(call.service.router, get_cluster_health, proto::GetClusterHealthRequest::default()).await?;
+    let health = ask!(call, get_cluster_health, proto::GetClusterHealthRequest::default()).await?;
     let status = [HealthStatus::Green, HealthStatus::Yellow, HealthStatus::Red]
         .iter()
         .position(|known| *known == health.status());

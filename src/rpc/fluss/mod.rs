@@ -3,14 +3,34 @@
 //! Every node's port plays both of Fluss's roles. The catalogue is passed on to the active
 //! coordinator, so a client never has to follow a change of coordinator.
 
+/// Puts a request to the coordinator for a call's caller, if they may ask that.
+macro_rules! ask {
+    ($call:expr, $method:ident, $request:expr) => {{
+        let (service, request, id) = (&$call.service, $request, crate::client::transport::new_request_id());
+        let rule = crate::service::rules::$method(service, &request);
+        let answer = service.router.on_any_node(move |node| {
+            let mut request = tonic::Request::new(Clone::clone(&request));
+            request.metadata_mut().insert(crate::client::transport::REQUEST_ID_KEY, id.clone());
+            request.metadata_mut().insert(crate::rpc::LOGGED_KEY, 1.into());
+            async move { node.admin().$method(request).await }
+        });
+        service.administer(&$call.caller, rule, answer)
+    }};
+}
+
+mod acls;
 mod catalogue;
 mod connection;
 mod fetch;
+mod filter;
 mod json;
 mod lookups;
 mod metadata;
+mod operations;
+mod options;
 mod refusal;
 mod scans;
+mod settings;
 mod snapshots;
 mod undo;
 mod writes;
@@ -29,10 +49,10 @@ use refusal::{Answer, UNKNOWN_BUCKET, UNSUPPORTED_VERSION, refusal};
 use tabletd_format::frame::{Reply, Request};
 
 use super::Doors;
-use crate::model::{BucketId, ErrorCode, Result, Table, error};
+use crate::model::{BucketId, ErrorCode, Operation, Result, Table, error};
 use crate::proto::{DescribeTableResponse, fluss};
 use crate::runtime::Privilege;
-use crate::service::{self, Reach};
+use crate::service::{self, Caller, Reach};
 
 /// What the door's connections share.
 pub struct FlussDoor {
@@ -45,7 +65,7 @@ pub struct FlussDoor {
 struct Call {
     door: Arc<FlussDoor>,
     version: i16,
-    privilege: Privilege,
+    caller: Arc<Caller>,
     /// Whether the client looks for the new leader when a lookup is refused.
     follows_leaders: bool,
     /// The coordinator's word on the request's table, asked for at most once.
@@ -63,7 +83,7 @@ impl std::ops::Deref for Call {
 impl Call {
     fn for_service(&self, method: &'static str) -> service::Call {
         let reach = if self.follows_leaders { Reach::Here } else { Reach::Leader };
-        service::Call { door: "fluss", method, privilege: self.privilege, reach }
+        service::Call { door: "fluss", method, reach }
     }
 
     fn table(&self, id: i64) -> Result<Arc<Table>> {
@@ -74,6 +94,10 @@ impl Call {
             .table(id as u64)
             .ok_or_else(|| error!(UnknownTableOrBucket, "there is no table {id}"));
         Ok(routes?.table.clone())
+    }
+
+    fn permit_reading(&self, table: i64) -> Result<()> {
+        self.service.permit_rows(&self.caller, Operation::Read, table as u64)
     }
 
     /// Makes one bucket's answer final.
@@ -124,6 +148,7 @@ struct Api {
     key: i16,
     name: &'static str,
     highest_version: i16,
+    /// The role that needs no ACL.
     needs: Privilege,
     /// Runs before the next request is read, so what it does before it returns keeps its order.
     start: fn(Call, Request) -> Answer<BoxFuture<'static, Answer<Bytes>>>,
@@ -146,7 +171,8 @@ macro_rules! apis {
 const API_VERSIONS: i16 = 1000;
 const AUTHENTICATE: i16 = 1038;
 
-// The service checks the role for the two writes: a client retries for ever unless each bucket is refused.
+// Each handler has the service check its caller. The two writes pass here, since a client retries
+// for ever unless each bucket is refused.
 apis! {
     1001 CreateDatabase 0 Admin catalogue::create_database;
     1002 DropDatabase 0 Admin catalogue::drop_database;
@@ -175,7 +201,17 @@ apis! {
     1035 GetDatabaseInfo 0 Reader catalogue::database_info;
     1036 CreatePartition 0 Writer catalogue::create_partition;
     1037 DropPartition 0 Admin catalogue::drop_partition;
+    1039 CreateAcls 0 Admin acls::create;
+    1040 ListAcls 0 Reader acls::list;
+    1041 DropAcls 0 Admin acls::remove;
     1044 AlterTable 0 Admin catalogue::alter_table;
+    1045 DescribeClusterConfigs 0 Reader settings::describe;
+    1046 AlterClusterConfigs 0 Admin settings::alter;
+    1047 AddServerTag 0 Admin operations::add_tag;
+    1048 RemoveServerTag 0 Admin operations::remove_tag;
+    1049 Rebalance 0 Admin operations::rebalance;
+    1050 ListRebalanceProgress 0 Reader operations::progress;
+    1051 CancelRebalance 0 Admin operations::cancel;
     1053 RegisterProducerOffsets 0 Writer writes::register_producer;
     1054 GetProducerOffsets 0 Reader writes::describe_producer;
     1055 DeleteProducerOffsets 0 Writer writes::delete_producer;
@@ -186,7 +222,10 @@ apis! {
     1060 AlterDatabase 0 Admin catalogue::alter_database;
     1061 ScanKv 0 Reader scans::scan_kv;
     1062 GetClusterHealth 0 Reader metadata::health;
+    1063 ListRemoteLogManifests 0 Reader snapshots::remote_logs;
     1064 ListKvSnapshots 0 Reader snapshots::list;
+    1065 AddServerTagByRack 0 Admin operations::add_tag_by_rack;
+    1066 RemoveServerTagByRack 0 Admin operations::remove_tag_by_rack;
 }
 
 fn api_ranges() -> Vec<fluss::ApiRange> {

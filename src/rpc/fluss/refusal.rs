@@ -14,8 +14,15 @@ pub const TABLE_NOT_PARTITIONED: i32 = 37;
 pub const INVALID_TIMESTAMP: i32 = 38;
 pub const SNAPSHOT_NOT_EXIST: i32 = 41;
 pub const TOO_MANY_PARTITIONS: i32 = 45;
+pub const SECURITY_DISABLED: i32 = 47;
 pub const TOO_MANY_BUCKETS: i32 = 49;
 pub const LAKE_SNAPSHOT_NOT_EXIST: i32 = 53;
+pub const SERVER_NOT_EXIST: i32 = 58;
+pub const TAG_EXISTS: i32 = 59;
+pub const TAG_NOT_EXIST: i32 = 60;
+pub const REBALANCE_FAILURE: i32 = 61;
+pub const NO_REBALANCE: i32 = 62;
+pub const INVALID_SETTING: i32 = 64;
 pub const UNKNOWN_SCANNER: i32 = 67;
 pub const INVALID_SCAN: i32 = 68;
 pub const TOO_MANY_SCANNERS: i32 = 69;
@@ -77,6 +84,16 @@ pub fn of_write(error: Error, version: i16, names_original: bool) -> Failure {
         ErrorCode::HistoricalPartitionThrottled if names_original => refusal(HISTORICAL_THROTTLED, error),
         ErrorCode::Overloaded | ErrorCode::HistoricalPartitionThrottled if version >= 2 => refusal(BACKPRESSURE, error),
         _ => error.into(),
+    }
+}
+
+pub fn of_fetch(error: Error) -> Failure {
+    match (error.code, Failure::from(error.clone())) {
+        // The Rust client gives up a fetch on these, though they pass.
+        (ErrorCode::RequestTimedOut | ErrorCode::NotEnoughReplicas, _) => refusal(NOT_LEADER, error),
+        // A Java scanner would try again for ever.
+        (code, Failure { code: -1, .. }) if !code.is_retriable() => refusal(INVALID_SCAN, error),
+        (_, failure) => failure,
     }
 }
 

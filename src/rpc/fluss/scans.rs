@@ -33,6 +33,7 @@ fn value_batch(values: &[Bytes]) -> Bytes {
 
 /// The first rows in key order or, of a log table, the last appended. Says which.
 async fn limited(call: &Call, id: BucketId, limit: usize) -> Result<(bool, Bytes)> {
+    call.permit_reading(id.table as i64)?;
     let (client, mut gathering) = (call.service.client(id)?, call.service.gathering(0).await?);
     if client.table.is_log() {
         let (log, mut out) = (client.log_span(id).await?, Vec::new());
@@ -60,6 +61,7 @@ pub async fn limit_scan(call: Call, request: fluss::LimitScan) -> Answer<fluss::
 }
 
 pub async fn table_stats(call: Call, request: fluss::TableStats) -> Answer<fluss::TableStatsReply> {
+    call.permit_reading(request.table_id)?;
     let (call, mut buckets) = (&call, Vec::new());
     for chunk in request.buckets.chunks(64) {
         let count = |fluss::PartitionBucket { partition_id, bucket }| async move {
@@ -80,6 +82,7 @@ pub struct Scanners {
 }
 
 struct Open {
+    table: i64,
     scanner: Scanner,
     rows_left: usize,
     last_call: Option<i32>,
@@ -118,6 +121,7 @@ async fn scan(call: &Call, request: fluss::ScanKv) -> Answer<fluss::ScanKvReply>
             )
         }
         (None, Some(start)) => {
+            call.permit_reading(start.table_id)?;
             let full = |_| refusal(TOO_MANY_SCANNERS, format_args!("a server keeps at most {SCANNERS_MAX} scans open"));
             let _slot = scanners.slots.clone().try_acquire_owned().map_err(full)?;
             let bucket = bucket_id(start.table_id, start.partition_id, start.bucket);
@@ -127,10 +131,15 @@ async fn scan(call: &Call, request: fluss::ScanKv) -> Answer<fluss::ScanKvReply>
                 scanner.applied.offset,
             );
             let id = Bytes::copy_from_slice(uuid::Uuid::new_v4().as_bytes());
-            (id, Open { scanner, rows_left, last_call: None, used_at: Instant::now(), _slot }, Some(offset as i64))
+            (
+                id,
+                Open { table: start.table_id, scanner, rows_left, last_call: None, used_at: Instant::now(), _slot },
+                Some(offset as i64),
+            )
         }
         _ => return Err(refusal(INVALID_SCAN, "a request either starts a scan or continues one")),
     };
+    call.permit_reading(open.table)?;
     if open.last_call.zip(request.call).is_some_and(|(last, call)| call != last.wrapping_add(1)) {
         return Err(refusal(INVALID_SCAN, "a scan's calls must be numbered one after the other"));
     }

@@ -7,12 +7,11 @@ use serde_json::json;
 use super::metadata::check_partitioned;
 use super::refusal::{Answer, LAKE_SNAPSHOT_NOT_EXIST, SNAPSHOT_NOT_EXIST, refusal};
 use super::{Call, bucket_id, partition_id};
-use crate::client::admin;
 use crate::kv::snapshot;
 use crate::model::text::quote;
-use crate::model::{ErrorCode, PartitionId, Result, Table, error};
+use crate::model::{BucketId, ErrorCode, Lifecycle, Need, Operation, PartitionId, Resource, Result, Table, error};
 use crate::proto::{self, fluss};
-use crate::wire;
+use crate::{remote_paths, wire};
 
 /// `pick` chooses among a bucket's snapshots.
 async fn listing(
@@ -21,6 +20,7 @@ async fn listing(
     partition: PartitionId,
     pick: fn(&[proto::Snapshot]) -> Vec<Option<&proto::Snapshot>>,
 ) -> Answer<fluss::SnapshotListing> {
+    call.permit_reading(table.id as i64)?;
     table.check_keyed()?;
     let (mut buckets, mut snapshots) = (call.describe(table.id).await?.buckets, Vec::new());
     buckets.retain(|state| wire::bucket_id(state.bucket).partition == partition);
@@ -54,6 +54,7 @@ pub async fn list(call: Call, request: fluss::ListSnapshots) -> Answer<fluss::Sn
 }
 
 pub async fn files(call: Call, request: fluss::DescribeSnapshot) -> Answer<fluss::SnapshotFiles> {
+    call.permit_reading(request.table_id)?;
     let (remote, bucket) = (call.node.remote(), bucket_id(request.table_id, request.partition_id, request.bucket));
     let bucket =
         call.service.router.routes.stored(bucket).ok_or_else(|| refusal(SNAPSHOT_NOT_EXIST, "the table is gone"))?;
@@ -69,7 +70,11 @@ pub async fn files(call: Call, request: fluss::DescribeSnapshot) -> Answer<fluss
 
 /// The server's own keys are never handed out: only those that were set aside for clients.
 pub async fn storage_token(call: Call, _: fluss::Empty) -> Answer<fluss::StorageToken> {
-    let s3 = &call.fluss.client_s3;
+    let mut s3 = call.fluss.client_s3.clone();
+    // They open every table's files.
+    if !call.service.may_see(&call.caller, &Need::On(Operation::Read, Resource::Cluster)) {
+        (s3.access_key, s3.secret_key) = Default::default();
+    }
     if !call.node.remote().url("").starts_with("s3://") {
         return Ok(fluss::StorageToken { scheme: "file".into(), ..Default::default() });
     }
@@ -110,7 +115,7 @@ pub async fn acquire_lease(call: Call, request: fluss::AcquireLease) -> Answer<f
         snapshots,
     };
     let mut tables = BTreeMap::<_, Vec<_>>::new();
-    for gone in admin!(call.service.router, lease_snapshots, request).await?.unavailable {
+    for gone in ask!(call, lease_snapshots, request).await?.unavailable {
         let id = wire::bucket_id(gone.bucket);
         let bucket = fluss::LeasedBucket {
             partition_id: partition_id(id),
@@ -125,7 +130,7 @@ pub async fn acquire_lease(call: Call, request: fluss::AcquireLease) -> Answer<f
 }
 
 async fn release(call: Call, request: proto::ReleaseSnapshotsRequest) -> Result<fluss::Empty> {
-    admin!(call.service.router, release_snapshots, request).await.map(|_| fluss::Empty {})
+    ask!(call, release_snapshots, request).await.map(|_| fluss::Empty {})
 }
 
 pub async fn release_lease(
@@ -164,4 +169,24 @@ pub async fn lake(call: Call, request: fluss::GetLakeSnapshot) -> Answer<fluss::
         snapshot_id,
         buckets: described.buckets.into_iter().map(offset).collect(),
     })
+}
+
+/// We have no manifests, so each path is that of the folder with the bucket's segments.
+pub async fn remote_logs(call: Call, request: fluss::ListSnapshots) -> Answer<fluss::RemoteLogs> {
+    let table = call.table(request.table_id).map_err(|e| e.with_code(ErrorCode::TableNotExist))?;
+    let described =
+        ask!(call, describe_table, proto::DescribeTableRequest { table_id: table.id, ..Default::default() }).await?;
+    let log = |state: proto::BucketState| {
+        let (id, lifecycle) = (wire::bucket_id(state.bucket), Lifecycle::from(state.lifecycle?));
+        let end =
+            lifecycle.archive.filter(|archive| archive.end > 0 && partition_id(id) == request.partition_id)?.end as i64;
+        let path = call.node.remote().url(&remote_paths::log_prefix(BucketId { table: table.stored_id(), ..id }));
+        let bucket = fluss::BucketRef {
+            table_id: request.table_id,
+            partition_id: request.partition_id,
+            bucket: id.bucket as i32,
+        };
+        Some(fluss::RemoteLog { bucket, path, end })
+    };
+    Ok(fluss::RemoteLogs { logs: described.buckets.into_iter().filter_map(log).collect() })
 }

@@ -10,8 +10,7 @@ use tabletd_core::rows::WriteMode;
 
 use super::refusal::{self, Answer, split};
 use super::{Call, bucket_id, partition_id, undo};
-use crate::client::admin;
-use crate::model::{Offset, Result, Table, bail};
+use crate::model::{Need, Offset, Operation, Result, Table, bail};
 use crate::proto::{self, fluss};
 use crate::record::WriterSequence;
 use crate::replica::Sequences;
@@ -26,7 +25,8 @@ pub fn check_key_version(call: &Call, table: &Table) -> Result<()> {
     Ok(())
 }
 
-pub async fn init_writer(_: Call, _: fluss::Empty) -> Answer<fluss::WriterId> {
+pub async fn init_writer(call: Call, _: fluss::Empty) -> Answer<fluss::WriterId> {
+    call.service.permit(&call.caller, || [Need::Somewhere(Operation::Write)])?;
     Ok(fluss::WriterId { writer_id: WriterSequence::random_id() })
 }
 
@@ -46,7 +46,7 @@ fn submit<F: Fn(Bytes) -> Records>(
     };
     let batches = buckets.iter_mut().map(batch).collect();
     let puts = Puts { batches, acks, sequences: Sequences::Consecutive, timeout_ms: timeout_ms.into() };
-    let (written, call) = (call.service.put(call.for_service(api), puts), call.clone());
+    let (written, call) = (call.service.put(&call.caller, puts), call.clone());
     async move {
         let call = &call;
         let settled = buckets.into_iter().zip(written.await).map(|(entry, written)| async move {
@@ -111,14 +111,11 @@ pub async fn register_producer(call: Call, request: fluss::RegisterProducer) -> 
         offsets,
         ttl_ms: request.ttl_ms.unwrap_or(0).max(0) as u64,
     };
-    Ok(fluss::RegisterProducerReply {
-        outcome: Some(admin!(call.service.router, register_producer, request).await?.existed.into()),
-    })
+    Ok(fluss::RegisterProducerReply { outcome: Some(ask!(call, register_producer, request).await?.existed.into()) })
 }
 
 pub async fn describe_producer(call: Call, fluss::OfId { id }: fluss::OfId) -> Answer<fluss::ProducerInfo> {
-    let known =
-        admin!(call.service.router, describe_producer, proto::ProducerRequest { producer_id: id.clone() }).await?;
+    let known = ask!(call, describe_producer, proto::ProducerRequest { producer_id: id.clone() }).await?;
     let mut tables = BTreeMap::<_, Vec<_>>::new();
     for at in known.offsets {
         let id = wire::bucket_id(at.bucket);
@@ -134,6 +131,6 @@ pub async fn describe_producer(call: Call, fluss::OfId { id }: fluss::OfId) -> A
 }
 
 pub async fn delete_producer(call: Call, fluss::OfId { id }: fluss::OfId) -> Answer<fluss::Empty> {
-    admin!(call.service.router, delete_producer, proto::ProducerRequest { producer_id: id }).await?;
+    ask!(call, delete_producer, proto::ProducerRequest { producer_id: id }).await?;
     Ok(fluss::Empty {})
 }

@@ -8,7 +8,9 @@ use sha2::{Digest, Sha256};
 use tonic::{Request, Response, Status};
 
 use super::coordinator::or_redirect;
-use super::{Answer, Stream, catalogue, consumers, leases, operations, respond, route_pushes, undo};
+use super::{
+    Answer, Stream, caller, catalogue, consumers, leases, operations, respond, rights, route_pushes, settings, undo,
+};
 use crate::client::Coordinators;
 use crate::client::transport::{Channel, REPLY_BYTES_MAX, REQUEST_ID_KEY, new_request_id};
 use crate::cluster::health::Health;
@@ -16,8 +18,8 @@ use crate::model::{ErrorCode, Result, TablePath, error};
 use crate::proto::admin_client::AdminClient;
 use crate::proto::admin_server::Admin;
 use crate::proto::*;
-use crate::rpc::Node;
-use crate::service::CoordinatorHandle;
+use crate::rpc::{LOGGED_KEY, Node};
+use crate::service::{CoordinatorHandle, Rule, Service, rules};
 use crate::wire;
 
 /// Marks a call that has been forwarded once already.
@@ -27,6 +29,7 @@ const PATIENCE: Duration = Duration::from_secs(8);
 pub struct AdminDoor {
     pub node: Node,
     pub coordinators: Arc<Coordinators>,
+    pub service: Arc<Service>,
 }
 
 impl AdminDoor {
@@ -60,6 +63,26 @@ impl AdminDoor {
             there(AdminClient::new(channel).max_decoding_message_size(REPLY_BYTES_MAX), request)
         };
         respond(self.coordinators.call(PATIENCE, forward).await?)
+    }
+
+    /// `answer` runs only if the caller may ask that.
+    async fn guarded<Q, A, F: Future<Output = Answer<A>>>(
+        &self,
+        request: Request<Q>,
+        rule: fn(&Service, &Q) -> Rule<A>,
+        answer: impl FnOnce(Request<Q>) -> F,
+    ) -> Answer<A> {
+        let (caller, mut rule) = (caller(request.extensions()), rule(&self.service, request.get_ref()));
+        let is_logged = [FORWARDED_KEY, LOGGED_KEY].iter().any(|key| request.metadata().contains_key(*key));
+        rule.change.take_if(|_| is_logged && caller.user.is_none());
+        // A status says more than its error: it may name the active coordinator.
+        let mut failure = None;
+        let ask = async {
+            let reply = answer(request).await.map(Response::into_inner);
+            reply.map_err(|status| failure.insert(status).clone().into())
+        };
+        let outcome = self.service.administer(&caller, rule, ask).await;
+        outcome.map(Response::new).map_err(|error| failure.unwrap_or_else(|| error.into()))
     }
 
     /// `None` if the question is about the cluster.
@@ -98,7 +121,7 @@ macro_rules! admin_service {
         #[tonic::async_trait]
         impl Admin for AdminDoor {
             $(async fn $method(&self, request: Request<$request>) -> Answer<$response> {
-                dispatch!(self, $module::$method, request).await
+                self.guarded(request, rules::$method, |request| dispatch!(self, $module::$method, request)).await
             })*
             $($rest)*
         }
@@ -135,6 +158,14 @@ admin_service! {
     consumers::list_consumers(ConsumersRequest) -> ListConsumersResponse;
     consumers::delete_consumer(ConsumersRequest) -> Done;
     catalogue::skip_auto_increment(SkipAutoIncrementRequest) -> Done;
+    rights::change_acls(ChangeAclsRequest) -> Done;
+    rights::list_acls(ListAclsRequest) -> ListAclsResponse;
+    rights::set_user(User) -> User;
+    rights::remove_user(RemoveUserRequest) -> Done;
+    rights::list_users(ListUsersRequest) -> ListUsersResponse;
+    settings::describe_settings(DescribeSettingsRequest) -> DescribeSettingsResponse;
+    settings::alter_settings(AlterSettingsRequest) -> Done;
+    operations::drain_leaders(DrainRequest) -> Done;
     operations::describe_buckets(DescribeBucketsRequest) -> DescribeBucketsResponse;
     operations::describe_table_stats(DescribeTableStatsRequest) -> DescribeTableStatsResponse;
     operations::remove_server(RemoveServerRequest) -> Done;
@@ -149,7 +180,7 @@ admin_service! {
     operations::backup(BackupRequest) -> BackupResponse;
     {
         async fn get_metadata(&self, request: Request<GetMetadataRequest>) -> Answer<GetMetadataResponse> {
-            self.metadata(request).await
+            self.guarded(request, rules::get_metadata, |request| self.metadata(request)).await
         }
 
         type WatchMetadataStream = Stream<GetMetadataResponse>;
@@ -158,21 +189,28 @@ admin_service! {
             let Node::Server(server) = &self.node else {
                 return Err(error!(InvalidRequest, "only a tablet server pushes routes").into());
             };
+            self.service.permit(&caller(request.extensions()), || rules::get_metadata(&self.service, request.get_ref()).needs)?;
             respond(route_pushes::stream(server.hosted.membership.clone(), table_paths(request.get_ref())?))
         }
 
         async fn describe_tablet_servers(&self, request: Request<DescribeTabletServersRequest>) -> Answer<DescribeTabletServersResponse> {
-            match self.local_health(request.get_ref().scope).await? {
-                Some(health) => respond(operations::servers_reply(health, Scope::Local)),
-                None => dispatch!(self, operations::describe_tablet_servers, request).await,
-            }
+            self.guarded(request, rules::describe_tablet_servers, |request| async {
+                match self.local_health(request.get_ref().scope).await? {
+                    Some(health) => respond(operations::servers_reply(health, Scope::Local)),
+                    None => dispatch!(self, operations::describe_tablet_servers, request).await,
+                }
+            })
+            .await
         }
 
         async fn get_cluster_health(&self, request: Request<GetClusterHealthRequest>) -> Answer<GetClusterHealthResponse> {
-            match self.local_health(request.get_ref().scope).await? {
-                Some(health) => respond(operations::health_reply(health, Scope::Local)),
-                None => dispatch!(self, operations::get_cluster_health, request).await,
-            }
+            self.guarded(request, rules::get_cluster_health, |request| async {
+                match self.local_health(request.get_ref().scope).await? {
+                    Some(health) => respond(operations::health_reply(health, Scope::Local)),
+                    None => dispatch!(self, operations::get_cluster_health, request).await,
+                }
+            })
+            .await
         }
     }
 }

@@ -59,9 +59,13 @@ pub async fn list_databases(coordinator: Coordinator, _: ListDatabasesRequest) -
 
 pub async fn create_table(coordinator: Coordinator, request: CreateTableRequest) -> Result<Table> {
     let path: TablePath = request.table.parse()?;
-    let descriptor = model::TableDescriptor::try_from(request.definition.unwrap_or_default())?;
+    let mut descriptor = model::TableDescriptor::try_from(request.definition.unwrap_or_default())?;
     let cluster = coordinator.current().await?;
-    let descriptor = descriptor.admitted(coordinator.settings.default_replicas, cluster.format_level)?;
+    let [buckets, replicas] = super::settings::table_defaults(&coordinator, &cluster);
+    if descriptor.bucket_count == 0 {
+        descriptor.bucket_count = buckets;
+    }
+    let descriptor = descriptor.admitted(replicas, cluster.format_level)?;
     // Checked before it enters the log too, where every node must be able to read it back.
     let planned = model::Table::new(0, path.clone(), 1, descriptor.clone())?;
     if cluster.table(&path).is_err() {

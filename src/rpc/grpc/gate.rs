@@ -16,11 +16,11 @@ use super::metering::{self, Decoding};
 use crate::model::{Error, Result};
 use crate::rpc::Doors;
 use crate::rpc::access::Pass;
-use crate::rpc::listener::Certificate;
+use crate::rpc::listener::Peer;
 use crate::rpc::seats::Outbox;
 use crate::runtime::Privilege;
 
-/// Each method under the least role that may call it. One that is not listed is for nodes only.
+/// Each method under the least role that may call it without an ACL. One that is not listed is for nodes only.
 const METHODS: [(Privilege, &[&str]); 4] = [
     (
         Privilege::Reader,
@@ -44,6 +44,8 @@ const METHODS: [(Privilege, &[&str]); 4] = [
             "Admin/DescribeProducer",
             "Admin/SaveConsumer",
             "Admin/ListConsumers",
+            "Admin/ListAcls",
+            "Admin/DescribeSettings",
             "Tables/Commit",
             "Tables/Lookup",
             "Tables/PrefixLookup",
@@ -95,6 +97,12 @@ const METHODS: [(Privilege, &[&str]); 4] = [
             "Admin/SkipAutoIncrement",
             "Admin/RetirePartition",
             "Admin/Drain",
+            "Admin/DrainLeaders",
+            "Admin/ChangeAcls",
+            "Admin/SetUser",
+            "Admin/RemoveUser",
+            "Admin/ListUsers",
+            "Admin/AlterSettings",
             "Admin/RemoveServer",
             "Admin/Rebalance",
             "Admin/ForceElection",
@@ -145,10 +153,13 @@ fn classify(path: &str) -> (Privilege, &'static str) {
 pub async fn pass(doors: &Doors, routes: Routes, request: Request<Body>) -> Result<Response<Body>, Infallible> {
     let (started, (needed, method)) = (Instant::now(), classify(request.uri().path()));
     let (mut parts, body) = request.into_parts();
-    let (certificate, outbox): (Certificate, Outbox) = parts.extensions.remove().expect("it came over a socket");
-    let admitted = doors.access.check(&parts.headers, &certificate, needed).await;
-    // A request goes on only if its caller has at least this.
-    parts.extensions.insert(needed);
+    let (peer, outbox): (Peer, Outbox) = parts.extensions.remove().expect("it came over a socket");
+    let identified = doors.identify((&parts.headers, &peer), ("grpc", method), needed).await;
+    // Its service checks the ACLs, once it knows what the request is about.
+    let admitted = identified.map(|(caller, pass)| {
+        parts.extensions.insert(caller);
+        pass
+    });
     let request = Request::from_parts(parts, body);
     let answered = match admitted {
         Err(refusal) => Err(refusal),

@@ -11,9 +11,11 @@ mod leases;
 mod metering;
 mod operations;
 mod packed;
+mod rights;
 mod route_pushes;
 mod row_streams;
 mod row_writes;
+mod settings;
 mod tables;
 mod tablet;
 mod undo;
@@ -28,7 +30,7 @@ use tonic::service::Routes;
 use tonic::transport::server::Connected;
 use tonic::{Response, Status};
 
-use super::listener::{self, Certificate, Socket};
+use super::listener::{self, Peer, Socket};
 use super::seats::Outbox;
 use super::{Doors, Node};
 use crate::client::transport::{CONNECTION_WINDOW_BYTES, REPLY_BYTES_MAX, STREAM_WINDOW_BYTES};
@@ -42,11 +44,15 @@ fn respond<T>(message: T) -> Answer<T> {
     Ok(Response::new(message))
 }
 
+fn caller(extensions: &http::Extensions) -> Arc<crate::service::Caller> {
+    extensions.get().cloned().expect("every request has passed the gate")
+}
+
 impl Connected for Socket {
-    type ConnectInfo = (Certificate, Outbox);
+    type ConnectInfo = (Peer, Outbox);
 
     fn connect_info(&self) -> Self::ConnectInfo {
-        (self.certificate.clone(), self.outbox.clone())
+        (self.peer.clone(), self.outbox.clone())
     }
 }
 
@@ -57,13 +63,15 @@ pub async fn serve(listener: TcpListener, doors: Doors) {
             proto::$module::$server::new($door).max_decoding_message_size(limits::REQUEST_BYTES)
         };
     }
-    let mut routes =
-        Routes::new(service!(admin_server::AdminServer, admin::AdminDoor { node: node.clone(), coordinators }));
+    let mut routes = Routes::new(service!(
+        admin_server::AdminServer,
+        admin::AdminDoor { node: node.clone(), coordinators, service: service.clone() }
+    ));
     let mut names = vec!["tabletd.v1.Admin", "grpc.health.v1.Health"];
     match node {
         Node::Server(server) => {
             let (tables, tablet) = (
-                tables::TablesDoor::new(service.clone()),
+                tables::TablesDoor(service.clone()),
                 tablet::TabletDoor { service: service.clone(), hosted: server.hosted },
             );
             let control = control::ControlDoor(server.control, service.router.clone());

@@ -1,5 +1,6 @@
 //! The `Admin` methods for operators, as the active coordinator answers them.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::catalogue::change;
@@ -106,11 +107,56 @@ pub async fn drain(coordinator: Coordinator, request: DrainRequest) -> Result<Do
 }
 
 pub async fn rebalance(coordinator: Coordinator, request: RebalanceRequest) -> Result<Done> {
-    change(coordinator, Command::Rebalance { on: !request.cancel }).await
+    let is_recorded = coordinator.current().await?.format_level >= FormatLevel::SECOND;
+    let command = if request.cancel && is_recorded {
+        Command::CancelRebalance
+    } else {
+        Command::Rebalance { on: !request.cancel }
+    };
+    change(coordinator, command).await
 }
 
-pub async fn describe_moves(coordinator: Coordinator, _: DescribeMovesRequest) -> Result<DescribeMovesResponse> {
+pub async fn drain_leaders(coordinator: Coordinator, request: DrainRequest) -> Result<Done> {
+    coordinator.current_for("draining only leaders").await?;
+    change(coordinator, Command::DrainLeaders { server: request.server_id, cancel: request.cancel }).await
+}
+
+fn last_rebalance(cluster: &cluster::ClusterState, wanted: &[(model::BucketId, Vec<u32>)]) -> Option<Rebalancing> {
+    use rebalancing::{Move, r#move::Stage};
+    let last = cluster.last_rebalance.as_ref()?;
+    let wanted = BTreeMap::from_iter(wanted.iter().filter(|_| cluster.rebalancing).map(|(id, target)| (id, target)));
+    let describe = |id: &model::BucketId| {
+        let (bucket, table) = (cluster.buckets.get(id)?, cluster.tables.get(&id.table)?.table.public_id());
+        let (to, stage) = match (bucket.target.as_ref().filter(|_| cluster.rebalancing), wanted.get(id)) {
+            (Some(target), _) => (target, Stage::Moving),
+            (None, Some(target)) => (*target, Stage::Waiting),
+            (None, None) => (&bucket.state.replicas, Stage::Done),
+        };
+        let (from, bucket) = (last.from.get(id).unwrap_or(&bucket.state.replicas), model::BucketId { table, ..*id });
+        (from != to).then(|| Move {
+            bucket: Some(bucket.into()),
+            from: from.clone(),
+            to: to.clone(),
+            stage: stage.into(),
+        })
+    };
+    let ids = BTreeSet::from_iter(last.from.keys().chain(wanted.keys().copied()));
+    Some(Rebalancing {
+        id: last.id,
+        cancelled: last.is_cancelled,
+        moves: ids.into_iter().filter_map(describe).collect(),
+    })
+}
+
+pub async fn describe_moves(coordinator: Coordinator, request: DescribeMovesRequest) -> Result<DescribeMovesResponse> {
     let cluster = coordinator.current().await?;
+    if request.with_last_rebalance {
+        cluster.format_level.require(FormatLevel::SECOND, "the progress of a rebalance")?;
+    }
+    let wanted =
+        planner::wanted_moves(&cluster, &coordinator.overview.reports(), coordinator.settings.policy, usize::MAX);
+    let led = |id| cluster.buckets.values().filter(|bucket| bucket.state.leader == Some(id)).count() as u32;
+    let shedding = cluster.servers.iter().filter(|(_, server)| server.sheds_leaders);
     let left = |id| cluster.buckets.values().filter(|bucket| bucket.state.replicas.contains(id)).count() as u32;
     let draining = cluster.servers.iter().filter(|(_, server)| server.draining);
     Ok(DescribeMovesResponse {
@@ -119,13 +165,9 @@ pub async fn describe_moves(coordinator: Coordinator, _: DescribeMovesRequest) -
             .collect(),
         rebalancing: cluster.rebalancing,
         moving: cluster.buckets.values().filter(|bucket| bucket.target.is_some()).count() as u32,
-        waiting: planner::wanted_moves(
-            &cluster,
-            &coordinator.overview.reports(),
-            coordinator.settings.policy,
-            usize::MAX,
-        )
-        .len() as u32,
+        waiting: wanted.len() as u32,
+        leaders_left: shedding.map(|(id, _)| (*id, led(*id))).collect(),
+        last_rebalance: request.with_last_rebalance.then(|| last_rebalance(&cluster, &wanted)).flatten(),
     })
 }
 

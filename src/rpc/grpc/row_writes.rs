@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::packed::{self, Part, Reply, TURN_BYTES};
 use super::values::{from_row, to_cells, to_comparisons, to_key};
-use crate::client::{Client, Condition, Mutation, Outcome, Outcomes, WriteOptions};
+use crate::client::{Condition, Mutation, Outcome, Outcomes, TableClient, WriteOptions};
 use crate::model::{Result, Table, bail, error};
 use crate::proto::{self, mutation::Kind, write_response};
 use crate::record::WriterSequence;
@@ -36,15 +36,14 @@ impl Verb {
 }
 
 pub async fn write(
-    client: &Client,
-    (table, verb, own): (&str, Verb, Option<proto::Writer>),
+    client: TableClient,
+    (verb, own): (Verb, Option<proto::Writer>),
     request: Bytes,
     mut permit: Permit,
 ) -> Result<Bytes> {
     if own.is_some_and(|writer| writer.id < 1 || writer.sequence < 0) {
         bail!(InvalidRequest, "a writer needs an id from InitWriter, and a sequence that is not negative");
     }
-    let client = client.table(table).await?;
     // Of the whole request: two requests can differ and still give one bucket the same rows. It is taken before
     // the rows are encoded, so a retry has the same one after a column was added.
     let mut hasher = own.map(|_| Sha256::new_with_prefix([verb.number()]));

@@ -17,19 +17,22 @@ use super::row_streams;
 use super::row_writes::{self, Verb};
 use super::values::{from_row, to_comparisons, to_key};
 use crate::client::{ChangesFrom, Client, Selection, TableClient, WriteOptions};
-use crate::model::{Result, Table, Value, bail};
+use crate::model::{Need, Operation, Resource, Result, Table, Value, bail};
 use crate::proto::{self, lookup_response, mutation::Kind, prefix_lookup_response};
 use crate::record::WriterSequence;
-use crate::service::{Gathering, Service};
+use crate::service::{Caller, Gathering, Service};
 
 const KEYS_AT_ONCE: usize = 1024;
 /// Of a reply whose caller takes page tokens. Clients take 4 MiB by default.
 const PAGED_REPLY_BYTES: usize = 3 << 20;
 
 #[derive(Clone)]
-pub struct TablesDoor {
-    client: Client,
+pub struct TablesDoor(pub Arc<Service>);
+
+/// One request.
+struct Visit {
     service: Arc<Service>,
+    caller: Arc<Caller>,
 }
 
 impl NamedService for TablesDoor {
@@ -46,13 +49,16 @@ impl tower::Service<Request<Body>> for TablesDoor {
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        self.clone().answer(request).map(|answer| Ok(answer.unwrap_or_else(Status::into_http))).boxed()
+        let visit = Visit { service: self.0.clone(), caller: super::caller(request.extensions()) };
+        visit.answer(request).map(|answer| Ok(answer.unwrap_or_else(Status::into_http))).boxed()
     }
 }
 
-impl TablesDoor {
-    pub fn new(service: Arc<Service>) -> Self {
-        Self { client: Client { router: service.router.clone() }, service }
+impl Visit {
+    /// The client has a node's rights, so this is the only way to one.
+    async fn open(&self, operation: Operation, name: &str) -> Result<TableClient> {
+        self.service.permit(&self.caller, || [Need::On(operation, Resource::table(name))])?;
+        Client { router: self.service.router.clone() }.table(name).await
     }
 
     async fn answer(self, request: Request<Body>) -> Result<Response<Body>, Status> {
@@ -60,6 +66,7 @@ impl TablesDoor {
         let request = packed::receive(body).await?;
         Ok(match parts.uri.path().rsplit('/').next().unwrap_or_default() {
             "InitWriter" => {
+                self.service.permit(&self.caller, || [Need::Somewhere(Operation::Write)])?;
                 packed::reply(packed::framed(&proto::InitWriterResponse { writer_id: WriterSequence::random_id() }))
             }
             "Upsert" => {
@@ -79,14 +86,15 @@ impl TablesDoor {
             }
             "Commit" => {
                 let proto::CommitRequest { table, consumer, cursor } = packed::decode(&request)?;
-                self.client.table(&table).await?.commit(&consumer, &cursor).await?;
+                self.open(Operation::Read, &table).await?.commit(&consumer, &cursor).await?;
                 packed::reply(packed::framed(&proto::CommitResponse {}))
             }
             "Lookup" => packed::reply(self.lookup(&request).await?),
             "PrefixLookup" => packed::reply(self.prefix_lookup(&request).await?),
             "Count" => {
                 let request: proto::CountRequest = packed::decode(&request)?;
-                let rows = self.client.table(&request.table).await?.count(partition(&request.partition)).await?;
+                let rows =
+                    self.open(Operation::Read, &request.table).await?.count(partition(&request.partition)).await?;
                 packed::reply(packed::framed(&proto::CountResponse { rows }))
             }
             "Scan" => self.scan(packed::decode_small(&request)?).await?,
@@ -97,12 +105,17 @@ impl TablesDoor {
 
     async fn write(&self, table: &str, verb: Verb, own: Option<proto::Writer>, request: Bytes) -> Result<Bytes> {
         let permit = self.service.gathering(request.len()).await?.permit;
-        row_writes::write(&self.client, (table, verb, own), request, permit).await
+        let table = self.open(Operation::Write, table).await?;
+        // Its outcomes can hold rows.
+        if let Verb::Each(_) = verb {
+            self.service.permit_rows(&self.caller, Operation::Read, table.table.id)?;
+        }
+        row_writes::write(table, (verb, own), request, permit).await
     }
 
     async fn lookup(&self, request: &[u8]) -> Result<Bytes> {
         let mut reply = self.service.gathering(request.len()).await?;
-        let client = self.client.table(&packed::head::<proto::LookupRequest>(request)?.table).await?;
+        let client = self.open(Operation::Read, &packed::head::<proto::LookupRequest>(request)?.table).await?;
         let (table, mut rows, mut results) = (&client.table, (1..).zip(packed::rows(request)), Reply::default());
         loop {
             let mut keys = Vec::new();
@@ -140,7 +153,7 @@ impl TablesDoor {
         if !page_token.is_empty() && packed::rows(request).count() != 1 {
             bail!(InvalidRequest, "a page token belongs to one prefix, so the request must have only that");
         }
-        let (client, mut results) = (self.client.table(&table).await?, Reply::default());
+        let (client, mut results) = (self.open(Operation::Read, &table).await?, Reply::default());
         let (key_columns, mut selection) =
             (client.table.prefix_columns()?, selection(&client, columns, filter, limit, page_token)?);
         for prefix in (1..).zip(packed::rows(request)) {
@@ -164,7 +177,7 @@ impl TablesDoor {
     }
 
     async fn scan(&self, request: proto::ScanRequest) -> Result<Response<Body>> {
-        let client = self.client.table(&request.table).await?;
+        let client = self.open(Operation::Read, &request.table).await?;
         let mut selection = selection(&client, request.columns, request.filter, request.limit, request.page_token)?;
         let table = &client.table;
         selection.partition = partition(&request.partition).map(Into::into);
@@ -173,7 +186,7 @@ impl TablesDoor {
     }
 
     async fn changes(&self, request: proto::ChangesRequest) -> Result<Response<Body>> {
-        let (client, mut from) = (self.client.table(&request.table).await?, ChangesFrom::default());
+        let (client, mut from) = (self.open(Operation::Read, &request.table).await?, ChangesFrom::default());
         from.offsets = request.from_offsets.into_iter().map(|at| ((at.partition, at.bucket), at.offset)).collect();
         from.partition = partition(&request.partition).map(Into::into);
         (from.follow, from.time_ms, from.snapshot) = (request.follow, request.from_time_ms, request.snapshot);

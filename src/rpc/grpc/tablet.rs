@@ -8,13 +8,13 @@ use futures::{FutureExt, StreamExt, TryStreamExt};
 use tabletd_core::rows::{Terms, WriteMode};
 use tonic::{Request, Streaming};
 
-use super::{Answer, Stream, respond};
+use super::{Answer, Stream, caller, respond};
+use crate::model::{Need, Operation, Resource};
 use crate::proto::tablet_server::Tablet;
 use crate::proto::*;
 use crate::record::ChangeBatch;
 use crate::replica::{IfSealed, Receipt, Sequences};
-use crate::runtime::Privilege;
-use crate::service::{Address, Call, Hosted, PageRequest, Puts, Reach, Records, Scanned, Service, Wanted};
+use crate::service::{Address, Call, Caller, Hosted, PageRequest, Puts, Reach, Records, Scanned, Service, Wanted};
 use crate::{model, wire};
 
 const PUTS_IN_FLIGHT_PER_STREAM: usize = 8192;
@@ -35,12 +35,8 @@ fn reach(forward: bool) -> Reach {
     if forward { Reach::OneHop } else { Reach::Here }
 }
 
-fn privilege<T>(request: &Request<T>) -> Privilege {
-    *request.extensions().get().expect("every request has passed the gate")
-}
-
-fn call(method: &'static str, privilege: Privilege, forward: bool) -> Call {
-    Call { door: "grpc", method, privilege, reach: reach(forward) }
+fn call(method: &'static str, forward: bool) -> Call {
+    Call { door: "grpc", method, reach: reach(forward) }
 }
 
 fn failure(service: &Service, call: Call, error: model::Error) -> Option<Error> {
@@ -53,13 +49,19 @@ fn address(bucket: Option<BucketId>, original_name: String) -> Address {
 }
 
 impl TabletDoor {
-    /// Returns once the writes are on their way, with the wait for their results.
-    async fn submit(
+    fn permit_reading<T>(
         &self,
-        privilege: Privilege,
-        request: PutKvRequest,
-        kind: Batches,
-    ) -> BoxFuture<'static, PutKvResponse> {
+        request: &Request<T>,
+        buckets: impl IntoIterator<Item = Option<BucketId>>,
+    ) -> model::Result<()> {
+        let caller = caller(request.extensions());
+        buckets
+            .into_iter()
+            .try_for_each(|id| self.service.permit_rows(&caller, Operation::Read, wire::bucket_id(id).table))
+    }
+
+    /// Returns once the writes are on their way, with the wait for their results.
+    async fn submit(&self, caller: &Caller, request: PutKvRequest, kind: Batches) -> BoxFuture<'static, PutKvResponse> {
         let PutKvRequest { request_id, buckets, acks, timeout_ms, sparse_sequences, forward, overwrite } = request;
         let mode = if overwrite { WriteMode::Overwrite } else { WriteMode::Merge };
         let ids = Vec::from_iter(buckets.iter().map(|entry| entry.bucket));
@@ -78,7 +80,14 @@ impl TabletDoor {
                     Records::Kv { batch: records, targets, mode, digest: entry.digest, terms }
                 }
             };
-            (address(entry.bucket, entry.original_partition_name), Ok(records))
+            let address = address(entry.bucket, entry.original_partition_name);
+            let permitted = match &records {
+                Records::Kv { terms: Some(terms), .. } if terms.reveals_rows() => {
+                    self.service.permit_rows(caller, Operation::Read, address.bucket.table)
+                }
+                _ => Ok(()),
+            };
+            (address, permitted.map(|()| records))
         };
         let puts = Puts {
             batches: buckets.into_iter().map(batch).collect(),
@@ -87,8 +96,8 @@ impl TabletDoor {
             timeout_ms: timeout_ms.into(),
         };
         let method = if let Batches::Log = kind { "Tablet/ProduceLog" } else { "Tablet/PutKv" };
-        let (call, service) = (call(method, privilege, forward), self.service.clone());
-        let written = service.put_or_forward(call, puts).await;
+        let (call, service) = (call(method, forward), self.service.clone());
+        let written = service.put_or_forward(call, caller, puts).await;
         let reply = move |(bucket, written): (_, model::Result<Receipt>)| match written {
             Ok(Receipt { offsets, outcomes }) => put_kv_response::Bucket {
                 bucket,
@@ -113,27 +122,28 @@ impl TabletDoor {
 #[tonic::async_trait]
 impl Tablet for TabletDoor {
     async fn put_kv(&self, request: Request<PutKvRequest>) -> Answer<PutKvResponse> {
-        respond(self.submit(privilege(&request), request.into_inner(), Batches::Kv).await.await)
+        respond(self.submit(&caller(request.extensions()), request.into_inner(), Batches::Kv).await.await)
     }
 
     async fn produce_log(&self, request: Request<PutKvRequest>) -> Answer<PutKvResponse> {
-        respond(self.submit(privilege(&request), request.into_inner(), Batches::Log).await.await)
+        respond(self.submit(&caller(request.extensions()), request.into_inner(), Batches::Log).await.await)
     }
 
     type PutKvStreamStream = Stream<PutKvResponse>;
 
     async fn put_kv_stream(&self, request: Request<Streaming<PutKvRequest>>) -> Answer<Self::PutKvStreamStream> {
-        let (door, privilege) = (self.clone(), privilege(&request));
+        let (door, caller) = (self.clone(), caller(request.extensions()));
         let submitted = request.into_inner().and_then(move |request| {
-            let door = door.clone();
-            async move { Ok(door.submit(privilege, request, Batches::Kv).await.map(Ok)) }
+            let (door, caller) = (door.clone(), caller.clone());
+            async move { Ok(door.submit(&caller, request, Batches::Kv).await.map(Ok)) }
         });
         respond(submitted.try_buffer_unordered(PUTS_IN_FLIGHT_PER_STREAM).boxed())
     }
 
     /// Each permit is held until all the buckets have answered.
     async fn lookup(&self, request: Request<BucketLookupRequest>) -> Answer<BucketLookupResponse> {
-        let call = call("Tablet/Lookup", privilege(&request), request.get_ref().forward);
+        self.permit_reading(&request, request.get_ref().buckets.iter().map(|entry| entry.bucket))?;
+        let call = call("Tablet/Lookup", request.get_ref().forward);
         let lookups = request.into_inner().buckets.into_iter().map(|entry| async move {
             let bucket = entry.bucket;
             match self.service.lookup(call, &address(bucket, entry.original_partition_name), entry.keys).await {
@@ -154,6 +164,7 @@ impl Tablet for TabletDoor {
     }
 
     async fn scan_kv(&self, request: Request<ScanKvRequest>) -> Answer<ScanKvResponse> {
+        self.permit_reading(&request, [request.get_ref().bucket])?;
         let ScanKvRequest {
             bucket,
             prefix,
@@ -188,11 +199,13 @@ impl Tablet for TabletDoor {
     }
 
     async fn count_rows(&self, request: Request<CountRowsRequest>) -> Answer<CountRowsResponse> {
+        self.permit_reading(&request, [request.get_ref().bucket])?;
         let CountRowsRequest { bucket, forward } = request.into_inner();
         respond(CountRowsResponse { rows: self.service.count(reach(forward), wire::bucket_id(bucket)).await? })
     }
 
     async fn fetch_log(&self, request: Request<FetchLogRequest>) -> Answer<FetchLogResponse> {
+        self.permit_reading(&request, request.get_ref().buckets.iter().map(|entry| entry.bucket))?;
         let FetchLogRequest { buckets, max_wait_ms, forward, max_bytes } = request.into_inner();
         let max_bytes = max_bytes.map_or(usize::MAX, |bytes| bytes as usize);
         let wanted = |entry: &fetch_log_request::Bucket| Wanted {
@@ -219,6 +232,7 @@ impl Tablet for TabletDoor {
     }
 
     async fn list_offsets(&self, request: Request<ListOffsetsRequest>) -> Answer<ListOffsetsResponse> {
+        self.permit_reading(&request, [request.get_ref().bucket])?;
         let ListOffsetsRequest { bucket, time_ms, forward } = request.into_inner();
         let offsets = self.service.offsets(reach(forward), wire::bucket_id(bucket), time_ms).await?;
         respond(ListOffsetsResponse {
@@ -235,12 +249,14 @@ impl Tablet for TabletDoor {
         &self,
         request: Request<ListOriginalPartitionsRequest>,
     ) -> Answer<ListOriginalPartitionsResponse> {
+        self.permit_reading(&request, [request.get_ref().bucket])?;
         let ListOriginalPartitionsRequest { bucket, forward } = request.into_inner();
         let names = self.service.original_partitions(reach(forward), wire::bucket_id(bucket)).await?;
         respond(ListOriginalPartitionsResponse { names })
     }
 
     async fn digest_replica(&self, request: Request<DigestReplicaRequest>) -> Answer<DigestReplicaResponse> {
+        self.service.permit(&caller(request.extensions()), || [Need::On(Operation::All, Resource::Cluster)])?;
         let request = request.into_inner();
         let digest =
             self.hosted.digest(wire::bucket_id(request.bucket), request.from_offset..request.to_offset).await?;

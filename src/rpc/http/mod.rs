@@ -17,10 +17,10 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use tokio::net::TcpListener;
 
-use super::listener::{self, Certificate, Socket};
+use super::listener::{self, Peer, Socket};
 use super::{Doors, Node};
 use crate::client::admin;
-use crate::model::ErrorCode;
+use crate::model::{Need, Operation, Resource};
 use crate::proto::DescribeQuorumRequest;
 use crate::runtime::Privilege;
 
@@ -42,9 +42,9 @@ impl Listener for Sockets {
     }
 }
 
-impl Connected<IncomingStream<'_, Sockets>> for Certificate {
+impl Connected<IncomingStream<'_, Sockets>> for Peer {
     fn connect_info(stream: IncomingStream<'_, Sockets>) -> Self {
-        stream.io().certificate.clone()
+        stream.io().peer.clone()
     }
 }
 
@@ -58,7 +58,7 @@ pub async fn serve(listener: TcpListener, doors: Doors) {
         .route("/status.json", get(status::facts))
         .layer(middleware::from_fn_with_state(doors.clone(), check_login));
     if let Err(error) =
-        axum::serve(sockets, routes.with_state(doors).into_make_service_with_connect_info::<Certificate>()).await
+        axum::serve(sockets, routes.with_state(doors).into_make_service_with_connect_info::<Peer>()).await
     {
         tracing::error!("the HTTP port has failed: {error}");
     }
@@ -66,19 +66,19 @@ pub async fn serve(listener: TcpListener, doors: Doors) {
 
 async fn check_login(
     State(doors): State<Doors>,
-    ConnectInfo(certificate): ConnectInfo<Certificate>,
+    ConnectInfo(peer): ConnectInfo<Peer>,
     request: Request,
     next: Next,
 ) -> Response {
     let (parts, body) = request.into_parts();
+    let check = async |headers| {
+        let (caller, _) = doors.identify((headers, &peer), ("http", "GET"), Privilege::Reader).await?;
+        doors.service.permit(&caller, || [Need::On(Operation::Describe, Resource::Cluster)])
+    };
     if !PROBES.contains(&parts.uri.path())
-        && let Err(error) = doors.access.check(&parts.headers, &certificate, Privilege::Reader).await
+        && let Err(error) = check(&parts.headers).await
     {
-        let status = if error.code == ErrorCode::Overloaded {
-            StatusCode::SERVICE_UNAVAILABLE
-        } else {
-            StatusCode::UNAUTHORIZED
-        };
+        let status = if error.code.is_retriable() { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::UNAUTHORIZED };
         return (
             status,
             [(header::WWW_AUTHENTICATE, "Basic realm=\"tabletd\", charset=\"UTF-8\"")],

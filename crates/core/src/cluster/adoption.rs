@@ -89,6 +89,7 @@ impl ClusterState {
         if own.schema_id < table.schema_id && table.columns().starts_with(own.columns()) {
             let mut widened = Table { path: own.path.clone(), ..Table::clone(&table) };
             widened.history.renamed.clone_from(&own.history.renamed);
+            self.lake_names.note(&widened);
             self.entry_mut(table.id).table = Arc::new(widened);
             self.renew_orders(table.id);
         }
@@ -103,6 +104,7 @@ impl ClusterState {
 
     fn adopt_table(&mut self, found: &Arc<Table>) {
         self.learn_id(found.id);
+        self.lake_names.note(found);
         self.databases.entry(found.path.database.clone()).or_default();
         let mut table = Table::clone(found);
         if self.check_name_is_free(&found.path).is_err() {

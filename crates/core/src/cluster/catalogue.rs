@@ -7,8 +7,8 @@ use super::state::FormerTtl;
 use super::{Bucket, ClusterState, Database, TableEntry};
 use crate::model::text::quote;
 use crate::model::{
-    BucketId, Edits, FormatLevel, Lifecycle, NodeId, PartitionId, Result, Table, TableChange, TableDescriptor, TableId,
-    TableOptions, TablePath, TypeKind, bail, error, limits,
+    AutoPartition, BucketId, Edits, ErrorCode, FormatLevel, Lifecycle, NodeId, PartitionId, Result, Table, TableChange,
+    TableDescriptor, TableId, TableOptions, TablePath, TypeKind, bail, error, limits,
 };
 
 impl ClusterState {
@@ -79,7 +79,11 @@ impl ClusterState {
         let mut table = Table::new(0, path, 1, descriptor)?;
         (table.history.created_ms, table.history.modified_ms) = (now_ms, now_ms);
         self.check_enough_servers(&table)?;
+        self.check_lake_name(&table)?;
         table.id = self.next_id();
+        if table.options.lake {
+            self.name_lake(&mut table);
+        }
         self.cancel_restoration(&table.path);
         self.tables.insert(table.id, Arc::new(TableEntry::new(table.clone())));
         if !table.is_partitioned() {
@@ -148,10 +152,15 @@ impl ClusterState {
             change.options.set.insert(key.into(), "true".into());
             table = before.altered(change, now_ms)?;
         }
-        let table = Arc::new(table);
         if replicas_of(&table) > replicas_of(before) {
             self.check_enough_servers(&table)?;
         }
+        let mut table = self.with_calendar_kept(before, table)?;
+        self.check_lake_name(&table)?;
+        if table.options.lake {
+            self.name_lake(&mut table);
+        }
+        let table = Arc::new(table);
         let (keeps_past, entry) = (self.format_level >= FormatLevel::SECOND, self.entry_mut(table.id));
         let (schema_id, ttl_ms) = (entry.table.schema_id, entry.log_ttl_ms());
         entry.table = table.clone();
@@ -168,6 +177,24 @@ impl ClusterState {
         self.renew_orders(table.id);
         self.follow_options(&table, now_ms);
         Ok(())
+    }
+
+    /// For when auto-partitioning is switched on or off.
+    fn with_calendar_kept(&self, before: &Table, table: Table) -> Result<Table> {
+        match (&before.options.auto_partition, &table.options.auto_partition) {
+            (None, Some(rule)) => {
+                let check =
+                    |name: &String| rule.period(name).map(drop).map_err(|e| e.with_code(ErrorCode::InvalidAlter));
+                self.entry(table.id).partitions.keys().try_for_each(check).map(|()| table)
+            }
+            // Periods that are only in the lake must stay expired, or new rows would mix with theirs.
+            (Some(rule), None) if self.lakes.contains_key(&table.id) => {
+                let Table { id, path, schema_id, mut descriptor, history, .. } = table;
+                descriptor.options.insert(AutoPartition::TIME_FORMAT.into(), rule.pattern().into());
+                Table::new(id, path, schema_id, descriptor)?.with_history(history)
+            }
+            _ => Ok(table),
+        }
     }
 
     /// Replicas learn their table's definition with their next order.

@@ -7,8 +7,8 @@ use super::restoration::Copied;
 use super::{ClusterState, Database, Discard, Expiration, TieringReport};
 use crate::archive::Commit;
 use crate::model::{
-    Archive, BucketEpoch, BucketId, CoordinatorEpoch, Edits, Error, FormatLevel, LeaderEpoch, NodeId, Offset,
-    PartitionId, Result, SessionId, SnapshotRef, TableChange, TableDescriptor, TableId, TablePath,
+    Account, Acl, Archive, BucketEpoch, BucketId, CoordinatorEpoch, Edits, Error, FormatLevel, LeaderEpoch, NodeId,
+    Offset, PartitionId, Result, SessionId, SnapshotRef, TableChange, TableDescriptor, TableId, TablePath,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -234,6 +234,19 @@ pub enum Command {
     Rebalance {
         on: bool,
     },
+    /// This and the next five are from format level 2.
+    CancelRebalance,
+    DrainLeaders {
+        server: NodeId,
+        cancel: bool,
+    },
+    ChangeAcls {
+        add: Vec<Acl>,
+        remove: Vec<Acl>,
+    },
+    SetUser(String, Account),
+    RemoveUser(String),
+    AlterSettings(Edits),
     /// Whether a coordinator, as `node id/directory id`, is barred from adding itself.
     BarVoter {
         voter: String,

@@ -143,16 +143,20 @@ pub fn wanted_leader(cluster: &ClusterState, bucket: &Bucket, leaders_return: bo
     let state = &bucket.state;
     let leader = state.leader.filter(|_| !state.step_down)?;
     let could_lead = |id: &&NodeId| state.isr.contains(id) && !bucket.cramped.contains(id);
-    let is_fit = |id: &&NodeId| !cluster.servers[id].draining && !cluster.servers[id].is_short_of_disk;
+    let is_willing =
+        |id: &&NodeId| cluster.servers.get(id).is_some_and(|server| !server.sheds_leaders && !server.shutting_down);
+    let is_fit = |id: &&NodeId| {
+        let server = &cluster.servers[id];
+        !server.draining && !server.is_short_of_disk && !server.sheds_leaders
+    };
     let wanted = match &bucket.target {
         Some(_) => bucket.ready_target().filter(|target| !target.contains(&leader))?.iter().find(could_lead),
         // Below the minimum, a new leader could not be sure of its rows.
-        None => state
-            .replicas
-            .first()
-            .filter(|_| leaders_return && !state.below_min_in_sync())
-            .filter(could_lead)
-            .filter(is_fit),
+        None if state.below_min_in_sync() => None,
+        None if cluster.servers.get(&leader).is_some_and(|server| server.sheds_leaders) => {
+            state.standby.iter().chain(&state.replicas).filter(could_lead).find(is_willing)
+        }
+        None => state.replicas.first().filter(|_| leaders_return).filter(could_lead).filter(is_fit),
     };
     wanted.copied().filter(|wanted| *wanted != leader)
 }

@@ -122,6 +122,9 @@ impl ClusterState {
         }
         self.cancel_restoration(&to);
         table.id = self.next_id();
+        if self.lakes.contains_key(&source.table.id) {
+            self.name_lake(&mut table);
+        }
         let expiry =
             Expiry { horizon: if table.options.historical { source.expiry.horizon } else { 0 }, ..Expiry::default() };
         let entry = TableEntry { partitions, expiry, ..TableEntry::new(table) };

@@ -97,6 +97,12 @@ impl ClusterState {
         Ok(())
     }
 
+    pub(super) fn drain_leaders(&mut self, id: NodeId, cancel: bool) -> Result<()> {
+        let Some(server) = self.servers.get_mut(&id) else { bail!(InvalidRequest, "there is no server {id}") };
+        server.sheds_leaders = !cancel;
+        Ok(())
+    }
+
     pub(super) fn remove_server(&mut self, id: NodeId) -> Result<()> {
         if !self.servers.contains_key(&id) {
             bail!(InvalidRequest, "there is no server {id}");
@@ -120,17 +126,6 @@ impl ClusterState {
         let servers =
             self.servers.iter().map(|(id, server)| (server.registration.format_version, format!("server {id}")));
         coordinators.chain(servers).min().unwrap_or((self.format_level, "the cluster".into()))
-    }
-
-    /// Moves that a drain or a replica count still calls for start again by themselves.
-    pub(super) fn rebalance(&mut self, on: bool) {
-        if self.rebalancing && !on {
-            self.change_each(|_, bucket| bucket.target.is_some(), Bucket::cancel_move);
-        }
-        self.rebalancing = on;
-        let served =
-            self.servers.values_mut().filter(|server| !on && server.session.is_some() && !server.shutting_down);
-        served.for_each(|server| server.lacks_share = false);
     }
 }
 

@@ -9,16 +9,18 @@ use serde::{Deserialize, Serialize};
 use super::consumers::Consumer;
 use super::directory::Directory;
 use super::election::Roster;
+use super::lake_names::LakeNames;
 use super::lakes::Lake;
 use super::leases::{Lease, Producer};
 use super::placement::Tally;
+use super::rebalancing::Rebalancing;
 use super::requests::Answers;
 use super::restoration::Restoration;
 use super::trash::DroppedTable;
-use super::{Bucket, Command, Outcome, Registration};
+use super::{Bucket, BucketCommand, Command, Outcome, Registration};
 use crate::model::{
-    BucketId, CoordinatorEpoch, Expiry, FormatLevel, NodeId, PartitionId, Result, SessionId, SnapshotRef, Table,
-    TableId, TablePath, bail, error,
+    BucketId, CoordinatorEpoch, Expiry, FormatLevel, NodeId, PartitionId, Result, Rights, SessionId, SnapshotRef,
+    Table, TableId, TablePath, bail, error,
 };
 
 /// Everything that the coordinators replicate. Copies share their tables and buckets, so making one, and finding
@@ -56,9 +58,18 @@ pub struct ClusterState {
     /// Prefixes in remote storage that are yet to be deleted.
     pub garbage: BTreeSet<String>,
     pub rebalancing: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_rebalance: Option<Rebalancing>,
+    #[serde(skip_serializing_if = "Rights::is_empty")]
+    pub rights: Arc<Rights>,
+    /// These take the place of the coordinators' own.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub settings: BTreeMap<String, String>,
     pub barred_voters: BTreeSet<String>,
     /// Of each table that has ever had its lake on.
     pub lakes: BTreeMap<TableId, Lake>,
+    #[serde(skip_serializing_if = "LakeNames::is_blank")]
+    pub(super) lake_names: LakeNames,
     /// The last auto-increment value handed out for each table.
     pub(super) last_row_ids: BTreeMap<TableId, i64>,
     pub leases: BTreeMap<String, Arc<Lease>>,
@@ -161,6 +172,9 @@ pub struct ServerEntry {
     pub session: Option<SessionId>,
     pub shutting_down: bool,
     pub draining: bool,
+    /// It leads only where no other replica can.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub sheds_leaders: bool,
     /// It has been down for `server.replace-after`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub given_up: bool,
@@ -316,8 +330,12 @@ impl ClusterState {
                 self.change(bucket, |bucket, roster| bucket.commit_snapshot(snapshot, base, roster))?;
             }
             Command::Buckets(commands) => {
-                let run =
-                    |(id, epoch, command)| self.change(id, |bucket, roster| bucket.perform(epoch, command, roster));
+                let run = |(id, epoch, command)| {
+                    if matches!(command, BucketCommand::Move { .. }) {
+                        self.note_move(id);
+                    }
+                    self.change(id, |bucket, roster| bucket.perform(epoch, command, roster))
+                };
                 return Ok(Outcome::Each(commands.into_iter().map(run).collect()));
             }
             Command::Drain { server, cancel } => self.drain(server, cancel)?,
@@ -325,6 +343,12 @@ impl ClusterState {
             Command::NoteDisk { server, is_short } => {
                 self.servers.get_mut(&server).into_iter().for_each(|entry| entry.is_short_of_disk = is_short)
             }
+            Command::DrainLeaders { server, cancel } => self.drain_leaders(server, cancel)?,
+            Command::CancelRebalance => self.cancel_rebalance(),
+            Command::ChangeAcls { add, remove } => self.change_acls(add, &remove)?,
+            Command::SetUser(name, account) => self.set_user(name, account)?,
+            Command::RemoveUser(name) => self.remove_user(&name)?,
+            Command::AlterSettings(edits) => edits.apply(&mut self.settings),
             Command::Rebalance { on } => self.rebalance(on),
             Command::BarVoter { voter, barred: true } => drop(self.barred_voters.insert(voter)),
             Command::BarVoter { voter, barred: false } => drop(self.barred_voters.remove(&voter)),
@@ -334,7 +358,7 @@ impl ClusterState {
 
     fn raise_format_level(&mut self, level: FormatLevel, now_ms: i64) {
         if level > self.format_level {
-            self.format_level = level;
+            (self.format_level, self.lake_names.last_of_first_level) = (level, self.last_id);
             self.change_each(|_, _| true, |_| {});
             self.spare_partitions_in_idle_lakes();
             self.begin_pasts(now_ms);
@@ -382,9 +406,9 @@ impl ClusterState {
         self.last_id
     }
 
-    /// Whether its databases, tables and partitions are those of an earlier copy.
+    /// Whether its databases, tables, partitions, rights and settings are those of an earlier copy.
     pub fn has_catalogue_of(&self, earlier: &Self) -> bool {
-        self.databases == earlier.databases
+        (&self.databases, &self.rights, &self.settings) == (&earlier.databases, &earlier.rights, &earlier.settings)
             && differences(&earlier.tables, &self.tables).next().is_none()
             && (self.trash.len(), self.shelf.len()) == (earlier.trash.len(), earlier.shelf.len())
     }

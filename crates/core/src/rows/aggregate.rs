@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use arrow_buffer::i256;
+use roaring::{RoaringBitmap, RoaringTreemap};
 
 use crate::model::{Aggregate, DataType, Result, Value, error};
 use crate::record::{decode_cell, encode_cell};
@@ -33,6 +34,9 @@ pub fn fold(
                 old
             }
         }
+        (Aggregate::Bitmap32 | Aggregate::Bitmap64, Some(old), Some(new)) => {
+            return encode_cell(data_type, &unite(function, data_type, &[old, new])?, out);
+        }
         (_, Some(old), Some(new)) => {
             let overflow = || error!(InvalidRecord, "the {function:?} overflows {}", data_type.kind);
             let value = combine(function, decode_cell(data_type, old)?, decode_cell(data_type, new)?);
@@ -41,6 +45,36 @@ pub fn fold(
     };
     out.extend_from_slice(chosen.unwrap_or_default());
     Ok(())
+}
+
+/// One that is no bitmap would fail every later write to its row.
+pub fn check(function: &Aggregate, data_type: &DataType, cell: Option<&[u8]>) -> Result<()> {
+    match (function, cell) {
+        (Aggregate::Bitmap32 | Aggregate::Bitmap64, Some(cell)) => unite(function, data_type, &[cell]).map(drop),
+        _ => Ok(()),
+    }
+}
+
+fn unite(function: &Aggregate, data_type: &DataType, cells: &[&[u8]]) -> Result<Value> {
+    let (mut narrow, mut wide, mut out) = (RoaringBitmap::new(), RoaringTreemap::new(), Vec::new());
+    let is_wide = *function == Aggregate::Bitmap64;
+    for cell in cells {
+        let Value::Bytes(bytes) = decode_cell(data_type, cell)? else { unreachable!("the column is of type BYTES") };
+        let read = match is_wide {
+            true => RoaringTreemap::deserialize_from(&bytes[..]).map(|more| wide |= more),
+            false => RoaringBitmap::deserialize_from(&bytes[..]).map(|more| narrow |= more),
+        };
+        read.map_err(|cause| {
+            error!(InvalidRecord, "the value is no Roaring bitmap of {} bits: {cause}", if is_wide { 64 } else { 32 })
+        })?;
+    }
+    narrow.optimize();
+    if is_wide {
+        wide.serialize_into(&mut out)?
+    } else {
+        narrow.serialize_into(&mut out)?
+    }
+    Ok(Value::Bytes(out))
 }
 
 fn combine(function: &Aggregate, old: Value, new: Value) -> Option<Value> {

@@ -15,14 +15,21 @@ pub(super) enum Outcome<'a> {
 pub(super) struct RowMerger<'t> {
     table: &'t Table,
     mode: WriteMode,
+    has_bitmaps: bool,
     old_cells: Cells,
     new_cells: Cells,
     merged: Vec<u8>,
 }
 
+fn functions(table: &Table) -> &[Aggregate] {
+    if let MergeEngine::Aggregation(functions) = &table.options.merge_engine { functions } else { &[] }
+}
+
 impl<'t> RowMerger<'t> {
     pub fn new(table: &'t Table, mode: WriteMode) -> Self {
-        Self { table, mode, old_cells: Cells::default(), new_cells: Cells::default(), merged: Vec::new() }
+        let has_bitmaps =
+            functions(table).iter().any(|function| matches!(function, Aggregate::Bitmap32 | Aggregate::Bitmap64));
+        Self { table, mode, has_bitmaps, old_cells: Cells::default(), new_cells: Cells::default(), merged: Vec::new() }
     }
 
     pub fn merge<'a>(
@@ -33,6 +40,9 @@ impl<'t> RowMerger<'t> {
     ) -> Result<Outcome<'a>> {
         let Some(new) = new else { return self.delete(old, targets) };
         let (table, columns) = (self.table, self.table.columns());
+        if self.has_bitmaps {
+            self.check_cells(new)?;
+        }
         let engine = match self.mode {
             WriteMode::Merge | WriteMode::MergeAsFluss => &table.options.merge_engine,
             WriteMode::Overwrite => &MergeEngine::LastRow,
@@ -66,6 +76,16 @@ impl<'t> RowMerger<'t> {
             folded.map_err(|e| e.context(format_args!("column {}", quote(&columns[column].name))))
         })?;
         Ok(Outcome::Put(&self.merged))
+    }
+
+    fn check_cells(&mut self, row: &[u8]) -> Result<()> {
+        self.new_cells.locate(self.table.columns(), row)?;
+        functions(self.table).iter().zip(self.table.columns()).enumerate().try_for_each(
+            |(column, (function, field))| {
+                let checked = aggregate::check(function, &field.data_type, self.new_cells.get(row, column));
+                checked.map_err(|e| e.context(format_args!("column {}", quote(&field.name))))
+            },
+        )
     }
 
     fn check_nullable(&self, reason: &str, becomes_null: impl Fn(usize) -> bool) -> Result<()> {

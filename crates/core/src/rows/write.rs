@@ -100,6 +100,13 @@ pub struct Terms {
     pub sharers: u32,
 }
 
+impl Terms {
+    pub fn reveals_rows(&self) -> bool {
+        // A record with no condition has a zero in the list.
+        self.returns_rows || self.is_atomic || self.conditions.iter().any(|byte| *byte != 0)
+    }
+}
+
 pub struct CheckedWrite {
     pub batch: KvBatch,
     /// Empty, one entry for the whole batch, or one for each record. Each is sorted, and is empty

@@ -56,8 +56,11 @@ impl TableChange {
         }
         let Edits { set, reset } = &self.options;
         check_level(set, level)?;
-        if set.keys().chain(reset).any(|key| key == TableOptions::DELETE_BEHAVIOR) {
-            level.require(FormatLevel::SECOND, "altering table.delete.behavior")?;
+        let was_fixed = [TableOptions::DELETE_BEHAVIOR, AutoPartition::ENABLED];
+        for key in set.keys().chain(reset).map(String::as_str) {
+            if was_fixed.contains(&key) || TableOptions::OF_SECOND_LEVEL.contains(&key) {
+                level.require(FormatLevel::SECOND, &format!("altering {key}"))?;
+            }
         }
         if table.options.merge_engine != MergeEngine::LastRow {
             mark_chosen_ignore(&mut self.options.set);
@@ -67,8 +70,16 @@ impl TableChange {
 }
 
 fn check_level(options: &Options, level: FormatLevel) -> Result<()> {
-    let newer = [TableOptions::MIN_IN_SYNC, TableOptions::LOCAL_LOG_TTL, TableOptions::LOCAL_SEGMENTS];
-    newer.iter().filter(|key| options.contains_key(**key)).try_for_each(|key| level.require(FormatLevel::SECOND, key))
+    let is_newer = |(key, value): &(&String, &String)| {
+        let value = value.trim().to_lowercase();
+        match key.as_str() {
+            TableOptions::KV_FORMAT => value != "compacted",
+            TableOptions::LOG_FORMAT => value != "arrow",
+            key if key.ends_with(".agg") => value.starts_with("rbm"),
+            key => TableOptions::OF_SECOND_LEVEL.contains(&key),
+        }
+    };
+    options.iter().filter(is_newer).try_for_each(|(key, _)| level.require(FormatLevel::SECOND, key))
 }
 
 /// A stored table is held only to the limit on its outermost comments, because release 0.1 counted no others.

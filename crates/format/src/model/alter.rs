@@ -44,6 +44,13 @@ impl Table {
         if let Some(key) = options.set.keys().chain(&options.reset).find(is_fixed) {
             bail!(InvalidAlter, "{} cannot be altered; {} can", quote(key), TableOptions::ALTERABLE.join(", "));
         }
+        let names_lake =
+            |key: &&String| [TableOptions::LAKE_DATABASE, TableOptions::LAKE_TABLE].contains(&key.as_str());
+        if let Some(key) =
+            options.set.keys().chain(&options.reset).find(names_lake).filter(|_| self.history.lake.is_some())
+        {
+            bail!(InvalidAlter, "{key} cannot be altered once the table has had a lake");
+        }
         for column in &add_columns {
             if self.descriptor.schema.position(&column.name).is_ok() {
                 bail!(InvalidAlter, "table {} has a column {} already", self.path, quote(&column.name));

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::options::{choice, flag, invalid, number};
 use super::text::quote;
+use super::time_format::TimeFormat;
 use super::{PartitionId, Result, TableDescriptor, TypeKind, bail, error, time_zone};
 
 /// The partition that takes the writes to all expired ones.
@@ -117,6 +118,18 @@ enum Unit {
     Year,
 }
 
+impl Unit {
+    fn pattern(self) -> &'static str {
+        match self {
+            Self::Hour => "yyyyMMddHH",
+            Self::Day => "yyyyMMdd",
+            Self::Month => "yyyyMM",
+            Self::Quarter => "yyyyQ",
+            Self::Year => "yyyy",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct AutoPartition {
     unit: Unit,
@@ -126,8 +139,7 @@ pub struct AutoPartition {
     retention: Option<i64>,
     /// Which of the partition columns holds the period.
     part: usize,
-    /// A DATE column, whose partitions are named like 2026-03-07.
-    dashed: bool,
+    format: TimeFormat,
 }
 
 const TIME_UNIT: &str = "table.auto-partition.time-unit";
@@ -140,7 +152,8 @@ impl AutoPartition {
     pub(super) const PRECREATE: &str = "table.auto-partition.num-precreate";
     pub const RETENTION: &str = "table.auto-partition.num-retention";
     pub(super) const TIME_ZONE: &str = "table.auto-partition.time-zone";
-    pub(super) const PERMANENT: [&str; 4] = [Self::ENABLED, TIME_UNIT, Self::TIME_ZONE, KEY];
+    pub const TIME_FORMAT: &str = "table.auto-partition.time-format";
+    pub(super) const PERMANENT: [&str; 4] = [Self::TIME_FORMAT, TIME_UNIT, Self::TIME_ZONE, KEY];
 
     pub(super) fn retention_defaults() -> [(&'static str, String); 3] {
         [
@@ -167,7 +180,9 @@ impl AutoPartition {
         let precreate = number(options, Self::PRECREATE, 0..=1000)?;
         let retention =
             Some(number(options, Self::RETENTION, i32::MIN.into()..=i32::MAX.into())?.unwrap_or(DEFAULT_RETENTION));
-        if !flag(options, Self::ENABLED)? {
+        // Switched off, a format still says which names are valid.
+        let (is_on, pattern) = (flag(options, Self::ENABLED)?, options.get(Self::TIME_FORMAT));
+        if !is_on && pattern.is_none() {
             return Ok(None);
         }
         let part = match (options.get(KEY), partition_key.len()) {
@@ -186,9 +201,10 @@ impl AutoPartition {
             (None | Some(0), _) => 0,
             _ => bail!(InvalidConfig, "{} must be 0 with several partition columns", Self::PRECREATE),
         };
-        let dashed = match schema.columns[schema.position(&partition_key[part])?].data_type.kind {
-            TypeKind::String | TypeKind::Int | TypeKind::BigInt => false,
-            TypeKind::Date if unit == Unit::Day => true,
+        let kind = &schema.columns[schema.position(&partition_key[part])?].data_type.kind;
+        let usual = match kind {
+            TypeKind::String | TypeKind::Int | TypeKind::BigInt => unit.pattern(),
+            TypeKind::Date if unit == Unit::Day => "yyyy-MM-dd",
             _ => bail!(
                 InvalidConfig,
                 "{}: column {} must be a STRING, an INT, a BIGINT or, by day, a DATE",
@@ -196,7 +212,18 @@ impl AutoPartition {
                 quote(&partition_key[part])
             ),
         };
-        Ok(Some(Self { unit, zone, precreate, retention: retention.filter(|count| *count >= 0), part, dashed }))
+        let pattern = pattern.map_or(usual, |pattern| pattern.trim());
+        let format = TimeFormat::parse(pattern, unit.pattern()).ok_or_else(|| {
+            let expected =
+                format!("the fields of {} in that order, with -, _, digits or quoted letters between", unit.pattern());
+            invalid(Self::TIME_FORMAT, pattern, &expected)
+        })?;
+        if *kind != TypeKind::String && pattern != usual {
+            return Err(invalid(Self::TIME_FORMAT, pattern, &format!("{usual}, as the column is of type {kind}")));
+        }
+        let (precreate, retention) =
+            (if is_on { precreate } else { 0 }, retention.filter(|count| is_on && *count >= 0));
+        Ok(Some(Self { unit, zone, precreate, retention, part, format }))
     }
 
     fn period_at(&self, time: DateTime) -> u64 {
@@ -244,22 +271,12 @@ impl AutoPartition {
         (0..self.precreate).filter_map(move |shift| Some(self.name(self.shifted(now_ms, shift)?)))
     }
 
-    fn pattern(&self) -> &'static str {
-        match self.unit {
-            Unit::Day if self.dashed => "yyyy-MM-dd",
-            Unit::Hour => "yyyyMMddHH",
-            Unit::Day => "yyyyMMdd",
-            Unit::Month => "yyyyMM",
-            Unit::Quarter => "yyyyQ",
-            Unit::Year => "yyyy",
-        }
+    pub fn pattern(&self) -> &str {
+        &self.format.pattern
     }
 
     pub fn name(&self, period: u64) -> String {
-        match self.dashed {
-            true => format!("{:04}-{:02}-{:02}", period / 10_000, period / 100 % 100, period % 100),
-            false => format!("{period:0width$}", width = self.pattern().len()),
-        }
+        self.format.spell(period)
     }
 
     /// The period of a partition's name.
@@ -276,7 +293,7 @@ impl AutoPartition {
             let [month, day, hour] = [hours / 10_000, hours / 100, hours].map(|n| (n % 100) as i8);
             self.name(period) == part && DateTime::new((hours / 1_000_000) as i16, month, day, hour, 0, 0, 0).is_ok()
         };
-        let period = part.replace('-', "").parse().ok().filter(|_| part.len() == self.pattern().len()).filter(is_real);
+        let period = self.format.read(part).filter(is_real);
         period.ok_or_else(|| {
             error!(InvalidPartition, "partition {} is not a real time of the form {}", quote(name), self.pattern())
         })
@@ -305,6 +322,13 @@ mod tests {
             ("t STRING", &[("time-zone", "GMT+00:30")], 20260304, ["20260311", "20260312"]),
             ("t STRING", &[("time-zone", "GMT-08:00")], 20260303, ["20260310", "20260311"]),
             ("t DATE", &[("num-retention", "10")], 20260228, ["2026-03-10", "2026-03-11"]),
+            (
+                "t STRING",
+                &[("time-unit", "HOUR"), ("time-format", "uuuu-MM-dd'T'HH")],
+                2026031016,
+                ["2026-03-10T23", "2026-03-11T00"],
+            ),
+            ("t STRING", &[("time-unit", "QUARTER"), ("time-format", "yyyy_'Q'QQ")], 20242, ["2026_Q01", "2026_Q02"]),
             ("t BIGINT", &[("time-unit", "hour")], 2026031016, ["2026031023", "2026031100"]),
             ("t STRING", &[("time-unit", "MONTH")], 202508, ["202603", "202604"]),
             ("t STRING", &[("time-unit", "QUARTER")], 20242, ["20261", "20262"]),

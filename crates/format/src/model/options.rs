@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::text::quote;
-use super::{AutoPartition, DataType, Error, Result, Schema, TableDescriptor, TypeKind, bail, error};
+use super::{AutoPartition, DataType, Error, Result, Schema, TableDescriptor, TablePath, TypeKind, bail, error};
 
 const MERGE_ENGINE: &str = "table.merge-engine";
 const VERSION_COLUMN: &str = "table.merge-engine.versioned.ver-column";
@@ -16,15 +16,22 @@ const LOG_TTL_DAYS: u64 = 7;
 const LAKE_FORMAT: &str = "table.datalake.format";
 const KEY_FORMAT: &str = "table.kv.format-version";
 
-const KV_FORMAT: &str = "table.kv.format";
 const FRESHNESS: &str = "table.datalake.freshness";
 const COMPRESSION: &str = "table.log.arrow.compression.type";
 const ZSTD_LEVEL: &str = "table.log.arrow.compression.zstd.level";
 const ID_CACHE: &str = "table.auto-increment.cache-size";
 
-/// Options of which only one value works.
-const FIXED: [(&str, &str); 4] =
-    [(LAKE_FORMAT, "paimon"), (KEY_FORMAT, "2"), (KV_FORMAT, "COMPACTED"), ("table.log.format", "ARROW")];
+const STATISTICS: &str = "table.statistics.columns";
+const LAKE_COMPACTION: &str = "table.datalake.auto-compaction";
+const LAKE_EXPIRY: &str = "table.datalake.auto-expire-snapshot";
+
+/// Options that change nothing in storage, each with the values that it takes.
+const FIXED: [(&str, &[&str]); 4] = [
+    (LAKE_FORMAT, &["paimon"]),
+    (KEY_FORMAT, &["2"]),
+    (TableOptions::KV_FORMAT, &["COMPACTED", "INDEXED"]),
+    (TableOptions::LOG_FORMAT, &["ARROW", "COMPACTED", "INDEXED"]),
+];
 
 /// How changelog batches are compressed for Fluss's clients.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -60,6 +67,9 @@ pub enum Aggregate {
     },
     BoolAnd,
     BoolOr,
+    /// The union of Roaring bitmaps, in their portable form.
+    Bitmap32,
+    Bitmap64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -100,6 +110,8 @@ pub struct TableOptions {
     pub lake: bool,
     pub freshness: Duration,
     pub historical: bool,
+    pub compacts_lake: bool,
+    pub expires_lake_snapshots: bool,
 }
 
 pub(super) type Options = BTreeMap<String, String>;
@@ -113,7 +125,29 @@ impl TableOptions {
     pub const DELETE_BEHAVIOR: &str = "table.delete.behavior";
     pub const LOCAL_LOG_TTL: &str = "table.log.local-ttl";
     pub const LOCAL_SEGMENTS: &str = "table.log.tiered.local-segments";
-    pub(super) const ALTERABLE: [&str; 15] = [
+    pub const KV_FORMAT: &str = "table.kv.format";
+    pub const LOG_FORMAT: &str = "table.log.format";
+    pub const LAKE_DATABASE: &str = "table.datalake.database-name";
+    pub const LAKE_TABLE: &str = "table.datalake.table-name";
+    /// Release 0.1 does not know these.
+    pub(super) const OF_SECOND_LEVEL: [&str; 9] = [
+        Self::MIN_IN_SYNC,
+        Self::LOCAL_LOG_TTL,
+        Self::LOCAL_SEGMENTS,
+        Self::LAKE_DATABASE,
+        Self::LAKE_TABLE,
+        LAKE_COMPACTION,
+        LAKE_EXPIRY,
+        STATISTICS,
+        AutoPartition::TIME_FORMAT,
+    ];
+    pub(super) const ALTERABLE: [&str; 21] = [
+        Self::LAKE_DATABASE,
+        Self::LAKE_TABLE,
+        LAKE_COMPACTION,
+        LAKE_EXPIRY,
+        STATISTICS,
+        AutoPartition::ENABLED,
         Self::REPLICATION_FACTOR,
         Self::MIN_IN_SYNC,
         Self::STANDBY,
@@ -214,7 +248,16 @@ impl TableOptions {
         if lake && !keyed {
             bail!(InvalidConfig, "{}=true is only for tables with a primary key", Self::LAKE);
         }
-        if historical && !(lake && auto_partition.is_some() && descriptor.partition_key.len() == 1) {
+        if keyed && options.get(Self::LOG_FORMAT).is_some_and(|format| format.trim().eq_ignore_ascii_case("INDEXED")) {
+            bail!(InvalidConfig, "{}=INDEXED is only for tables without a primary key", Self::LOG_FORMAT);
+        }
+        check_statistics(options, schema)?;
+        for key in [Self::LAKE_DATABASE, Self::LAKE_TABLE] {
+            let check =
+                |name: &String| TablePath::check_name("lake", name).map_err(|e| error!(InvalidConfig, "{key}: {e}"));
+            options.get(key).map(check).transpose()?;
+        }
+        if historical && !(lake && flag(options, AutoPartition::ENABLED)? && descriptor.partition_key.len() == 1) {
             bail!(
                 InvalidConfig,
                 "{} needs {}=true, {}=true and exactly one partition column",
@@ -245,6 +288,8 @@ impl TableOptions {
             auto_partition,
             lake,
             historical,
+            compacts_lake: !options.contains_key(LAKE_COMPACTION) || flag(options, LAKE_COMPACTION)?,
+            expires_lake_snapshots: !options.contains_key(LAKE_EXPIRY) || flag(options, LAKE_EXPIRY)?,
         })
     }
 }
@@ -252,12 +297,26 @@ impl TableOptions {
 pub(super) fn check_known(key: &str, value: &str) -> Result<()> {
     let permanent = [MERGE_ENGINE, VERSION_COLUMN, CHANGELOG_IMAGE];
     let free = permanent.into_iter().chain(AutoPartition::PERMANENT).chain(TableOptions::ALTERABLE);
-    if let Some((_, only)) = FIXED.iter().find(|(fixed, _)| *fixed == key) {
-        if !value.trim().eq_ignore_ascii_case(only) {
-            bail!(InvalidConfig, "{key}={} is not supported; only {only} is", quote(value));
+    if let Some((_, values)) = FIXED.iter().find(|(fixed, _)| *fixed == key) {
+        if !values.iter().any(|known| value.trim().eq_ignore_ascii_case(known)) {
+            bail!(InvalidConfig, "{key}={} is not supported; only {} is", quote(value), values.join(" or "));
         }
     } else if !key.starts_with("fields.") && !free.clone().any(|known| known == key) {
         bail!(InvalidConfig, "the table option {} is not supported{}", quote(key), nearest(key, free));
+    }
+    Ok(())
+}
+
+fn check_statistics(options: &Options, schema: &Schema) -> Result<()> {
+    let Some(names) = options.get(STATISTICS) else { return Ok(()) };
+    if !schema.primary_key.is_empty() {
+        bail!(InvalidConfig, "{STATISTICS} is only for tables without a primary key");
+    }
+    for name in names.split(',').map(str::trim).filter(|_| names.trim() != "*") {
+        let data_type = &schema.columns[column_of(schema, STATISTICS, name)?].data_type;
+        if data_type.is_nested() || matches!(data_type.kind, TypeKind::Bytes | TypeKind::Binary(_)) {
+            bail!(InvalidConfig, "{STATISTICS}: column {} is of type {}, which has none", quote(name), data_type.kind);
+        }
     }
     Ok(())
 }
@@ -314,6 +373,8 @@ fn aggregates(options: &Options, schema: &Schema) -> Result<Vec<Aggregate>> {
             ("string_agg", list),
             ("bool_and", Aggregate::BoolAnd),
             ("bool_or", Aggregate::BoolOr),
+            ("rbm32", Aggregate::Bitmap32),
+            ("rbm64", Aggregate::Bitmap64),
         ];
         functions[column] = choice(options, key, &known)?.expect("the key comes from these options");
         let data_type = &schema.columns[column].data_type;
@@ -339,6 +400,7 @@ impl Aggregate {
             Self::Min | Self::Max => !data_type.is_nested() && !matches!(data_type.kind, Boolean | Bytes | Binary(_)),
             Self::ListAgg { .. } => data_type.kind == TypeKind::String,
             Self::BoolAnd | Self::BoolOr => data_type.kind == Boolean,
+            Self::Bitmap32 | Self::Bitmap64 => data_type.kind == Bytes,
             _ => true,
         }
     }

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::text::quote;
 use super::{
-    BucketId, Error, ErrorCode, Field, PartitionId, Result, Schema, TableId, TableOptions, TablePath, TypeKind, Value,
-    bail, limits,
+    BucketId, Error, ErrorCode, Field, LakeName, PartitionId, Result, Schema, TableId, TableOptions, TablePath,
+    TypeKind, Value, bail, limits,
 };
 
 /// A table as its creator describes it.
@@ -17,7 +17,7 @@ pub struct TableDescriptor {
     pub partition_key: Vec<String>,
     /// Empty means the primary key without the partition columns.
     pub bucket_key: Vec<String>,
-    /// Buckets in each partition. Zero means 1.
+    /// Buckets in each partition. Zero means the cluster's default.
     pub bucket_count: u32,
     pub options: BTreeMap<String, String>,
     pub comment: String,
@@ -28,6 +28,12 @@ pub struct TableDescriptor {
 impl TableDescriptor {
     pub fn new(schema: Schema) -> Self {
         Self { schema, ..Self::default() }
+    }
+
+    /// For a copy, which cannot share a lake.
+    #[doc(hidden)]
+    pub fn forget_lake_name(&mut self) {
+        self.options.retain(|key, _| key != TableOptions::LAKE_DATABASE && key != TableOptions::LAKE_TABLE);
     }
 
     /// Fills in everything that the creator left to us.
@@ -54,6 +60,9 @@ pub struct History {
     pub modified_ms: i64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub renamed: Option<Renamed>,
+    /// Given for good when the lake is first switched on, from format level 2.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lake: Option<LakeName>,
 }
 
 /// Clients remember which id a name has, so a table that is renamed or brought back gets a new one for them. Its replicas
@@ -192,8 +201,9 @@ impl Table {
             let own = [".agg", ".listagg.delimiter", ".string_agg.delimiter"];
             own.iter().for_each(|suffix| drop(descriptor.options.remove(&format!("fields.{}{suffix}", later.name))));
         }
+        descriptor.forget_lake_name();
         let earlier_widths = self.history.earlier_widths[..usize::from(schema_id) - 1].to_vec();
-        let history = History { earlier_widths, created_ms: now_ms, modified_ms: now_ms, renamed: None };
+        let history = History { earlier_widths, created_ms: now_ms, modified_ms: now_ms, ..History::default() };
         Self::new(id, path, schema_id, descriptor)?.with_history(history)
     }
 

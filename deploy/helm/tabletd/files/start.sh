@@ -4,4 +4,8 @@ set -eu
 
 # The file outlives a container's restart, and each new process has to pass the gate again.
 rm -f "$GATE_PASSED"
-exec tabletd "$@" --id "${POD_NAME##*-}"
+ordinal=${POD_NAME##*-}
+if [ -n "${OUTSIDE_HOST:-}" ]; then
+    export TABLETD_FLUSS_ADVERTISE="$OUTSIDE_HOST:$((OUTSIDE_FIRST_PORT + ordinal))"
+fi
+exec tabletd "$@" --id "$ordinal"

@@ -132,6 +132,10 @@ spec:
             - {name: TABLETD_TLS_ALLOW_PLAINTEXT_FLUSS, value: "true"}
             {{- end }}
             {{- end }}
+            {{- if and (eq $role "server") $.Values.flussOutside.host }}
+            - {name: OUTSIDE_HOST, value: {{ quote $.Values.flussOutside.host }}}
+            - {name: OUTSIDE_FIRST_PORT, value: {{ int $.Values.flussOutside.firstPort | quote }}}
+            {{- end }}
             - {name: GATE_HTTP, value: "127.0.0.1:{{ $http }}"}
             - {name: GATE_PASSED, value: /tmp/gate-passed}
             {{- if $auth }}
