@@ -69,6 +69,18 @@ def test_a_lake_table_needs_no_hint(flink, lakehouse):
     lakehouse.put("t", [{"id": 10, "n": 1}])
     assert flink.follow(job, 1) == [("+I", 10, 1)]
 
+    flink.run(f"CREATE TABLE events (id INT, at_time TIMESTAMP(6), dt STRING) PARTITIONED BY (dt) WITH ({LAKE})")
+    insert = (
+        "INSERT INTO events VALUES (1, TIMESTAMP '2026-01-02 03:04:05.123456', 'a'), (2, CAST(NULL AS TIMESTAMP), 'b')"
+    )
+    flink.run(insert)
+    lakehouse.cli("lake", "sync", "events")
+    flink.run(insert)
+    events = [(1, "2026-01-02T03:04:05.123456", "a"), (2, None, "b")]
+    assert sorted(flink.run("SELECT * FROM `events$lake`")) == events
+    assert Counter(flink.run("SELECT * FROM events")) == Counter(2 * events)
+    assert Counter(flink.follow(flink.start("SELECT * FROM events"), 4)) == inserted(2 * events)
+
     flink.run("CREATE TABLE copy LIKE t")
     assert minio.SECRET_KEY not in str(lakehouse.cli("table", "describe", "copy"))
 
@@ -130,6 +142,21 @@ def test_a_table_may_be_declared_in_another_format(flink, dev, table, shape, opt
     assert flink.follow(flink.start(f"SELECT * FROM {table}"), 1) == [("+I", 1, 300)]
 
 
+def test_bitmaps_are_those_of_java(flink, dev, table):
+    flink.connect(dev.bootstrap)
+    flink.run(
+        f"CREATE TABLE {table} (id INT, narrow BYTES, wide BYTES, PRIMARY KEY (id) NOT ENFORCED)"
+        " WITH ('table.merge-engine' = 'aggregation', 'fields.narrow.agg' = 'rbm32', 'fields.wide.agg' = 'rbm64')"
+    )
+    # Every kind of container, and nodes with 3, 10, 30 and 200 children.
+    first = f"5 1 50000,65536 3 20000,{1 << 24} {5 << 16} 30,{1 << 40} {1 << 16} 200"
+    second = f"60000 7 9,{2 << 24} {20 << 16} 10,{1 << 50} {1 << 32} 3,-5 1 2"
+    rows = ", ".join(f"(1, bitmap(32, '{series}'), bitmap(64, '{series}'))" for series in (first, second))
+    flink.run(f"INSERT INTO {table} VALUES {rows}")
+    checks = f"has_exactly(32, narrow, '{first},{second}'), has_exactly(64, wide, '{first},{second}')"
+    assert flink.run(f"SELECT {checks}, has_exactly(64, wide, '{first}') FROM {table}") == [(True, True, False)]
+
+
 def test_tenants_are_kept_apart(flink, start_cluster, tmp_path):
     users = tmp_path / "users"
     assert tabletd("user", "add", "admin", "--users", users, "--role", "admin", stdin="admin-pass\n").returncode == 0
@@ -161,12 +188,12 @@ def test_tenants_are_kept_apart(flink, start_cluster, tmp_path):
     assert run_as("audit", "SHOW DATABASES") == []
     run_as("sales", f"CREATE TABLE shop.orders {KEYED}")
     run_as("sales", "INSERT INTO shop.orders VALUES (1, 2)")
-    with fails_with(48, None, saying="no ACL for CREATE"):
+    with fails_with(48):
         run_as("audit", f"CREATE TABLE shop.orders {KEYED}")
 
     acl("add_acl", "audit", "READ", "cluster")
     assert run_as("audit", "SELECT * FROM shop.orders LIMIT 10") == [(1, 2)]
-    with fails_with(48, None, saying="no ACL for WRITE"):
+    with fails_with(48):
         run_as("audit", "INSERT INTO shop.orders VALUES (1, 3)")
     line = 'resource="cluster";permission="ALLOW";principal="User:audit";operation="READ";host="*"'
     assert run_as("admin", "CALL sys.list_acl(resource => 'cluster')") == [(line,)]

@@ -221,8 +221,7 @@ pub fn routes_since(cluster: &ClusterState, sent: Option<&ClusterState>) -> Opti
     let nothing = ClusterState::default();
     let before = sent.unwrap_or(&nothing);
     let mut update = proto::UpdateMetadataRequest { replace: sent.is_none(), ..Default::default() };
-    let has_other_rights = !std::sync::Arc::ptr_eq(&cluster.rights, &before.rights) && cluster.rights != before.rights;
-    update.rights = has_other_rights.then(|| (&*cluster.rights).into());
+    update.rights = (cluster.rights != before.rights).then(|| (&*cluster.rights).into());
     let mut metadata = metadata_of_no_table(cluster);
     let public_id = |state: &ClusterState, table| state.tables.get(&table).map(|entry| entry.table.public_id());
     for (table, old, new) in differences(&before.tables, &cluster.tables) {

@@ -26,6 +26,7 @@ impl Retention {
             (None, None) => FOR_EVER.into(),
         };
         let rows = match &periods {
+            _ if table.is_log() && table.options.lake => format!("{changes}; in the lake, {FOR_EVER}"),
             _ if table.is_log() => changes.clone(),
             Some(_) if table.options.lake => format!("{FOR_EVER}, in the lake once their partition expires"),
             Some(_) => "until their partition expires".into(),

@@ -108,8 +108,10 @@ pub async fn run(command: Command, args: &ClientArgs, output: &mut Output) -> Ve
                     None => bail!(InvalidRequest, "the drain was cancelled"),
                 };
                 watch_moves(&client, left).await?;
-                output
-                    .report(json!({"id": id, "num_leader_replicas": 0}), format_args!("Server {id} leads no bucket."));
+                output.report(
+                    json!({"id": id, "movable_leaders": 0}),
+                    format_args!("Server {id} leads no bucket that another replica could."),
+                );
             }
         }
         Command::Drain { id, cancel, no_wait, .. } => {

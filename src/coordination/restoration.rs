@@ -53,7 +53,10 @@ async fn copy(overview: &Overview, cluster: &ClusterState, restoration: &Restora
         true => Wanted::AllAsOf(restoration.at_ms),
         false => Wanted::Partitions(retired.cloned().collect()),
     };
-    let lake = lake::copy(remote, source.table.clone(), wanted, table.clone()).await?;
+    let lake = match table.history.lake {
+        Some(_) => lake::copy(remote, source.table.clone(), wanted, table.clone()).await?,
+        None => lake::Position::default(),
+    };
     let lake_partitions =
         if lake.snapshot > 0 { lake::partition_names(remote, table.clone()).await? } else { Vec::new() };
     let (reader, is_last) =

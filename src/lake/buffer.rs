@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::columns::Record;
 use super::data_file::{self, LocalFile, Target};
-use super::keys::{SliceId, sort_key};
+use super::keys::{SliceId, merge_key};
 use super::store::Site;
 use super::tasks::Interest;
 use crate::model::Result;
@@ -70,7 +70,8 @@ impl Unsorted {
     /// Writes the last record of each key.
     pub fn write(self, target: &Target, interest: &Interest) -> Result<Option<LocalFile>> {
         let mut cells = Cells::default();
-        let keyed = |record: Record| Ok((sort_key(&target.store.table, &record.row, &mut cells)?, record));
+        let keyed =
+            |record: Record| Ok((merge_key(&target.store.table, (record.sequence, &record.row), &mut cells)?, record));
         let mut records = self.records.into_iter().map(keyed).collect::<Result<Vec<_>>>()?;
         records.sort_unstable_by(|a, b| a.0.cmp(&b.0).then(b.1.sequence.cmp(&a.1.sequence)));
         records.dedup_by(|older, newer| older.0 == newer.0);

@@ -84,7 +84,7 @@ impl Committer {
 
     /// Takes whole rows in log order, each with whether it is a delete.
     pub async fn write(&mut self, partition: &str, bucket: u32, rows: &[(bool, &[u8])]) -> Result<()> {
-        let slice = SliceId { partition: partition.into(), bucket };
+        let slice = SliceId { partition: partition.into(), bucket: if self.store.table.is_log() { 0 } else { bucket } };
         slice.check(&self.store.table)?;
         for rows in rows.chunks(WRITE_STEP_ROWS) {
             let records = (self.next_sequence..).zip(rows).map(|(sequence, &(deleted, row))| Record {
@@ -98,6 +98,19 @@ impl Committer {
             self.flush(excess).await.map_err(outward)?;
         }
         Ok(())
+    }
+
+    /// Of a log table, which has no deletes: takes out the files that the last commit has of a partition.
+    pub fn remove_files(&mut self, partition: &str) {
+        let slice = SliceId { partition: partition.into(), bucket: 0 };
+        self.uploaded.retain(|entry| entry.added || entry.slice != slice);
+        let files = self.view.slices.get(&slice).into_iter().flatten();
+        self.uploaded.extend(files.map(|file| Entry { added: false, slice: slice.clone(), file: file.clone() }));
+    }
+
+    /// Replaces those of the last position, from the next commit on.
+    pub fn note_epochs(&mut self, epochs: BTreeMap<BucketId, u64>) {
+        self.position.epochs = epochs;
     }
 
     /// For files that have been copied from another lake.
@@ -114,7 +127,8 @@ impl Committer {
         let buffered = self.buffer.take_all();
         self.flush(buffered).await.map_err(outward)?;
         let entries = std::mem::take(&mut self.uploaded);
-        self.publish(CommitKind::APPEND, entries, offsets, partitions).await.map_err(outward)?;
+        let kind = if entries.iter().all(|entry| entry.added) { CommitKind::APPEND } else { CommitKind::OVERWRITE };
+        self.publish(kind, entries, offsets, partitions).await.map_err(outward)?;
         Ok(&self.position)
     }
 
@@ -158,7 +172,8 @@ impl Committer {
     async fn compact(&mut self) -> Result<()> {
         let (mut merges, mut repaired_bytes) = (Vec::new(), 0);
         for (slice, files) in &self.view.slices {
-            let mut due = compaction::due(files).filter(|_| self.store.table.options.compacts_lake);
+            let mut due =
+                compaction::due(files, self.store.table.is_log()).filter(|_| self.store.table.options.compacts_lake);
             if repaired_bytes < REPAIR_BYTES && files.iter().any(|file| java_reader::misreads(&self.store.table, file))
             {
                 repaired_bytes += files.iter().map(|file| file.file_size).sum::<i64>();
@@ -184,7 +199,7 @@ impl Committer {
         partitions: BTreeMap<PartitionId, String>,
     ) -> Result<()> {
         let (store, id) = (&self.store, self.view.id() + 1);
-        let position = Position { snapshot: id, offsets, partitions };
+        let position = Position { snapshot: id, offsets, partitions, epochs: self.position.epochs.clone() };
         let added = entries.iter().filter(|entry| entry.added);
         let mut written =
             added.map(|entry| entry.slice.path(&store.table, &entry.file.file_name)).collect::<Result<Vec<_>>>()?;

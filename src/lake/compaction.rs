@@ -8,7 +8,7 @@ use tempfile::TempPath;
 
 use super::columns::Record;
 use super::data_file::{self, LocalFile, Records, Target};
-use super::keys::{SliceId, sort_key};
+use super::keys::{SliceId, merge_key};
 use super::manifest::Entry;
 use super::tasks::{Interest, blocking};
 use crate::model::Result;
@@ -18,6 +18,8 @@ use crate::record::Cells;
 const MERGE_FILES: usize = 4;
 /// Smaller files count as this size, which bounds how many a slice can have.
 const SMALL_FILE_BYTES: u64 = 16 << 10;
+/// Nothing in a log table's file is ever replaced, so a large one gains nothing from a merge.
+const FINAL_LOG_FILE_BYTES: i64 = 128 << 20;
 /// The files that one pass reads at once.
 const FAN_IN: usize = 8;
 /// Paimon's last level by default. Readers need not merge a slice that is wholly there.
@@ -38,8 +40,9 @@ pub fn newest_to_merge(sizes: impl Iterator<Item = u64>) -> usize {
 }
 
 /// The files of a slice that are due to be merged.
-pub fn due(files: &[Arc<DataFileMeta>]) -> Option<&[Arc<DataFileMeta>]> {
-    let count = newest_to_merge(files.iter().map(|file| SMALL_FILE_BYTES.max(file.file_size as u64)));
+pub fn due(files: &[Arc<DataFileMeta>], is_log: bool) -> Option<&[Arc<DataFileMeta>]> {
+    let mergeable = files.iter().take_while(|file| !is_log || file.file_size < FINAL_LOG_FILE_BYTES);
+    let count = newest_to_merge(mergeable.map(|file| SMALL_FILE_BYTES.max(file.file_size as u64)));
     (count >= MERGE_FILES).then(|| &files[..count])
 }
 
@@ -68,7 +71,7 @@ pub async fn compact(
     let mut entries: Vec<_> =
         inputs.into_iter().map(|file| Entry { added: false, slice: slice.clone(), file }).collect();
     if let Some(mut file) = merged.await? {
-        file.meta.level = if whole { LAST_LEVEL } else { 0 };
+        file.meta.level = if whole && !store.table.is_log() { LAST_LEVEL } else { 0 };
         file.meta.file_source = Some(SOURCE_COMPACTION);
         entries.push(file.upload(&store, slice).await?);
     }
@@ -80,7 +83,7 @@ fn merge(target: &Target, inputs: &[TempPath], drop_deletes: bool, interest: &In
     let mut cells = Cells::default();
     let mut advance = |records: &mut Records| -> Result<Option<(Vec<u8>, Record)>> {
         let Some(record) = records.read()? else { return Ok(None) };
-        Ok(Some((sort_key(&target.store.table, &record.row, &mut cells)?, record)))
+        Ok(Some((merge_key(&target.store.table, (record.sequence, &record.row), &mut cells)?, record)))
     };
     let mut heads = Vec::new();
     for path in inputs {

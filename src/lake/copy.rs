@@ -38,7 +38,10 @@ pub async fn copy(remote: &Remote, source: Arc<Table>, wanted: Wanted, table: Ar
         Wanted::AllAsOf(_) => snapshots::position(&snapshot)?.of_table(store.table.id),
         Wanted::Partitions(_) => Position::default(),
     };
-    let mut paths = Vec::from_iter((0..=snapshot.schema_id()).map(|id| format!("schema/schema-{id}")));
+    for id in 0..=snapshot.schema_id() {
+        super::schema::copy(&source, &store, id).await?;
+    }
+    let mut paths = Vec::new();
     let view = View::default().at(&source, snapshot).await?;
     let mut entries = Vec::from_iter(net_entries(&view.manifests).filter(|entry| entry.added).cloned());
     if let Wanted::Partitions(names) = &wanted {

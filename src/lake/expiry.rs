@@ -81,7 +81,7 @@ async fn expire(store: &Store, head: &View, oldest: Snapshot, child: Snapshot) -
             unused.push(manifest::path(meta.file_name()));
         }
     }
-    if *child.commit_kind() == CommitKind::COMPACT {
+    if *child.commit_kind() != CommitKind::APPEND {
         for meta in new.delta {
             for entry in head.manifest(store, meta).await?.entries.iter().filter(|entry| !entry.added) {
                 unused.push(entry.slice.path(&store.table, &entry.file.file_name)?);

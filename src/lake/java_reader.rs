@@ -16,7 +16,9 @@ pub const FILE_PREFIX: &str = "data-v2";
 
 /// The reader sorts binary keys as unsigned bytes but compares their bounds as signed ones, and would skip files.
 pub fn trusts_key_bounds(table: &Table) -> bool {
-    !matches!(table.columns()[table.stored_key[0]].data_type.kind, TypeKind::Bytes | TypeKind::Binary(_))
+    let is_binary =
+        |column: usize| matches!(table.columns()[column].data_type.kind, TypeKind::Bytes | TypeKind::Binary(_));
+    table.stored_key.first().is_some_and(|column| !is_binary(*column))
 }
 
 /// Whether the file must be written again before the reader gets it right.

@@ -83,6 +83,11 @@ pub fn sort_key(table: &Table, row: &[u8], cells: &mut Cells) -> Result<Vec<u8>>
     sort_key_of(key_values(table, row, cells)?)
 }
 
+/// A log table's rows keep the order in which they came, and none replaces another.
+pub fn merge_key(table: &Table, (sequence, row): (i64, &[u8]), cells: &mut Cells) -> Result<Vec<u8>> {
+    if table.is_log() { Ok(sequence.to_be_bytes().into()) } else { sort_key(table, row, cells) }
+}
+
 pub fn sort_key_of(values: Vec<Value>) -> Result<Vec<u8>> {
     let ordered = |number: i64| (number ^ i64::MIN).to_be_bytes();
     let terminated = |bytes: &[u8], key: &mut Vec<u8>| {

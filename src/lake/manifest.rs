@@ -97,7 +97,7 @@ impl Entry {
     fn stored(&self, table: &Table) -> Result<ManifestEntry> {
         let kind = if self.added { FileKind::Add } else { FileKind::Delete };
         let partition = binary_row(table, &table.partition_key, &self.slice.partition_values(table)?)?;
-        let (bucket, buckets) = (self.slice.bucket as i32, table.descriptor.bucket_count as i32);
+        let (bucket, buckets) = (self.slice.bucket as i32, super::schema::bucket_count(table));
         Ok(ManifestEntry::new(kind, partition, bucket, buckets, (*self.file).clone(), ENTRY_VERSION))
     }
 }

@@ -1,4 +1,4 @@
-//! The lake: Apache Paimon primary-key tables in remote storage. `docs/lake-format.md` has the layout.
+//! The lake: Apache Paimon tables in remote storage. `docs/lake-format.md` has the layout.
 //!
 //! A [`Committer`] buffers rows (`buffer`), uploads them as sorted Parquet files (`data_file`), and
 //! names those in a new snapshot (`view`, `manifest`, `snapshots`); `compaction` and `expiry` keep the
@@ -44,7 +44,9 @@ use self::expiry::Retention;
 use self::reader::Reader;
 use self::store::Site;
 use crate::kv::Engine;
-use crate::model::{BucketId, Error, ErrorCode, Offset, PartitionId, Result, Table, TableId, TieringEpoch, error};
+use crate::model::{
+    BucketId, Error, ErrorCode, Offset, PartitionId, Result, Table, TableId, TablePath, TieringEpoch, error,
+};
 use crate::remote::Remote;
 use crate::remote_paths::lake as path;
 
@@ -74,19 +76,36 @@ pub struct Position {
     /// Exclusive ends.
     pub offsets: BTreeMap<BucketId, Offset>,
     pub partitions: BTreeMap<PartitionId, String>,
+    /// Of a log table: the leader epoch of the row before each offset.
+    pub epochs: BTreeMap<BucketId, u64>,
 }
 
 impl Position {
     /// The table may have had another id when it was written down.
     fn of_table(self, table: TableId) -> Self {
-        let offsets = self.offsets.into_iter().map(|(id, offset)| (BucketId { table, ..id }, offset)).collect();
-        Self { offsets, ..self }
+        let renamed = |of_buckets: BTreeMap<_, _>| {
+            of_buckets.into_iter().map(|(id, own)| (BucketId { table, ..id }, own)).collect()
+        };
+        Self { offsets: renamed(self.offsets), epochs: renamed(self.epochs), ..self }
     }
 }
 
 /// The names of the partitions that have files, for a caller with no [`Lake`].
 pub async fn partition_names(remote: &Remote, table: Arc<Table>) -> Result<Vec<String>> {
     Ok(view::View::default().latest(&Site::without_rows(remote).store(table)).await.map_err(outward)?.partition_names())
+}
+
+/// Those that the main warehouse has.
+pub async fn names(remote: &Remote) -> Result<Vec<TablePath>> {
+    let mut folders = Vec::new();
+    for database in remote.list("lake/").await?.iter().filter(|folder| folder.ends_with(".db/")) {
+        folders.extend(remote.list(database).await?);
+    }
+    let name = |folder: &String| {
+        let (database, table) = folder.strip_prefix("lake/")?.strip_suffix('/')?.split_once(".db/")?;
+        Some(TablePath { database: database.into(), table: table.into() })
+    };
+    Ok(folders.iter().filter_map(name).collect())
 }
 
 impl Lake {

@@ -3,7 +3,7 @@
 //! unreferenced files. One after it is repaired by the next round, which reads the offsets back
 //! from the lake.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +15,8 @@ use tabletd_core::tiering::{self, LogSpan, Step};
 use super::{Committer, Lake, Slice};
 use crate::client::{Coordinators, Router, TableClient, admin};
 use crate::model::{
-    BucketEpoch, BucketId, Error, Expiry, Lifecycle, Offset, PartitionId, Result, Table, TableId, TieringEpoch, bail,
+    BucketEpoch, BucketId, Ending, Error, Expiry, Lifecycle, Offset, PartitionId, Result, Table, TableId, TieringEpoch,
+    bail,
 };
 use crate::proto::report_tiering_request::Mark;
 use crate::proto::{self, ReportTieringRequest, coordinator_client::CoordinatorClient};
@@ -79,7 +80,7 @@ impl Round {
         let described = admin!(self.router, describe_table, request).await?;
         let (table, lake) =
             (Arc::new(Table::try_from(described.table.unwrap_or_default())?), described.lake.unwrap_or_default());
-        let Expiry { frozen, mut dropped, .. } = described.expiry.unwrap_or_default().into();
+        let Expiry { frozen, mut dropped, retired, ended, departed, .. } = described.expiry.unwrap_or_default().into();
         let names: BTreeMap<PartitionId, String> = described.partitions.into_iter().map(|p| (p.id, p.name)).collect();
         // A lake that is off is tiered only for its frozen partitions. It is cleared only where rows would mix.
         dropped.retain(|_, name| table.options.lake || names.values().any(|live| live == name));
@@ -95,11 +96,21 @@ impl Round {
         if before.snapshot < lake.snapshot {
             bail!(Storage, "the lake table {} has lost snapshot {}; put its files back", lake.path, lake.snapshot);
         }
-        let mut copier = Copier { lake: &self.lake, source: source.clone(), committer, rows: Vec::new() };
+        let mut copier = Copier {
+            lake: &self.lake,
+            source: source.clone(),
+            committer,
+            rows: Vec::new(),
+            epochs: before.epochs.clone(),
+        };
         // The commit that brought a new partition of that name has cleared the old one.
         let has_successor =
             |id: &PartitionId, name: &String| before.partitions.iter().any(|(new, own)| new > id && own == name);
         for (_, name) in dropped.iter().filter(|(id, name)| !has_successor(id, name)) {
+            if table.is_log() {
+                copier.committer.remove_files(name);
+                continue;
+            }
             for bucket in 0..table.descriptor.bucket_count {
                 copier.clear(name, bucket).await?;
             }
@@ -128,14 +139,23 @@ impl Round {
 
         let historical = buckets.iter().filter(|(_, lifecycle)| lifecycle.historical);
         let historical = historical.filter_map(|(id, _)| Some((*id, *offsets.get(id)?))).collect();
-        let mut committer = copier.committer;
+        // If one of these is undropped, the lake has its rows already.
+        let retired = HashSet::<_>::from_iter(retired.into_values());
+        let may_return = |id: &PartitionId| {
+            let is_kept = ended.contains_key(id) || departed.get(id).is_some_and(|gone| gone.how == Ending::Dropped);
+            table.is_log() && retired.contains(id) && is_kept
+        };
+        offsets.extend(before.offsets.iter().filter(|(id, _)| may_return(&id.partition)));
+        let (mut committer, mut epochs) = (copier.committer, copier.epochs);
+        epochs.retain(|id, _| offsets.contains_key(id));
         // A commit also keeps a replaced committer from landing the rows of a partition that was dropped since.
         // The first makes the lake a table that can be read, even if there is no bucket yet.
         let changed = !dropped.is_empty()
             || before.snapshot == 0
-            || (&offsets, &names) != (&before.offsets, &before.partitions)
+            || (&offsets, &names, &epochs) != (&before.offsets, &before.partitions, &before.epochs)
             || buckets.iter().any(|(_, l)| l.retier != BucketEpoch::ZERO);
         if changed {
+            committer.note_epochs(epochs);
             committer.commit(offsets, names).await?;
         }
         let report = ReportTieringRequest {
@@ -162,6 +182,8 @@ struct Copier<'a> {
     committer: Committer,
     /// Whether each is deleted, and the row in the present schema.
     rows: Vec<(bool, Bytes)>,
+    /// See `Position::epochs`.
+    epochs: BTreeMap<BucketId, u64>,
 }
 
 impl Copier<'_> {
@@ -174,8 +196,12 @@ impl Copier<'_> {
         known: Option<Offset>,
         log: &proto::ListOffsetsResponse,
     ) -> Result<Offset> {
-        let log =
-            LogSpan { start: log.log_start, high_watermark: log.high_watermark, lost: wire::lost_offsets(&log.lost) };
+        let (epoch_starts, lost) = (&log.epoch_starts, wire::lost_offsets(&log.lost));
+        let log = LogSpan { start: log.log_start, high_watermark: log.high_watermark, lost };
+        if self.source.table.is_log() {
+            let from = tiering::next_append(known.zip(self.epochs.get(&id).copied()), epoch_starts, &log);
+            return self.copy_appends(id, name, from..log.high_watermark).await;
+        }
         let mut reached = 0;
         for step in tiering::plan(&lifecycle, known, &log) {
             match step {
@@ -189,6 +215,28 @@ impl Copier<'_> {
             }
         }
         Ok(reached)
+    }
+
+    async fn copy_appends(
+        &mut self,
+        id: BucketId,
+        name: &str,
+        Range { mut start, end }: Range<Offset>,
+    ) -> Result<Offset> {
+        let table = self.source.table.clone();
+        while start < end {
+            for batch in self.source.encoded_changes(id, start).await? {
+                let header = &batch.header;
+                if !header.is_placeholder {
+                    let push = |_, row: &[u8]| self.push(false, header.schema_id, Bytes::copy_from_slice(row));
+                    batch.each_row(table.columns_at(header.schema_id)?, push)?;
+                }
+                self.flush(name, id.bucket).await?;
+                self.epochs.insert(id, header.leader_epoch.0);
+                start = header.end_offset();
+            }
+        }
+        Ok(start)
     }
 
     async fn copy_rows(&mut self, id: BucketId, name: &str) -> Result<()> {

@@ -18,9 +18,6 @@ const PARTITION_COLUMN_BYTES: usize = 54;
 
 /// Refuses a table that the lake cannot hold faithfully.
 pub fn check_table(table: &Table) -> Result<()> {
-    if table.primary_key.is_empty() {
-        bail!(InvalidConfig, "the lake holds only tables with a primary key, and {} has none", table.path);
-    }
     for (column, field) in table.columns().iter().enumerate() {
         if let Some(reason) = obstacle(table, column, field) {
             bail!(InvalidConfig, "the lake cannot hold column {}: {reason}", quote(&field.name));
@@ -32,7 +29,7 @@ pub fn check_table(table: &Table) -> Result<()> {
 fn obstacle(table: &Table, column: usize, Field { name, data_type, .. }: &Field) -> Option<&'static str> {
     use TypeKind as T;
     let (in_key, partitions) = (table.primary_key.contains(&column), table.partition_key.contains(&column));
-    let in_option = table.bucket_key != table.stored_key && table.bucket_key.contains(&column);
+    let in_option = !table.is_log() && table.bucket_key != table.stored_key && table.bucket_key.contains(&column);
     Some(match data_type.kind {
         _ if RESERVED_NAMES.contains(&name.as_str()) || name.starts_with(columns::KEY_PREFIX) => "its name is reserved",
         T::Float | T::Double if in_key => "Paimon's readers disagree on how FLOAT and DOUBLE keys compare",
@@ -73,7 +70,7 @@ pub async fn ensure(store: &Store) -> Result<i64> {
             bail!(Storage, "another committer is writing {path}");
         };
         let same = |(a, b): (&DataField, &DataField)| a.name() == b.name() && a.data_type() == b.data_type();
-        let buckets = store.table.descriptor.bucket_count.to_string();
+        let buckets = bucket_count(&store.table).to_string();
         let is_own = stored.options().get(OWNER) == owner(&store.table).as_ref();
         if !is_own || !stored.fields().iter().zip(&fields).all(same) || stored.options().get("bucket") != Some(&buckets)
         {
@@ -89,6 +86,23 @@ pub async fn ensure(store: &Store) -> Result<i64> {
     }
 }
 
+/// A log table's lake has no buckets, and keeps its files under the number 0.
+pub fn bucket_count(table: &Table) -> i32 {
+    if table.is_log() { -1 } else { table.descriptor.bucket_count as i32 }
+}
+
+/// Gives the table at `store` a schema of the one at `source`.
+pub async fn copy(source: &Store, store: &Store, id: i64) -> Result<()> {
+    let path = format!("schema/schema-{id}");
+    let Some(mut schema) = source.read_json::<serde_json::Value>(&path).await? else {
+        bail!(Damaged, "{} has lost {path}", super::path(&source.table));
+    };
+    if let Some((options, owner)) = schema["options"].as_object_mut().zip(owner(&store.table)) {
+        options.insert(OWNER.into(), owner.into());
+    }
+    store.create_json(&path, &schema).await.map(drop)
+}
+
 /// The lakes of release 0.1 have it in their names instead.
 fn owner(table: &Table) -> Option<String> {
     table.history.lake.as_ref().map(|_| table.stored_id().to_string())
@@ -96,11 +110,11 @@ fn owner(table: &Table) -> Option<String> {
 
 fn schema_file(table: &Table, id: u64, fields: &[DataField]) -> serde_json::Value {
     let descriptor = &table.descriptor;
-    let mut options = json!({"bucket": descriptor.bucket_count.to_string(), "file.format": "parquet"});
+    let mut options = json!({"bucket": bucket_count(table).to_string(), "file.format": "parquet"});
     if let Some(owner) = owner(table) {
         options[OWNER] = owner.into();
     }
-    if table.bucket_key != table.stored_key {
+    if !table.is_log() && table.bucket_key != table.stored_key {
         options["bucket-key"] = descriptor.bucket_key.join(",").into();
     }
     json!({

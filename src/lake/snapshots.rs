@@ -16,6 +16,7 @@ use crate::model::{Error, Result, TieringEpoch, bail, error};
 const EPOCH: &str = "tabletd.epoch";
 const PARENT: &str = "tabletd.parent";
 const OFFSETS: &str = "tabletd.offsets";
+const LOG_EPOCHS: &str = "tabletd.log-epochs";
 const PARTITIONS: &str = "tabletd.partitions";
 /// Written before any snapshot expires. There is no `LATEST` hint: readers trust that one, and a paused
 /// committer could set it back.
@@ -32,12 +33,16 @@ pub fn properties(
     parent: Option<&Snapshot>,
     position: &Position,
 ) -> Result<HashMap<String, String>> {
-    Ok(HashMap::from([
+    let mut properties = HashMap::from([
         (EPOCH.into(), epoch.to_string()),
         (PARENT.into(), parent.and_then(Snapshot::uuid).unwrap_or_default().into()),
         (OFFSETS.into(), serde_json::to_string(&position.offsets).map_err(failure)?),
         (PARTITIONS.into(), serde_json::to_string(&position.partitions).map_err(failure)?),
-    ]))
+    ]);
+    if !position.epochs.is_empty() {
+        properties.insert(LOG_EPOCHS.into(), serde_json::to_string(&position.epochs).map_err(failure)?);
+    }
+    Ok(properties)
 }
 
 fn property<'a>(snapshot: &'a Snapshot, key: &str) -> Result<&'a str> {
@@ -52,7 +57,8 @@ fn parsed<T: DeserializeOwned>(snapshot: &Snapshot, key: &str) -> Result<T> {
 
 pub fn position(snapshot: &Snapshot) -> Result<Position> {
     let (offsets, partitions) = (parsed(snapshot, OFFSETS)?, parsed(snapshot, PARTITIONS)?);
-    Ok(Position { snapshot: snapshot.id() as u64, offsets, partitions })
+    let epochs = property(snapshot, LOG_EPOCHS).map_or(Ok(Default::default()), |_| parsed(snapshot, LOG_EPOCHS))?;
+    Ok(Position { snapshot: snapshot.id() as u64, offsets, partitions, epochs })
 }
 
 pub fn check_epoch(snapshot: &Snapshot, epoch: TieringEpoch) -> Result<()> {

@@ -110,6 +110,9 @@ pub async fn restore(dir: &DataDir, remote: &Remote, servers_lost: bool) -> Resu
         }
     }
     let mut state = state.restored(generation, servers_lost, snapshots);
+    if state.format_level >= crate::model::FormatLevel::SECOND {
+        state.learn_lake_names(lake::names(remote).await?);
+    }
     for table in Vec::from_iter(state.lakes.keys().map(|id| state.tables[id].table.clone())) {
         // One broken lake must not keep every table down.
         match lake::partition_names(remote, table.clone()).await {

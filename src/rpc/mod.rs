@@ -107,8 +107,12 @@ fn follow_routes(coordinator: &CoordinatorHandle) -> Arc<Routes> {
         let mut known = None;
         loop {
             let cluster = state.borrow_and_update().clone();
-            let updated = wire::routes_since(&cluster, known.as_deref()).map_or(Ok(()), |update| shared.update(update));
-            known = updated.ok().map(|()| cluster);
+            // Before it has joined, it would call every user and table unknown.
+            if !cluster.cluster_id.is_empty() {
+                let updated =
+                    wire::routes_since(&cluster, known.as_deref()).map_or(Ok(()), |update| shared.update(update));
+                known = updated.ok().map(|()| cluster);
+            }
             if state.changed().await.is_err() {
                 return;
             }

@@ -220,10 +220,8 @@ impl Users {
     }
 
     pub async fn log_in(&self, name: &str, password: &str, stored: Stored) -> Result<Login> {
+        let has_heard = stored.borrow().is_some();
         let user = self.find(name, &stored);
-        if user.is_none() && stored.borrow().is_none() {
-            bail!(Unavailable, "this node has yet to hear from a coordinator which users there are");
-        }
         // An unknown name is tried against a hash too, so that it takes as long to refuse.
         let hash = user.as_ref().map_or(NOBODYS_HASH, |user| &user.hash).to_owned();
         let digest: [u8; 32] = Sha256::new().chain_update(self.pepper).chain_update(password).finalize().into();
@@ -250,6 +248,12 @@ impl Users {
             Some(user) if right => Ok(Login { name: name.into(), privilege: user.privilege, hash }),
             _ => {
                 tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+                if !has_heard {
+                    bail!(
+                        Unavailable,
+                        "the login has failed, but this node has yet to hear which users the cluster keeps"
+                    );
+                }
                 bail!(Unauthenticated, "the user name or the password is wrong")
             }
         }

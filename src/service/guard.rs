@@ -93,7 +93,16 @@ impl Service {
         let Err(lack) = caller.role.check(role) else { return Ok(()) };
         for need in needs() {
             if !self.is_granted(caller, Some(&need)) {
-                return Err(caller.refused(error!(PermissionDenied, "{lack}, with no ACL for {need}")));
+                let refusal = caller.refused(error!(PermissionDenied, "{lack}, with no ACL for {need}"));
+                return Err(match need {
+                    // The caller may have given only an id.
+                    Need::On(operation, table @ Resource::Table(_))
+                        if !self.may_see(caller, &Need::Sight(table.clone())) =>
+                    {
+                        error!(PermissionDenied, "{lack}, with no ACL for {operation} on that table")
+                    }
+                    _ => refusal,
+                });
             }
             caller.allowed.lock().insert(need);
         }

@@ -4,6 +4,7 @@ use super::{Rule, Service};
 use crate::model::Need::{self, On, Sight, Somewhere};
 use crate::model::Operation::{self, All, Alter, Create, Describe, Read, Write};
 use crate::model::Resource::{self, Cluster};
+use crate::model::TableOptions;
 use crate::proto::*;
 
 fn asks<Reply>(needs: impl IntoIterator<Item = Need>) -> Rule<Reply> {
@@ -28,6 +29,16 @@ fn database(name: &str) -> Resource {
 
 fn to_create(name: &str) -> Need {
     On(Create, Resource::table(name).database())
+}
+
+/// A lake may take only a name that the caller could give a table.
+fn to_name_lake(options: &std::collections::BTreeMap<String, String>, table: &str) -> Option<Need> {
+    let elsewhere = options.get(TableOptions::LAKE_DATABASE).map(|name| On(Create, database(name)));
+    elsewhere.or_else(|| options.contains_key(TableOptions::LAKE_TABLE).then(|| to_create(table)))
+}
+
+fn to_move(from: &str, to: &str) -> [Need; 3] {
+    [on_table(Read, from), on_table(Operation::Drop, from), to_create(to)]
 }
 
 fn on_buckets(service: &Service, operation: Operation, buckets: impl Iterator<Item = Option<BucketId>>) -> Vec<Need> {
@@ -59,11 +70,17 @@ rules! {
     list_databases(_: ListDatabasesRequest) -> Names =
         lists(|reply, may| reply.names.retain(|name| may(Sight(database(name)))));
 
-    create_table(r: CreateTableRequest) -> Table = changes(&r.table, [to_create(&r.table)]);
-    // Custom properties may hold anything, so only their names are logged.
+    create_table(r: CreateTableRequest) -> Table = {
+        let in_lake = r.definition.as_ref().and_then(|definition| to_name_lake(&definition.options, &r.table));
+        changes(&r.table, [to_create(&r.table)].into_iter().chain(in_lake))
+    };
     alter_table(r: AlterTableRequest) -> Table = {
-        let unseen = r.set_custom_properties.keys().map(|key| (key.clone(), String::new())).collect();
-        changes(AlterTableRequest { set_custom_properties: unseen, ..r.clone() }, [on_table(Alter, &r.table)])
+        // These may hold anything, keys included.
+        let mut logged = r.clone();
+        let is_known = |key: &str| TableOptions::ALTERABLE.contains(&key);
+        let unknown = logged.set_options.iter_mut().filter(|(key, _)| !is_known(key));
+        unknown.chain(&mut logged.set_custom_properties).for_each(|(_, value)| value.clear());
+        changes(logged, [on_table(Alter, &r.table)].into_iter().chain(to_name_lake(&r.set_options, &r.table)))
     };
     drop_table(r: DropTableRequest) -> Done = changes(r, [on_table(Operation::Drop, &r.table)]);
     list_tables(r: ListTablesRequest) -> Names = Rule {
@@ -83,10 +100,8 @@ rules! {
     list_dropped(_: ListDroppedRequest) -> ListDroppedResponse =
         lists(|reply, may| reply.dropped.retain(|dropped| may(on_table(Describe, &dropped.table))));
     // Under another name, other ACLs reach the rows.
-    undrop_table(r: UndropTableRequest) -> Table =
-        changes(r, [on_table(Read, &r.table), to_create(if r.new_name.is_empty() { &r.table } else { &r.new_name })]);
-    rename_table(r: RenameTableRequest) -> Table =
-        changes(r, [on_table(Read, &r.table), on_table(Operation::Drop, &r.table), to_create(&r.new_name)]);
+    undrop_table(r: UndropTableRequest) -> Table = changes(r, to_move(&r.table, if r.new_name.is_empty() { &r.table } else { &r.new_name }));
+    rename_table(r: RenameTableRequest) -> Table = changes(r, to_move(&r.table, &r.new_name));
     restore_table(r: RestoreTableRequest) -> Done = changes(r, [on_table(Read, &r.table), to_create(&r.new_name)]);
     undrop_partition(r: UndropPartitionRequest) -> Done = changes(r, [on_table(Write, &r.table)]);
     describe_restore(r: DescribeRestoreRequest) -> DescribeRestoreResponse = asks([on_table(Describe, &r.new_name)]);

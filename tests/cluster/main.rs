@@ -22,6 +22,7 @@ mod inspection;
 mod lake;
 mod lake_history;
 mod loading;
+mod log_lakes;
 mod logins;
 mod memory;
 mod model;

@@ -105,12 +105,14 @@ fn bitmaps_are_united_and_other_bytes_are_refused() {
         "--key id --option fields.narrow.agg=rbm32 --option fields.wide.agg=rbm64",
     );
     assert_eq!(cluster.cli("buckets t").ok().lines().len(), 5);
-    // The portable form: one array of 16-bit numbers, and for 64 bits a count and the high half before that.
+    // The portable form: one array of 16-bit numbers, and for 64 bits a tree of one leaf before that array.
     let row = |numbers: &[u8]| {
         let array = Vec::from_iter(numbers.iter().flat_map(|number| [*number, 0]));
         let narrow =
             [&[0x3a, 0x30, 0, 0, 1, 0, 0, 0, 0, 0, numbers.len() as u8 - 1, 0, 16, 0, 0, 0], &array[..]].concat();
-        let wide = [&[1, 0, 0, 0, 0, 0, 0, 0, 9, 0, 0, 0], &narrow[..]].concat();
+        let tree = [1, 1, 0, 0, 0, 0, 0, 0, 0, 4, 0, 0, 0, 0, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+        let list = [1, 0, 0, 0, 0xfe, 1, 0, 0, 0, 1, 2, numbers.len() as u8, 0, 0, 0];
+        let wide = [&tree[..], &list, &array, &[1], &[0; 15]].concat();
         let [narrow, wide] =
             [narrow, wide].map(|bytes| base64::Engine::encode(&base64::prelude::BASE64_STANDARD, bytes));
         json!({"id": 1, "narrow": narrow, "wide": wide})

@@ -65,13 +65,16 @@ fn a_member_sees_and_does_only_what_acls_allow_and_is_named_in_the_log() {
     ] {
         ada(line).fails_with(&format!("no ACL for {lack}"));
     }
+    cluster.create("shop.t", "id INT", "--key id");
+    ada("table alter shop.t --option table.datalake.database-name=hr").fails_with("no ACL for CREATE");
+    ada("table alter shop.t --option table.datalake.paimon.s3.secret-key=hunter2").fails_with("not supported");
     let logs = cluster.nodes.values().map(|node| node.output()).collect::<String>();
     let logged = |words: &[&str]| logs.lines().filter(|line| words.iter().all(|word| line.contains(word))).count();
     assert_eq!(logged(&["changed", "Admin/DropTable", "shop.old"]), 1);
     assert_eq!(logged(&["changed", "user=\"ada\"", "host=127.", "Admin/DropTable"]), 1);
     assert_eq!(logged(&["changed", "user=\"admin\"", "Admin/SetUser", "ada"]), 1);
     assert_eq!(logged(&["refused", "user=\"ada\"", "Admin/CreateDatabase"]), 1);
-    assert_eq!(logged(&["argon2"]), 0);
+    assert_eq!(logged(&["argon2"]) + logged(&["hunter2"]), 0);
 }
 
 /// The member has every right to some other database, so only a method's own check can refuse.
@@ -100,7 +103,8 @@ async fn no_method_or_api_forgets_to_check() {
     macro_rules! refused {
         ($($method:ident($request:ident { $($field:ident: $value:expr),* });)*) => {$(
             let request = crate::logins::request_as("ada", proto::$request { $($field: $value,)* ..Default::default() });
-            assert_eq!(tablet.$method(request).await.unwrap_err().code(), Code::PermissionDenied, stringify!($method));
+            let status = tablet.$method(request).await.unwrap_err();
+            assert!(status.code() == Code::PermissionDenied && !status.message().contains("fluss.t"), "{status}");
         )*};
     }
     refused! {

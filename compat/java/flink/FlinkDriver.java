@@ -141,6 +141,8 @@ public final class FlinkDriver {
         var environment = TableEnvironment.create(
                 EnvironmentSettings.newInstance().withConfiguration(settings).build());
         environment.createTemporarySystemFunction("fail_once", FailOnce.class);
+        environment.createTemporarySystemFunction("bitmap", Bitmaps.Make.class);
+        environment.createTemporarySystemFunction("has_exactly", Bitmaps.HasExactly.class);
         environment.executeSql(createCatalog);
         environment.useCatalog("fluss");
         request.textMap("before").values().forEach(environment::executeSql);

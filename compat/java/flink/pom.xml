@@ -52,6 +52,11 @@
       <artifactId>slf4j-api</artifactId>
       <version>1.7.36</version>
     </dependency>
+    <dependency>
+      <groupId>org.roaringbitmap</groupId>
+      <artifactId>RoaringBitmap</artifactId>
+      <version>1.3.0</version>
+    </dependency>
   </dependencies>
 
   <profiles>
@@ -91,11 +96,6 @@
           <exclusions>
             <exclusion><groupId>*</groupId><artifactId>*</artifactId></exclusion>
           </exclusions>
-        </dependency>
-        <dependency>
-          <groupId>org.roaringbitmap</groupId>
-          <artifactId>RoaringBitmap</artifactId>
-          <version>1.3.0</version>
         </dependency>
         <dependency>
           <groupId>org.apache.paimon</groupId>

@@ -1,5 +1,6 @@
 //! What one round of tiering copies of one bucket.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::model::{BucketEpoch, Lifecycle, LostOffsets, Offset, Safeguard};
@@ -44,6 +45,14 @@ pub fn plan(lifecycle: &Lifecycle, known: Option<Offset>, log: &LogSpan) -> Vec<
     };
     steps.push(Step::Rows { then_changes_from: log.high_watermark });
     steps
+}
+
+/// Where a log table's bucket goes on, whose lake must get no row twice. `known` is how far the lake has it, with the epoch
+/// of the row before that. A forced election uses offsets again, but no epoch.
+pub fn next_append(known: Option<(Offset, u64)>, epoch_starts: &BTreeMap<u64, Offset>, log: &LogSpan) -> Offset {
+    let Some((offset, epoch)) = known else { return log.start };
+    let later_from = epoch_starts.range(epoch + 1..).next().map_or(log.high_watermark, |(_, start)| *start);
+    offset.min(later_from).max(log.start)
 }
 
 fn retained_changes(from: Offset, log: &LogSpan) -> Vec<Step> {

@@ -120,7 +120,7 @@ pub async fn create_table(
     TablePath::check_name("database", &name.database).map_err(|cause| refusal(INVALID_DATABASE, cause))?;
     let (path, mut descriptor) =
         (name.path().map_err(|cause| refusal(INVALID_TABLE, cause))?, json::parse_table(&json)?);
-    options::drop_catalogue_options(&mut descriptor.options);
+    options::drop_copied_options(&mut descriptor);
     if descriptor.bucket_count > limits::BUCKETS_PER_PARTITION {
         return Err(refusal(
             TOO_MANY_BUCKETS,

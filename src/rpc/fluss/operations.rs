@@ -26,26 +26,34 @@ async fn servers(call: &Call) -> Result<Vec<Server>> {
 }
 
 /// A server has one tag at most.
-async fn set_tag(call: &Call, servers: Vec<&Server>, tag: i32, cancel: bool) -> Answer<fluss::Empty> {
+async fn set_tag(call: &Call, mut servers: Vec<&Server>, tag: i32, cancel: bool) -> Answer<fluss::Empty> {
     if ![PERMANENT_OFFLINE, TEMPORARY_OFFLINE].contains(&tag) {
         return Err(error!(InvalidRequest, "{tag} is not a server tag").into());
     }
     let shedding = moves(call, false).await?.leaders_left;
-    for Server { server_id: id, draining, .. } in &servers {
-        let has_other = if tag == PERMANENT_OFFLINE { shedding.contains_key(id) } else { *draining };
-        if has_other {
-            return Err(refusal(
-                if cancel { TAG_NOT_EXIST } else { TAG_EXISTS },
-                format_args!("server {id} has the other tag"),
-            ));
-        }
+    let has = |server: &Server, tag| {
+        if tag == PERMANENT_OFFLINE { server.draining } else { shedding.contains_key(&server.server_id) }
+    };
+    if let Some(server) = servers.iter().find(|server| has(server, 1 - tag) && !has(server, tag)) {
+        let code = if cancel { TAG_NOT_EXIST } else { TAG_EXISTS };
+        return Err(refusal(code, format_args!("server {} has the other tag", server.server_id)));
     }
-    for server in servers {
+    let change = async |server: &Server, cancel| {
         let request = proto::DrainRequest { server_id: server.server_id, cancel };
         match tag {
-            PERMANENT_OFFLINE => ask!(call, drain, request).await?,
-            _ => ask!(call, drain_leaders, request).await?,
-        };
+            PERMANENT_OFFLINE => ask!(call, drain, request).await,
+            _ => ask!(call, drain_leaders, request).await,
+        }
+    };
+    servers.retain(|server| has(server, tag) == cancel);
+    for (place, server) in servers.iter().enumerate() {
+        // Too few servers may remain only after some have been tagged.
+        if let Err(error) = change(server, cancel).await {
+            for earlier in &servers[..place] {
+                change(earlier, !cancel).await?;
+            }
+            return Err(error.into());
+        }
     }
     Ok(fluss::Empty {})
 }

@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 
 use super::Call;
-use crate::model::{Table, TableOptions};
+use crate::model::{Table, TableDescriptor, TableOptions};
 use crate::remote_paths;
 
 /// Those of the Paimon catalogue. They are the cluster's, so no table stores them.
 const CATALOGUE_PREFIX: &str = "table.datalake.paimon.";
 
-/// Flink's `CREATE TABLE LIKE` sends them back, along with any keys that its catalogue has.
-pub fn drop_catalogue_options(options: &mut BTreeMap<String, String>) {
-    options.retain(|key, _| !key.starts_with(CATALOGUE_PREFIX));
+/// Flink's `CREATE TABLE LIKE` sends back where the other table's lake is, along with any keys that its catalogue has.
+pub fn drop_copied_options(descriptor: &mut TableDescriptor) {
+    if descriptor.options.extract_if(.., |key, _| key.starts_with(CATALOGUE_PREFIX)).count() > 0 {
+        descriptor.forget_lake_name();
+    }
 }
 
 pub fn shown(call: &Call, table: &Table) -> BTreeMap<String, String> {

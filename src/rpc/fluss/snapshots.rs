@@ -103,6 +103,7 @@ pub async fn storage_token(call: Call, _: fluss::Empty) -> Answer<fluss::Storage
 pub async fn acquire_lease(call: Call, request: fluss::AcquireLease) -> Answer<fluss::AcquireLeaseReply> {
     let mut snapshots = Vec::new();
     for table in &request.tables {
+        call.permit_reading(table.table_id)?;
         call.table(table.table_id).iter().try_for_each(|table| table.check_keyed())?;
         snapshots.extend(table.buckets.iter().map(|wanted| proto::BucketSnapshot {
             bucket: Some(bucket_id(table.table_id, wanted.partition_id, wanted.bucket).into()),

@@ -100,6 +100,7 @@ pub fn produce_log(call: Call, request: fluss::ProduceLog) -> impl Future<Output
 pub async fn register_producer(call: Call, request: fluss::RegisterProducer) -> Answer<fluss::RegisterProducerReply> {
     let mut offsets = Vec::new();
     for table in &request.tables {
+        call.service.permit_rows(&call.caller, Operation::Write, table.table_id as u64)?;
         call.table(table.table_id).iter().try_for_each(|table| undo::check_start(table))?;
         offsets.extend(table.buckets.iter().map(|at| proto::BucketOffset {
             bucket: Some(bucket_id(table.table_id, at.partition_id, at.bucket).into()),

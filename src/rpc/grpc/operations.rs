@@ -155,7 +155,12 @@ pub async fn describe_moves(coordinator: Coordinator, request: DescribeMovesRequ
     }
     let wanted =
         planner::wanted_moves(&cluster, &coordinator.overview.reports(), coordinator.settings.policy, usize::MAX);
-    let led = |id| cluster.buckets.values().filter(|bucket| bucket.state.leader == Some(id)).count() as u32;
+    let can_move = |bucket: &cluster::Bucket| {
+        bucket.successor.is_some() || planner::wanted_leader(&cluster, bucket, false).is_some()
+    };
+    let led = |id| {
+        cluster.buckets.values().filter(|bucket| bucket.state.leader == Some(id) && can_move(bucket)).count() as u32
+    };
     let shedding = cluster.servers.iter().filter(|(_, server)| server.sheds_leaders);
     let left = |id| cluster.buckets.values().filter(|bucket| bucket.state.replicas.contains(id)).count() as u32;
     let draining = cluster.servers.iter().filter(|(_, server)| server.draining);

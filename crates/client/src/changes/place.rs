@@ -182,7 +182,7 @@ impl Place {
 
     /// All its changes have been read. Gives its name if its rows have left the table.
     pub(super) fn finish(&mut self, id: PartitionId, routes: &TableRoutes) -> Result<Option<String>> {
-        let Some(Partition { name, .. }) = self.partitions.remove(&id) else { return Ok(None) };
+        let Some(name) = self.partitions.get(&id).map(|partition| partition.name.clone()) else { return Ok(None) };
         let has_rows = if name == HISTORICAL { routes.historical_id().is_some() } else { routes.is_historical(&name) };
         if name == HISTORICAL && !has_rows && self.is_mirror {
             bail!(
@@ -190,6 +190,7 @@ impl Place {
                 "{HISTORICAL} was switched off, so expired rows have left the table; {START_AGAIN}"
             );
         }
+        self.partitions.remove(&id);
         Ok((!has_rows).then_some(name))
     }
 

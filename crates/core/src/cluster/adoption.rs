@@ -89,6 +89,9 @@ impl ClusterState {
         if own.schema_id < table.schema_id && table.columns().starts_with(own.columns()) {
             let mut widened = Table { path: own.path.clone(), ..Table::clone(&table) };
             widened.history.renamed.clone_from(&own.history.renamed);
+            if self.lakes.contains_key(&table.id) {
+                widened.history.lake.clone_from(&own.history.lake);
+            }
             self.lake_names.note(&widened);
             self.entry_mut(table.id).table = Arc::new(widened);
             self.renew_orders(table.id);

@@ -164,6 +164,9 @@ impl ClusterState {
         let (keeps_past, entry) = (self.format_level >= FormatLevel::SECOND, self.entry_mut(table.id));
         let (schema_id, ttl_ms) = (entry.table.schema_id, entry.log_ttl_ms());
         entry.table = table.clone();
+        if table.options.auto_partition.is_none() {
+            entry.expiry.horizon = 0;
+        }
         if keeps_past && table.schema_id > schema_id {
             entry.past.schemas_since_ms.insert(table.schema_id, now_ms);
         }
@@ -185,7 +188,8 @@ impl ClusterState {
             (None, Some(rule)) => {
                 let check =
                     |name: &String| rule.period(name).map(drop).map_err(|e| e.with_code(ErrorCode::InvalidAlter));
-                self.entry(table.id).partitions.keys().try_for_each(check).map(|()| table)
+                let TableEntry { partitions, expiry, .. } = &**self.entry(table.id);
+                partitions.keys().chain(expiry.retired.keys()).try_for_each(check).map(|()| table)
             }
             // Periods that are only in the lake must stay expired, or new rows would mix with theirs.
             (Some(rule), None) if self.lakes.contains_key(&table.id) => {

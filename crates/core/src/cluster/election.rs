@@ -155,12 +155,14 @@ impl Bucket {
         roster.is_staying(id) && !self.failures.contains_key(&id)
     }
 
-    /// The followers that could lead now, in assignment order, except that those with little disk come last.
+    /// The followers that could lead now, in assignment order, except that those that are unfit or unwilling come last.
     fn candidates(&self, roster: &Roster) -> Vec<NodeId> {
         let could_lead =
             |id: &NodeId| self.state.isr.contains(id) && self.is_usable(*id, roster) && Some(*id) != self.state.leader;
         let mut candidates = Vec::from_iter(self.state.replicas.iter().copied().filter(could_lead));
-        candidates.sort_by_key(|id| (self.cramped.contains(id), roster.servers[id].is_short_of_disk));
+        candidates.sort_by_key(|id| {
+            (self.cramped.contains(id), roster.servers[id].sheds_leaders, roster.servers[id].is_short_of_disk)
+        });
         candidates
     }
 
@@ -183,7 +185,7 @@ impl Bucket {
         self.successor = self.successor.filter(|id| candidates.contains(id));
         let leaving = self.state.leader.is_some_and(|leader| !roster.is_staying(leader));
         self.state.step_down = (leaving && is_replaceable) || (self.state.step_down && self.successor.is_some());
-        let kept = self.state.standby.filter(|id| candidates.contains(id));
+        let kept = self.state.standby.filter(|id| candidates.contains(id) && !roster.servers[id].sheds_leaders);
         self.state.standby = self.successor.or(kept).or(candidates.first().copied()).filter(|_| roster.standby_enabled);
         self.state.offline = self.failures.keys().copied().collect();
 

@@ -35,6 +35,11 @@ impl ClusterState {
         self.format_level >= FormatLevel::SECOND && table.history.lake.is_none() && !self.lakes.contains_key(&table.id)
     }
 
+    /// Those in remote storage, of which a backup may lack the newest.
+    pub fn learn_lake_names(&mut self, found: Vec<TablePath>) {
+        self.lake_names.given.extend(found);
+    }
+
     pub(super) fn check_lake_name(&self, table: &Table) -> Result<()> {
         let keys = [TableOptions::LAKE_DATABASE, TableOptions::LAKE_TABLE];
         let Some(key) = keys.into_iter().find(|key| table.descriptor.options.contains_key(*key)) else { return Ok(()) };

@@ -219,6 +219,9 @@ impl ClusterState {
 
     fn forget_copies(&mut self, Restoration { entry, .. }: &Restoration) {
         self.forget_table(entry.table.id);
-        self.garbage.insert(crate::remote_paths::lake(&entry.table) + "/");
+        // Without a name it has no lake, and that path may be another table's.
+        if entry.table.history.lake.is_some() {
+            self.garbage.insert(crate::remote_paths::lake(&entry.table) + "/");
+        }
     }
 }

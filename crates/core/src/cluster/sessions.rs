@@ -100,6 +100,7 @@ impl ClusterState {
     pub(super) fn drain_leaders(&mut self, id: NodeId, cancel: bool) -> Result<()> {
         let Some(server) = self.servers.get_mut(&id) else { bail!(InvalidRequest, "there is no server {id}") };
         server.sheds_leaders = !cancel;
+        self.change_each(hosted_by(id), |_| {});
         Ok(())
     }
 

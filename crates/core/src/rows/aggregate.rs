@@ -3,8 +3,9 @@
 use std::cmp::Ordering;
 
 use arrow_buffer::i256;
-use roaring::{RoaringBitmap, RoaringTreemap};
+use roaring::RoaringBitmap;
 
+use super::wide_bitmap::WideBitmap;
 use crate::model::{Aggregate, DataType, Result, Value, error};
 use crate::record::{decode_cell, encode_cell};
 
@@ -56,25 +57,21 @@ pub fn check(function: &Aggregate, data_type: &DataType, cell: Option<&[u8]>) ->
 }
 
 fn unite(function: &Aggregate, data_type: &DataType, cells: &[&[u8]]) -> Result<Value> {
-    let (mut narrow, mut wide, mut out) = (RoaringBitmap::new(), RoaringTreemap::new(), Vec::new());
+    let (mut narrow, mut wide, mut out) = (RoaringBitmap::new(), WideBitmap::default(), Vec::new());
     let is_wide = *function == Aggregate::Bitmap64;
     for cell in cells {
         let Value::Bytes(bytes) = decode_cell(data_type, cell)? else { unreachable!("the column is of type BYTES") };
         let read = match is_wide {
-            true => RoaringTreemap::deserialize_from(&bytes[..]).map(|more| wide |= more),
-            false => RoaringBitmap::deserialize_from(&bytes[..]).map(|more| narrow |= more),
+            true => wide.add(&bytes).map_err(|error| error.message),
+            false => RoaringBitmap::deserialize_from(&bytes[..]).map(|more| narrow |= more).map_err(|e| e.to_string()),
         };
         read.map_err(|cause| {
             error!(InvalidRecord, "the value is no Roaring bitmap of {} bits: {cause}", if is_wide { 64 } else { 32 })
         })?;
     }
     narrow.optimize();
-    if is_wide {
-        wide.serialize_into(&mut out)?
-    } else {
-        narrow.serialize_into(&mut out)?
-    }
-    Ok(Value::Bytes(out))
+    narrow.serialize_into(&mut out)?;
+    Ok(Value::Bytes(if is_wide { wide.encode() } else { out }))
 }
 
 fn combine(function: &Aggregate, old: Value, new: Value) -> Option<Value> {

@@ -11,6 +11,7 @@ mod merger;
 mod ops;
 mod pending;
 mod values;
+mod wide_bitmap;
 mod write;
 
 pub use append::CheckedAppend;

@@ -24,7 +24,7 @@ impl TableDescriptor {
     pub fn admitted(mut self, replication_factor: u32, level: FormatLevel) -> Result<Self> {
         check_paimon_options(&self.custom_properties)?;
         check_comments(&self.schema.columns)?;
-        check_level(&self.options, level)?;
+        check_level(&self.options, self.schema.primary_key.is_empty(), level)?;
         if let Some(zone) = self.options.get_mut(AutoPartition::TIME_ZONE)
             && let Some(respelled) = time_zone::respelled(zone.trim())
         {
@@ -55,7 +55,7 @@ impl TableChange {
             check_comments(table.columns().iter().chain(&self.add_columns))?;
         }
         let Edits { set, reset } = &self.options;
-        check_level(set, level)?;
+        check_level(set, table.is_log(), level)?;
         let was_fixed = [TableOptions::DELETE_BEHAVIOR, AutoPartition::ENABLED];
         for key in set.keys().chain(reset).map(String::as_str) {
             if was_fixed.contains(&key) || TableOptions::OF_SECOND_LEVEL.contains(&key) {
@@ -69,10 +69,11 @@ impl TableChange {
     }
 }
 
-fn check_level(options: &Options, level: FormatLevel) -> Result<()> {
+fn check_level(options: &Options, is_log: bool, level: FormatLevel) -> Result<()> {
     let is_newer = |(key, value): &(&String, &String)| {
         let value = value.trim().to_lowercase();
         match key.as_str() {
+            TableOptions::LAKE => is_log && value == "true",
             TableOptions::KV_FORMAT => value != "compacted",
             TableOptions::LOG_FORMAT => value != "arrow",
             key if key.ends_with(".agg") => value.starts_with("rbm"),

@@ -67,7 +67,7 @@ pub enum Aggregate {
     },
     BoolAnd,
     BoolOr,
-    /// The union of Roaring bitmaps, in their portable form.
+    /// The union of Roaring bitmaps, as Java writes them.
     Bitmap32,
     Bitmap64,
 }
@@ -141,7 +141,7 @@ impl TableOptions {
         STATISTICS,
         AutoPartition::TIME_FORMAT,
     ];
-    pub(super) const ALTERABLE: [&str; 21] = [
+    pub const ALTERABLE: [&str; 21] = [
         Self::LAKE_DATABASE,
         Self::LAKE_TABLE,
         LAKE_COMPACTION,
@@ -245,8 +245,8 @@ impl TableOptions {
         ];
         let auto_partition = AutoPartition::parse(descriptor)?;
         let (lake, historical) = (flag(options, Self::LAKE)?, flag(options, Self::HISTORICAL)?);
-        if lake && !keyed {
-            bail!(InvalidConfig, "{}=true is only for tables with a primary key", Self::LAKE);
+        if historical && !keyed {
+            bail!(InvalidConfig, "{}=true is only for tables with a primary key", Self::HISTORICAL);
         }
         if keyed && options.get(Self::LOG_FORMAT).is_some_and(|format| format.trim().eq_ignore_ascii_case("INDEXED")) {
             bail!(InvalidConfig, "{}=INDEXED is only for tables without a primary key", Self::LOG_FORMAT);
