@@ -271,3 +271,18 @@ def test_the_procedures_for_operators(flink, start_cluster):
     flink.run(f"CALL sys.cancel_rebalance('{rebalance}')")
     with fails_with(62, None, saying="not the last rebalance"):
         flink.run("CALL sys.cancel_rebalance('other')")
+
+
+def test_expired_rows_leave_snapshots_streams_and_batch_reads_alike(flink, start_cluster, table):
+    cluster = start_cluster(servers=1, settings=["snapshot.interval=300ms"])
+    flink.connect(cluster.bootstrap)
+    flink.run(
+        f"CREATE TABLE {table} (id INT, name STRING, PRIMARY KEY (id) NOT ENFORCED)"
+        " WITH ('bucket.num' = '1', 'table.kv.ttl' = '25 s')"
+    )
+    flink.run(f"INSERT INTO {table} VALUES (1, 'Ada'), (2, CAST(NULL AS STRING))")
+    wait_for("a snapshot", lambda: list(cluster.remote.rglob("*.sst")))
+    job = flink.start(f"SELECT * FROM {table}")
+    assert sorted(flink.follow(job, 2)) == [("+I", 1, "Ada"), ("+I", 2, None)]
+    assert sorted(flink.follow(job, 2)) == [("-D", 1, "Ada"), ("-D", 2, None)]
+    assert flink.run(f"SELECT * FROM {table} LIMIT 5") == []

@@ -108,8 +108,11 @@ def test_a_server_tells_outside_clients_the_node_port_that_leads_to_it(tmp_path)
     service = objects["Service", "tabletd-server-2-fluss"]["spec"]
     pod = service["selector"]["statefulset.kubernetes.io/pod-name"]
     env = {name: value for name, value in variables(objects, "server").items() if name.startswith("OUTSIDE")}
-    env |= {"POD_NAME": pod, "GATE_PASSED": str(tmp_path / "gate"), "PATH": f"{BINARY.parent}:/usr/bin:/bin"}
-    shown = map(json.loads, run("sh", CHART / "files/start.sh", "config", "--json", env=env).splitlines())
+    env |= {"POD_NAME": pod, "GATE_PASSED": str(tmp_path / "gate"), "PATH": f"{tmp_path}:/usr/bin:/bin"}
+    # It prints the settings with which the server would start.
+    (tmp_path / "tabletd").write_text(f'#!/bin/sh\nexec "{BINARY}" config --json\n')
+    (tmp_path / "tabletd").chmod(0o755)
+    shown = map(json.loads, run("sh", CHART / "files/start.sh", "server", env=env).splitlines())
     told = {line["key"]: line["value"] for line in shown}["fluss-advertise"]
     assert told == f"data.example:{service['ports'][0]['nodePort']}" == "data.example:30125"
 

@@ -50,7 +50,14 @@ mod tests {
         );
         (0..100u8).for_each(|key| _ = changes.push(Op::Insert, &[key], &[key; 500]));
         tablet
-            .apply(&Edits::of(tablet.applied(), [&changes.finish(1, 0, Default::default(), 0, None)]).unwrap())
+            .apply(
+                &Edits::of(
+                    tablet.applied(),
+                    tabletd_core::rows::Stamp::None,
+                    [&changes.finish(1, 0, Default::default(), 0, None)],
+                )
+                .unwrap(),
+            )
             .unwrap();
         let checkpoint = root.path().join("checkpoint");
         tablet.reader().checkpoint(&checkpoint).unwrap();

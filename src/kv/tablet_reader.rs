@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures::future::OptionFuture;
 use rocksdb::ReadOptions;
 use rocksdb::checkpoint::Checkpoint;
-use tabletd_core::rows::{Applied, Permit, historical};
+use tabletd_core::rows::{Applied, Lifetime, Permit, historical};
 use tabletd_core::{Fault, FaultKind};
 use tokio::sync::Semaphore;
 
@@ -16,6 +16,7 @@ use super::faults::classify;
 use super::instance::Instance;
 use super::{point_reads, write_buffer};
 use crate::model::{Offset, Result, error};
+use crate::record::Cells;
 use crate::runtime::files;
 
 #[derive(Clone)]
@@ -107,13 +108,42 @@ impl TabletReader {
         }
     }
 
+    /// Like [`Self::walk`], with values as clients see them. One that has expired is empty.
+    fn walk_visible(
+        &self,
+        (prefix, after): (&[u8], &[u8]),
+        lifetime: Option<&Lifetime>,
+        mut visit: impl FnMut(&[u8], &[u8]) -> bool,
+    ) -> Result<Applied, Fault> {
+        let Some(lifetime) = lifetime else { return self.walk(prefix, after, visit) };
+        let (mut cells, mut outcome) = (Cells::default(), Ok(true));
+        let applied = self.walk(prefix, after, |key, stored| {
+            outcome = lifetime.visible(stored, &mut cells).map(|value| visit(key, value));
+            matches!(outcome, Ok(true))
+        })?;
+        Ok(outcome.map(|_| applied)?)
+    }
+
     /// The rows whose keys start with `prefix` and come after `after`.
     pub fn page(&self, prefix: &[u8], after: &[u8], max_rows: usize, max_bytes: usize) -> Result<Page, Fault> {
+        self.visible_page((prefix, after), None, max_rows, max_bytes)
+    }
+
+    /// Without expired rows. They count toward `max_bytes`, so it may be empty without being the last.
+    pub fn visible_page(
+        &self,
+        keys: (&[u8], &[u8]),
+        lifetime: Option<&Lifetime>,
+        max_rows: usize,
+        max_bytes: usize,
+    ) -> Result<Page, Fault> {
         let (mut page, mut size_bytes) = (Page::default(), 0);
-        page.applied = self.walk(prefix, after, |key, value| {
-            let entry = Bytes::from([key, value].concat());
-            page.push(entry.slice(..key.len()), entry.slice(key.len()..));
-            size_bytes += entry.len() + 64;
+        page.applied = self.walk_visible(keys, lifetime, |key, value| {
+            if !value.is_empty() {
+                let entry = Bytes::from([key, value].concat());
+                page.push(entry.slice(..key.len()), entry.slice(key.len()..));
+            }
+            size_bytes += key.len() + value.len() + 64;
             if page.values.len() >= max_rows || size_bytes >= max_bytes {
                 page.resume_after = Bytes::copy_from_slice(key);
             }
@@ -186,9 +216,13 @@ impl TabletReader {
     }
 
     pub fn count_by_scanning(&self) -> Result<u64, Fault> {
+        self.count_visible(None)
+    }
+
+    pub fn count_visible(&self, lifetime: Option<&Lifetime>) -> Result<u64, Fault> {
         let mut count = 0;
-        self.walk(&[], &[], |_, _| {
-            count += 1;
+        self.walk_visible((&[], &[]), lifetime, |_, value| {
+            count += u64::from(!value.is_empty());
             !self.0.is_closed()
         })?;
         if self.0.is_closed() {

@@ -240,7 +240,12 @@ impl Copier<'_> {
     }
 
     async fn copy_rows(&mut self, id: BucketId, name: &str) -> Result<()> {
-        let mut request = proto::ScanKvRequest { bucket: Some(id.into()), even_if_sealed: true, ..Default::default() };
+        let mut request = proto::ScanKvRequest {
+            bucket: Some(id.into()),
+            even_if_sealed: true,
+            with_expired: true,
+            ..Default::default()
+        };
         loop {
             let page = self.source.scan_kv(&request).await?;
             page.values.iter().try_for_each(|value| self.push_value(false, value))?;

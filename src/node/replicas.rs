@@ -21,7 +21,9 @@ use crate::peers::{Membership, Peers};
 use crate::remote::Remote;
 use crate::replica::{self, Input, Request, SyncPolicy};
 use crate::runtime::{Background, Disk, DiskSettings, MemoryBudget, Metrics};
-use crate::service::{Control, Gauger, Hosted, Monitor, Replication, ScrubSettings, Scrubber, Server, keep_bundling};
+use crate::service::{
+    Control, Gauger, Hosted, Monitor, Replication, ScrubSettings, Scrubber, Server, keep_bundling, keep_sweeping,
+};
 use crate::store::{Disks, JobRunner, Transfers};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -136,6 +138,7 @@ pub fn start(
     let monitor = Arc::new(Monitor { health, supervisor, tierings, registry: registry.clone() });
     let (scrubber, snapshot_interval) = (Scrubber::new(hosted.clone(), settings.scrub), settings.snapshot_interval);
     tokio::spawn(scrubber.clone().run());
+    tokio::spawn(keep_sweeping(hosted.clone()));
     settings.upload_interval.inspect(|interval| drop(tokio::spawn(keep_bundling(hosted.clone(), *interval))));
     tokio::spawn(Gauger { hosted: hosted.clone(), monitor: monitor.clone(), scrubber, snapshot_interval }.run());
     Ok(Server { control, replication: Arc::new(Replication { dir, registry }), monitor, hosted })

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use sha2::{Digest as _, Sha256};
 use tabletd_core::Fault;
-use tabletd_core::rows::RowOps;
+use tabletd_core::rows::{RowOps, Stamp};
 
 use super::hosted::{Hosted, PAGE_BYTES};
 use crate::kv::{Tablet, snapshot};
@@ -47,7 +47,7 @@ fn sum_rows(table: &Table, tablet: &Tablet) -> Result<(Offset, Sum), Fault> {
         let Some((last, _)) = entries.last() else { return Ok((tablet.applied().offset, sum)) };
         after = last.clone();
         for (key, value) in &entries {
-            let mut value = Cursor::new(value);
+            let mut value = Cursor::new(Stamp::of(table).split(value).0);
             sum += hash_row(table, key, u16::from_le_bytes(value.array()?), value.rest)?;
         }
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use tabletd_core::rows::Lifetime;
 use tabletd_core::{Fault, FaultKind};
 
 use super::kept_scans::KeptScans;
@@ -17,6 +18,7 @@ use crate::model::{BucketId, Error, HISTORICAL, Original, Result, Table, bail, e
 use crate::peers::Membership;
 use crate::remote::Remote;
 use crate::replica::{IfSealed, Input, Opening, Read, Request, RowsView};
+use crate::runtime::clock::confirmed_ms;
 use crate::runtime::{MemoryBudget, Metrics, Permit};
 use crate::store::{Disks, OnDisk};
 
@@ -46,6 +48,14 @@ pub struct Hosted {
 pub struct Address {
     pub bucket: BucketId,
     pub original_name: Option<String>,
+}
+
+/// What a read does with rows that have expired, while their deletes have yet to be logged.
+#[derive(Clone, Copy, PartialEq)]
+pub enum IfExpired {
+    Hide,
+    /// For a reader that will get those deletes.
+    Show,
 }
 
 impl From<BucketId> for Address {
@@ -155,6 +165,12 @@ impl Hosted {
         let permit = self.budget.reads.admit(request_bytes, request_bytes).await?;
         self.metrics.keys_looked_up.inc_by(keys.len() as u64);
         self.read(id, Read::Lookup { keys, permit }).await
+    }
+
+    /// To be asked once the bucket has answered: its table then knows the schemas of the rows.
+    pub(super) fn lifetime(&self, id: BucketId, if_expired: IfExpired) -> Result<Option<Lifetime>> {
+        let table = self.find(id).and_then(|(_, table)| table).ok_or_else(|| self.not_here(id))?;
+        Ok(Lifetime::at(&table, || confirmed_ms().filter(|_| if_expired == IfExpired::Hide)))
     }
 
     pub(super) async fn rows(&self, id: BucketId) -> Result<RowsView<OnDisk>> {

@@ -21,6 +21,7 @@ pub mod rules;
 mod scanner;
 mod scrub;
 mod shares;
+mod sweeper;
 mod vitals;
 mod writes;
 
@@ -32,13 +33,14 @@ pub use consumers::ConsumerLags;
 pub use control::Control;
 pub use coordinator::CoordinatorHandle;
 pub use guard::{Caller, Rule};
-pub use hosted::{Address, Hosted};
+pub use hosted::{Address, Hosted, IfExpired};
 pub use monitor::Monitor;
 pub use reads::{PageRequest, Scanned};
 pub use replication::Replication;
 pub use rows::{Call, Gathering, Puts, Reach, Service};
 pub use scanner::Scanner;
 pub use scrub::{ScrubSettings, Scrubber};
+pub use sweeper::keep_sweeping;
 pub use vitals::Gauger;
 pub use writes::Records;
 

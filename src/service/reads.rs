@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::hosted::{Address, Hosted, OVERHEAD_BYTES, PAGE_BYTES};
+use super::hosted::{Address, Hosted, IfExpired, OVERHEAD_BYTES, PAGE_BYTES};
 use crate::kv::Page;
 use crate::model::{BucketId, ErrorCode, PartitionId, Result};
 use crate::record::{Cells, Test};
@@ -19,6 +19,7 @@ pub struct PageRequest {
     pub max_rows: usize,
     /// Serving them means the bucket's own rows, which the historical partition never stands in for.
     pub if_sealed: IfSealed,
+    pub if_expired: IfExpired,
     /// An encoded condition.
     pub filter: Bytes,
     /// Whether to keep the rows as they are, if they take more than one page.
@@ -32,7 +33,8 @@ pub struct PageRequest {
 impl PageRequest {
     pub fn first(bucket: BucketId, prefix: Bytes, max_rows: usize) -> Self {
         let (after, filter, keep, kept_id, release) = Default::default();
-        Self { bucket, prefix, after, max_rows, if_sealed: IfSealed::Refuse, filter, keep, kept_id, release }
+        let (if_sealed, if_expired) = (IfSealed::Refuse, IfExpired::Hide);
+        Self { bucket, prefix, after, max_rows, if_sealed, if_expired, filter, keep, kept_id, release }
     }
 }
 
@@ -49,8 +51,24 @@ impl Hosted {
         match self.resolve(address)? {
             // Boxed, so that the usual lookup's future stays small.
             Some((place, _)) => Box::pin(self.lookup_historical(place, keys)).await,
-            None => self.lookup_local(address.bucket, keys).await,
+            None => self.lookup_visible(address.bucket, keys, IfExpired::Hide).await,
         }
+    }
+
+    pub(super) async fn lookup_visible(
+        &self,
+        id: BucketId,
+        keys: Vec<Bytes>,
+        if_expired: IfExpired,
+    ) -> Result<(Vec<Bytes>, Permit)> {
+        let (mut values, permit) = self.lookup_local(id, keys).await?;
+        if let Some(lifetime) = self.lifetime(id, if_expired)? {
+            let mut cells = Cells::default();
+            for value in &mut values {
+                value.truncate(lifetime.visible(value, &mut cells)?.len());
+            }
+        }
+        Ok((values, permit))
     }
 
     pub(super) async fn scan(&self, request: PageRequest) -> Result<Scanned> {
@@ -87,8 +105,10 @@ impl Hosted {
         let RowsView::<OnDisk> { reader, opening, applied, .. } = self.read(id, Read::Rows(request.if_sealed)).await?;
         // A failure is met again by the read, which tells the bucket.
         let ready = if reader.is_blank() { None } else { reader.ready().await.ok() };
+        let lifetime = self.lifetime(id, request.if_expired)?;
         let read = move || {
-            let (page, _ready) = (reader.page(&prefix, &after, max_rows, PAGE_BYTES)?, ready);
+            let page = reader.visible_page((&prefix, &after), lifetime.as_ref(), max_rows, PAGE_BYTES)?;
+            let _ready = ready;
             // Here, so that only as many pages are uncharged as there are threads. Sending copies a large one twice.
             permit.try_resize(page.size_bytes() + 2 * page.size_bytes().saturating_sub(2 * PAGE_BYTES))?;
             Ok((page, permit))
@@ -96,7 +116,7 @@ impl Hosted {
         let (mut page, permit) = self.offload(id, opening, read).await?;
         if request.keep && !page.resume_after.is_empty() && self.kept.has_room() && !self.disks.disk.is_full() {
             drop((page, permit));
-            return self.kept.begin(self.scanner(id).await?, request).await;
+            return self.kept.begin(self.scanner(id, request.if_expired).await?, request).await;
         }
         page.applied = page.applied.or_later(applied);
         Ok(Scanned { page, log: Some(id.partition), kept_id: 0 })
@@ -117,9 +137,11 @@ impl Hosted {
             return self.count_historical(place).await;
         }
         let _permit = self.budget.reads.reserve(OVERHEAD_BYTES).await?;
-        match self.rows(id).await? {
-            RowsView { count: Some(count), .. } => Ok(count),
-            RowsView { reader, opening, .. } => self.offload(id, opening, move || reader.count_by_scanning()).await,
+        match (self.rows(id).await?, self.lifetime(id, IfExpired::Hide)?) {
+            (RowsView { count: Some(count), .. }, None) => Ok(count),
+            (RowsView { reader, opening, .. }, lifetime) => {
+                self.offload(id, opening, move || reader.count_visible(lifetime.as_ref())).await
+            }
         }
     }
 }

@@ -11,7 +11,7 @@ use tabletd_core::rows::{Applied, WriteMode};
 
 use super::changes::{Fetched, Offsets, Wanted};
 use super::guard::Caller;
-use super::hosted::{Address, Hosted, OVERHEAD_BYTES, READ_TIMEOUT, SCAN_TIMEOUT};
+use super::hosted::{Address, Hosted, IfExpired, OVERHEAD_BYTES, READ_TIMEOUT, SCAN_TIMEOUT};
 use super::reads::{PageRequest, Scanned};
 use super::scanner::Scanner;
 use super::writes::{Manner, Records, Written};
@@ -245,6 +245,7 @@ impl Service {
                 after: request.after.clone(),
                 limit: request.max_rows.try_into().unwrap_or(0),
                 even_if_sealed: request.if_sealed == IfSealed::Serve,
+                with_expired: request.if_expired == IfExpired::Show,
                 filter: request.filter.clone(),
                 with_keys: true,
                 keep: request.keep,
@@ -286,10 +287,10 @@ impl Service {
 
     /// It cannot be passed on, but waits for a promotion here that may be under way.
     pub async fn scanner(&self, bucket: BucketId) -> Result<Scanner> {
-        match self.hosted()?.scanner(bucket).await {
+        match self.hosted()?.scanner(bucket, IfExpired::Hide).await {
             Err(error) if error.code == ErrorCode::NotLeaderOrFollower => {
                 self.offsets(Reach::Persistently, bucket, None).await?;
-                self.hosted()?.scanner(bucket).await
+                self.hosted()?.scanner(bucket, IfExpired::Hide).await
             }
             outcome => outcome,
         }

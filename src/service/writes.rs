@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 use tabletd_core::rows::{self, CheckedAppend, CheckedWrite, Terms, WriteMode};
 
 use super::changes::Wanted;
-use super::hosted::{Address, Hosted, OVERHEAD_BYTES};
+use super::hosted::{Address, Hosted, IfExpired, OVERHEAD_BYTES};
 use crate::model::{BucketId, ErrorCode, FormatLevel, Offset, Original, Result, Table, bail, error};
 use crate::record::{ChangeBatch, WriterSequence};
 use crate::replica::{Acks, Content, Receipt, Request, Sequences, Write};
@@ -145,8 +145,9 @@ impl Hosted {
         let routes = self.membership.routes.table(id.table).ok_or_else(|| self.not_here(id))?;
         // A row can be read back only once it is committed.
         let manner = Manner { acks: Acks::All, sequences: Sequences::Consecutive, timeout };
+        let mut found = self.lookup(address, keys.clone()).await?;
         loop {
-            let (values, permit) = self.lookup(address, keys.clone()).await?;
+            let (values, permit) = found;
             let missing =
                 Vec::from_iter(keys.iter().zip(&values).filter(|(_, value)| value.is_empty()).map(|(key, _)| key));
             if missing.is_empty() {
@@ -155,7 +156,10 @@ impl Hosted {
             let batch = rows::key_only_batch(&routes.table, routes.partition_names.get(&id.partition), &missing)?;
             let records =
                 Records::Kv { batch, targets: Vec::new(), mode: WriteMode::IfAbsent, digest: None, terms: None };
+            drop((values, permit));
             self.put(address, records, manner)?.await?;
+            // A row whose time is in its key may have expired as it was made.
+            found = self.lookup_visible(id, keys.clone(), IfExpired::Show).await?;
         }
     }
 }

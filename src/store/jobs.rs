@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use tabletd_core::archive::{ArchiveRead, Commit};
-use tabletd_core::rows::{Edits, RowOps};
+use tabletd_core::rows::{Edits, RowOps, Stamp};
 use tabletd_core::{Fault, FaultKind};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -125,14 +125,14 @@ impl JobRunner {
                 let warm = self.on(loaders, move |_| Outcome::Done(reader.warm(|| !token.is_cancelled())));
                 warm.inspect(move |_| drop(until_dropped)).boxed_local()
             }
-            Job::Replay { mut rows, read, max_bytes } => {
+            Job::Replay { mut rows, stamp, read, max_bytes } => {
                 let mut permit = self.budget.writes.charge(0);
                 self.on(loaders, move |_| {
-                    let replayed = replay(&mut rows, &read, max_bytes, &mut permit, of_log);
+                    let replayed = replay((&mut rows, stamp), &read, max_bytes, &mut permit, of_log);
                     Outcome::RowsBack(rows, replayed)
                 })
             }
-            Job::ReplayArchived { rows, read } => self.replay_archived(id, rows, read),
+            Job::ReplayArchived { rows, stamp, read } => self.replay_archived(id, rows, stamp, read),
             Job::Recount(mut rows) => self.on(loaders, |_| {
                 let counted = rows.recount();
                 Outcome::RowsBack(rows, counted)
@@ -218,7 +218,7 @@ impl JobRunner {
         }
     }
 
-    fn replay_archived(&self, id: BucketId, mut rows: Tablet, read: ArchiveRead) -> Work {
+    fn replay_archived(&self, id: BucketId, mut rows: Tablet, stamp: Stamp, read: ArchiveRead) -> Work {
         let (archives, loaders, mut permit) =
             (self.archives.clone(), self.disks.loaders.clone(), self.budget.writes.charge(0));
         let fetched = self.transfer_threads.run(async move {
@@ -228,8 +228,8 @@ impl JobRunner {
         let work = async move {
             let fetched = in_time(fetched).await.map_err(of_remote);
             let replay = move || {
-                let replayed =
-                    fetched.and_then(|read| replay(&mut rows, &read, ARCHIVED_REPLAY_BYTES, &mut permit, of_remote));
+                let replayed = fetched
+                    .and_then(|read| replay((&mut rows, stamp), &read, ARCHIVED_REPLAY_BYTES, &mut permit, of_remote));
                 Outcome::RowsBack(rows, replayed)
             };
             loaders.run(replay).await
@@ -269,7 +269,7 @@ fn open_rows(disks: &Disks, id: BucketId, source: Source<OnDisk>, purpose: Files
 
 /// It is never refused memory, but clients are in its place.
 fn replay(
-    rows: &mut Tablet,
+    (rows, stamp): (&mut Tablet, Stamp),
     read: &LogRead,
     max_bytes: usize,
     permit: &mut Permit,
@@ -280,7 +280,7 @@ fn replay(
         Ok(())
     };
     let batches = read.run_charged(max_bytes, charge).map_err(of_source)?;
-    rows.apply_patiently(&Edits::of(rows.applied(), &batches).map_err(of_source)?)
+    rows.apply_patiently(&Edits::of(rows.applied(), stamp, &batches).map_err(of_source)?)
 }
 
 async fn in_time<T>(fetch: impl Future<Output = Result<T>>) -> Result<T> {

@@ -246,7 +246,7 @@ async fn a_table_made_anew_never_meets_the_old_ones_lake() {
     put(&cluster, "sums", 1, 1, OLD);
     drain_to_lake(&cluster, "sums");
     let (old_lake, held) = (lake(&cluster), tierer(&cluster));
-    let old_id = old_lake["path"].as_str().unwrap().rsplit('_').next().unwrap().parse().unwrap();
+    let old_id = cluster.table("sums").await.table.id;
     put(&cluster, "sums", 2, 2, OLD);
     let pause = cluster.nodes[&held].home.join("pause");
     std::fs::write(&pause, "-snapshot-").unwrap();

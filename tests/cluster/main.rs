@@ -9,6 +9,7 @@ mod crates;
 mod crowding;
 mod damage;
 mod defaults;
+mod expiry;
 mod export;
 mod faults;
 mod feed;

@@ -89,7 +89,7 @@ impl TableClient {
             }
             None => {
                 let partitions = self.row_partitions(partition.as_deref()).await?;
-                Source::Rows(Box::new(Walk::new(partitions, Scope { prefix: None, filter }, spot)))
+                Source::Rows(Box::new(Walk::new(partitions, Scope { filter, ..Scope::default() }, spot)))
             }
         };
         let (positions, left) = (Some(positions).filter(|positions| !positions.is_empty()), limit.unwrap_or(u64::MAX));
@@ -106,7 +106,11 @@ impl TableClient {
             found => found,
         };
         let prefix = Some((encoded.bucket, Bytes::copy_from_slice(encoded.record.key)));
-        Ok(Walk::new(BTreeMap::from_iter(id.map(|id| (encoded.partition, id))), Scope { prefix, filter }, spot))
+        Ok(Walk::new(
+            BTreeMap::from_iter(id.map(|id| (encoded.partition, id))),
+            Scope { prefix, filter, with_expired: false },
+            spot,
+        ))
     }
 
     /// It may have been raised since the routes were fetched.

@@ -38,6 +38,15 @@ pub(crate) struct Scope {
     pub prefix: Option<(u32, Bytes)>,
     /// An encoded condition.
     pub filter: Bytes,
+    /// For a reader that will get the deletes of expired rows.
+    pub with_expired: bool,
+}
+
+impl Scope {
+    /// Then the changelog cannot make up for a checkpoint: it would bring them back with their deletes undone.
+    fn hides_rows(&self, table: &Table) -> bool {
+        !self.with_expired && table.options.row_ttl.is_some()
+    }
 }
 
 pub(crate) struct Walk {
@@ -125,7 +134,7 @@ impl Walk {
     }
 
     async fn read(&mut self, client: &TableClient, bucket: BucketId, wanted_rows: u64) -> Result<ScanKvResponse> {
-        let (Scope { prefix, filter }, at_once) = (&self.scope, client.rows_at_once() as u64);
+        let (Scope { prefix, filter, with_expired }, at_once) = (&self.scope, client.rows_at_once() as u64);
         let is_long = wanted_rows > SHORT_WALK_PAGES * at_once
             || self.undo.as_ref().is_some_and(|undo| undo.size_bytes() > SHORT_UNDO_BYTES);
         let mut request = ScanKvRequest {
@@ -135,6 +144,7 @@ impl Walk {
             limit: if filter.is_empty() { wanted_rows.min(at_once) } else { at_once } as u32,
             filter: filter.clone(),
             with_keys: true,
+            with_expired: *with_expired,
             keep: if self.kept.is_some() { self.may_put_back } else { prefix.is_none() && is_long },
             kept_id: self.kept.as_ref().map_or(0, |kept| kept.id),
             ..Default::default()
@@ -142,7 +152,8 @@ impl Walk {
         let mut reply = client.scan_kv(&request).await?;
         let goes_on = !reply.resume_after.is_empty() && (reply.values.len() as u64) < wanted_rows;
         // Without before-images, only a checkpoint keeps the moment.
-        if goes_on && !client.table.options.full_image && prefix.is_none() && !request.keep && self.undo.is_none() {
+        let needs_checkpoint = !client.table.options.full_image || self.scope.hides_rows(&client.table);
+        if goes_on && needs_checkpoint && prefix.is_none() && !request.keep && self.undo.is_none() {
             request.keep = true;
             reply = client.scan_kv(&request).await?;
         }
@@ -155,10 +166,11 @@ impl Walk {
     pub async fn fetch(&mut self, client: &TableClient, wanted_rows: u64) -> Result<()> {
         let Some(partition) = self.partition_id().filter(|_| self.page.is_none()) else { return Ok(()) };
         let bucket = BucketId { table: client.table.id, partition, bucket: self.spot.bucket };
-        let (reply, Scope { prefix, filter }) = (self.read(client, bucket, wanted_rows).await?, &self.scope);
+        let (reply, Scope { prefix, filter, .. }) = (self.read(client, bucket, wanted_rows).await?, &self.scope);
         if let Some(read_at) = reply.moment.filter(|_| prefix.is_none()) {
             let unread = Unread { partition: &self.spot.partition, bucket, after: &self.spot.after };
             let is_reached = match &mut self.undo {
+                Some(_) if self.scope.hides_rows(&client.table) => self.spot.moment == Some(read_at),
                 Some(undo) => Box::pin(undo.reach(client, unread, read_at)).await?,
                 None => false,
             };

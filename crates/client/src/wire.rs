@@ -477,7 +477,7 @@ mod tests {
     #[test]
     fn error_codes_have_the_protos_numbers() {
         let codes: Vec<_> = (1..).map_while(|number| proto::ErrorCode::try_from(number).ok()).collect();
-        assert_eq!(codes.len(), ErrorCode::PermissionDenied as usize);
+        assert_eq!(codes.len(), ErrorCode::Aborted as usize);
         for code in codes {
             assert_eq!(format!("{:?}", ErrorCode::from_number(code as i32)), format!("{code:?}"));
         }

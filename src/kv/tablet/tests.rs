@@ -23,7 +23,7 @@ fn put<K: AsRef<[u8]>, R: AsRef<[u8]>>(
         changes.push(if row.as_ref().is_empty() { Op::Delete } else { Op::Insert }, key.as_ref(), row.as_ref());
     }
     let batch = changes.finish(1, tablet.applied().offset, Default::default(), 0, None);
-    tablet.apply_patiently(&Edits::of(tablet.applied(), [&batch])?)
+    tablet.apply_patiently(&Edits::of(tablet.applied(), tabletd_core::rows::Stamp::None, [&batch])?)
 }
 
 fn cached(tablet: &Tablet, key: &[u8]) -> Option<Vec<u8>> {

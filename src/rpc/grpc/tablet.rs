@@ -14,7 +14,9 @@ use crate::proto::tablet_server::Tablet;
 use crate::proto::*;
 use crate::record::ChangeBatch;
 use crate::replica::{IfSealed, Receipt, Sequences};
-use crate::service::{Address, Call, Caller, Hosted, PageRequest, Puts, Reach, Records, Scanned, Service, Wanted};
+use crate::service::{
+    Address, Call, Caller, Hosted, IfExpired, PageRequest, Puts, Reach, Records, Scanned, Service, Wanted,
+};
 use crate::{model, wire};
 
 const PUTS_IN_FLIGHT_PER_STREAM: usize = 8192;
@@ -171,6 +173,7 @@ impl Tablet for TabletDoor {
             after,
             limit,
             even_if_sealed,
+            with_expired,
             forward,
             filter,
             with_keys,
@@ -186,6 +189,7 @@ impl Tablet for TabletDoor {
             after,
             max_rows,
             if_sealed,
+            if_expired: if with_expired { IfExpired::Show } else { IfExpired::Hide },
             filter,
             keep,
             kept_id,

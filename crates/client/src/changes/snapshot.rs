@@ -19,7 +19,7 @@ impl TableClient {
         partitions.retain(|name, _| {
             name != HISTORICAL && place.only.as_ref().is_none_or(|only| only == name || only == HISTORICAL)
         });
-        Ok(Walk::new(partitions, Scope::default(), spot))
+        Ok(Walk::new(partitions, Scope { with_expired: true, ..Scope::default() }, spot))
     }
 }
 

@@ -14,7 +14,7 @@ use crate::archive::{ArchiveRead, Commit, Span};
 use crate::log::{LogOps, LogSummary};
 use crate::model::{Archive, LeaderEpoch, NodeId, Offset, Remains, Result, SnapshotRef, Table, limits};
 use crate::record::ChangeBatch;
-use crate::rows::{Applied, CHANGES_BYTES_MAX};
+use crate::rows::{Applied, CHANGES_BYTES_MAX, Stamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct JobId(pub(super) u64);
@@ -68,11 +68,13 @@ pub enum Job<S: Store> {
     /// Reads some of the log and applies it. This and the next two give [`Outcome::RowsBack`].
     Replay {
         rows: S::Rows,
+        stamp: Stamp,
         read: LogRead<S>,
         max_bytes: usize,
     },
     ReplayArchived {
         rows: S::Rows,
+        stamp: Stamp,
         read: ArchiveRead,
     },
     /// Counts the rows afresh, and flushes them.

@@ -12,7 +12,7 @@ use super::store::Store;
 use crate::Fault;
 use crate::model::{Lifecycle, Offset};
 use crate::record::ChangeBatch;
-use crate::rows::{Edits, RowOps, historical};
+use crate::rows::{Edits, RowOps, Stamp, historical};
 
 /// Rows that are still being written are not flushed for less.
 const FLUSH_BYTES_MIN: usize = 128 << 10;
@@ -56,8 +56,8 @@ impl<S: Store> OpenRows<S> {
         self.store.applied().offset
     }
 
-    pub fn apply<'a>(&mut self, batches: impl IntoIterator<Item = &'a ChangeBatch>) -> Result<(), Fault> {
-        let edits = Edits::of(self.store.applied(), batches)?;
+    pub fn apply<'a>(&mut self, stamp: Stamp, batches: impl IntoIterator<Item = &'a ChangeBatch>) -> Result<(), Fault> {
+        let edits = Edits::of(self.store.applied(), stamp, batches)?;
         self.store.apply(&edits)?;
         self.notes.unflushed_bytes += edits.size_bytes();
         if let Some(pass) = &mut self.notes.pass {

@@ -16,7 +16,7 @@ use super::store::{LogRead, Memtables, SpaceFor, Store};
 use crate::archive;
 use crate::log::{LogOps, Outline};
 use crate::model::{BucketState, Error, ErrorCode, Offset, Result, SnapshotRef, error};
-use crate::rows::{Applied, RowOps};
+use crate::rows::{Applied, RowOps, Stamp};
 use crate::{Fault, FaultKind};
 
 const INLINE_REPLAY_BYTES: usize = 1 << 20;
@@ -420,6 +420,7 @@ impl<S: Store> RowsKeeper<S> {
         let (log, end) = (keeper.held(), keeper.committed_end());
         let owes_recount = self.owes_recount(log, assignment);
         let Slot::Open(rows) = &mut self.slot else { unreachable!("only open rows catch up") };
+        let stamp = Stamp::of(assignment.table().expect("rows are wanted only under an order in force"));
         if rows.applied_offset() < end {
             if cx.env.memtables == Memtables::OverBudget {
                 cx.start(Task::Rows(RowsTask::Pause), Job::Wait(PAUSE_WHILE_OVER_BUDGET));
@@ -435,18 +436,18 @@ impl<S: Store> RowsKeeper<S> {
                 let read = read.ok_or_else(|| error!(Storage, "the changes from offset {from} are lost"))?;
                 rows.notes.unflushed_bytes += INLINE_REPLAY_BYTES;
                 let rows = self.lend(cx);
-                cx.start(Task::Rows(RowsTask::Replay), Job::ReplayArchived { rows, read });
+                cx.start(Task::Rows(RowsTask::Replay), Job::ReplayArchived { rows, stamp, read });
                 return Ok(());
             }
             let cached = self.is_caught_up.then(|| log.read_cached(&read, INLINE_REPLAY_BYTES)).flatten();
             // A failure is met again, and dealt with, by the job.
-            if cached.is_some_and(|batches| rows.apply(&batches).is_ok()) {
+            if cached.is_some_and(|batches| rows.apply(stamp, &batches).is_ok()) {
                 self.trouble = None;
             }
         }
         if rows.applied_offset() < end {
             let read = log.plan_read(rows.applied_offset(), end);
-            self.replay(read, cx);
+            self.replay(stamp, read, cx);
         } else if owes_recount {
             let rows = self.lend(cx);
             cx.start(Task::Rows(RowsTask::Recount), Job::Recount(rows));
@@ -456,12 +457,12 @@ impl<S: Store> RowsKeeper<S> {
         Ok(())
     }
 
-    fn replay(&mut self, read: LogRead<S>, cx: &mut Context<S>) {
+    fn replay(&mut self, stamp: Stamp, read: LogRead<S>, cx: &mut Context<S>) {
         let (rows, size_bytes) = (self.lend(cx), S::Log::backlog_bytes(&read).min(REPLAY_BYTES as u64));
         if let Slot::Lent { notes, .. } = &mut self.slot {
             notes.unflushed_bytes += size_bytes as usize;
         }
-        cx.start(Task::Rows(RowsTask::Replay), Job::Replay { rows, read, max_bytes: REPLAY_BYTES });
+        cx.start(Task::Rows(RowsTask::Replay), Job::Replay { rows, stamp, read, max_bytes: REPLAY_BYTES });
     }
 
     fn lend(&mut self, cx: &mut Context<S>) -> S::Rows {

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Stamp;
 use crate::model::{LeaderEpoch, Offset, Result};
 use crate::record::{ChangeBatch, Op};
 
@@ -33,13 +34,13 @@ struct Edit<'a> {
     /// `None` deletes it.
     row: Option<&'a [u8]>,
     schema_id: u16,
-    /// In the historical partition, the change's offset.
-    tag: Option<Offset>,
+    /// In the historical partition, the change's offset. Otherwise any stamp.
+    tag: Option<[u8; 8]>,
 }
 
 impl<'a> Edits<'a> {
     /// The batches must go on from `applied`.
-    pub fn of(mut applied: Applied, batches: impl IntoIterator<Item = &'a ChangeBatch>) -> Result<Self> {
+    pub fn of(mut applied: Applied, stamp: Stamp, batches: impl IntoIterator<Item = &'a ChangeBatch>) -> Result<Self> {
         let (mut edits, mut size_bytes) = (Vec::new(), 0);
         for batch in batches {
             assert_eq!(batch.header.base_offset, applied.offset, "batches must be applied in order");
@@ -53,8 +54,10 @@ impl<'a> Edits<'a> {
                     _ => continue,
                 }
                 let row = (record.op != Op::Delete).then_some(record.row);
-                size_bytes += record.key.len() + row.map_or(0, <[u8]>::len) + 2 + usize::from(is_tagged) * 8;
-                edits.push(Edit { key: record.key, row, schema_id, tag: is_tagged.then_some(offset) });
+                let time = (stamp == Stamp::WriteTime && row.is_some()).then_some(batch.header.time_ms.to_le_bytes());
+                let tag = is_tagged.then_some(offset.to_le_bytes()).or(time);
+                size_bytes += record.key.len() + row.map_or(0, <[u8]>::len) + 2 + usize::from(tag.is_some()) * 8;
+                edits.push(Edit { key: record.key, row, schema_id, tag });
             }
             applied.offset = batch.header.end_offset();
             applied.epoch = batch.header.leader_epoch;
@@ -75,8 +78,8 @@ impl<'a> Edits<'a> {
                 value.extend(schema_id.to_le_bytes());
                 value.extend_from_slice(row);
             }
-            if let Some(offset) = tag {
-                value.extend(offset.to_le_bytes());
+            if let Some(tag) = tag {
+                value.extend(tag);
             }
             visit(key, &value);
         }

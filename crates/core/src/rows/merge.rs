@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashMapExt};
 
 use super::judge::Judge;
 use super::merger::{Outcome, RowMerger};
-use super::{CheckedWrite, Ids, Pending, RowOps, WriteMode, historical};
+use super::{CheckedWrite, Ids, Lifetime, Pending, RowOps, Stamp, WriteMode, historical};
 use crate::Fault;
 use crate::model::{DeleteBehavior, Result, Table, Value, error};
 use crate::record::{Cells, ChangeBatchBuilder, Op, Verdict, encode_cell, join_cells, widen_row};
@@ -25,8 +25,8 @@ const RECORD_BYTES: usize = 128;
 #[derive(Clone)]
 enum Current<'a> {
     Absent,
-    /// With its schema id.
-    Stored(u16, &'a [u8]),
+    /// With its schema id, and when it was written if that matters.
+    Stored(u16, &'a [u8], Option<i64>),
     /// Written by an earlier record, to this place in the changes.
     Changed(Range<usize>),
 }
@@ -35,13 +35,23 @@ impl<'a> Current<'a> {
     fn size_bytes(&self) -> usize {
         match self {
             Self::Absent => 0,
-            Self::Stored(_, row) => row.len(),
+            Self::Stored(_, row, _) => row.len(),
             Self::Changed(place) => place.len(),
         }
     }
 
-    fn of(value: &'a [u8]) -> Self {
-        value.split_first_chunk().map_or(Self::Absent, |(id, row)| Self::Stored(u16::from_le_bytes(*id), row))
+    fn of(stored: &'a [u8], stamp: Stamp) -> Self {
+        let (value, written_ms) = stamp.split(stored);
+        value
+            .split_first_chunk()
+            .map_or(Self::Absent, |(id, row)| Self::Stored(u16::from_le_bytes(*id), row, written_ms))
+    }
+
+    /// `row` is its own, in the table's present schema.
+    fn has_expired(&self, table: &Table, row: &[u8], lifetime: Option<&Lifetime>, cells: &mut Cells) -> Result<bool> {
+        let Some(lifetime) = lifetime else { return Ok(false) };
+        let written_ms = if let Self::Stored(_, _, written_ms) = self { *written_ms } else { None };
+        Ok(lifetime.left_ms((table.schema_id, row), written_ms, cells)?.is_some_and(i64::is_negative))
     }
 
     /// In the table's present schema. `room` takes it if it has to be copied.
@@ -51,8 +61,8 @@ impl<'a> Current<'a> {
     {
         match self {
             Self::Absent => return Ok(None),
-            Self::Stored(schema_id, row) if *schema_id == table.schema_id => return Ok(Some(row)),
-            Self::Stored(schema_id, row) => {
+            Self::Stored(schema_id, row, _) if *schema_id == table.schema_id => return Ok(Some(row)),
+            Self::Stored(schema_id, row, _) => {
                 widen_row(row, table.columns_at(*schema_id)?.len(), table.columns().len(), room)
             }
             Self::Changed(place) => changes.bytes()[place.clone()].clone_into(room),
@@ -61,10 +71,11 @@ impl<'a> Current<'a> {
     }
 }
 
-/// Old values that jobs have fetched. A missing row is empty.
-pub struct Fetched<'a> {
+/// Old values that jobs have fetched, where a missing row is empty, and which rows have expired.
+pub struct Known<'a> {
     pub from_disk: &'a HashMap<Bytes, Bytes>,
     pub from_lake: &'a HashMap<Bytes, Bytes>,
+    pub lifetime: Option<&'a Lifetime>,
 }
 
 pub struct Changes {
@@ -104,7 +115,7 @@ pub fn merge<P>(
     write: &CheckedWrite,
     pending: &mut Pending<P>,
     rows: &impl RowOps,
-    fetched: Fetched,
+    Known { from_disk, from_lake, lifetime }: Known,
     ids: &Ids,
     mut charge: impl FnMut(usize) -> Result<()>,
 ) -> Result<Merged, Fault> {
@@ -120,7 +131,8 @@ pub fn merge<P>(
     take(0)?;
     let options = &table.options;
     let is_blind = |index, record| write.is_blind(table, index, record);
-    let deletes = options.delete_behavior == DeleteBehavior::Allow || write.mode == WriteMode::Overwrite;
+    let deletes = options.delete_behavior == DeleteBehavior::Allow
+        || matches!(write.mode, WriteMode::Overwrite | WriteMode::Expire);
     if !deletes && write.batch.records().any(|record| record.row.is_none()) {
         // The table may have been altered since the write was checked.
         write.mode.check_delete(table)?;
@@ -140,7 +152,9 @@ pub fn merge<P>(
             }
             current.push(
                 known
-                    .and_then(|known| Some(Current::Stored(known.schema_id, known.row.as_deref()?)))
+                    .and_then(|known| {
+                        Some(Current::Stored(known.schema_id, known.row.as_deref()?, Some(known.written_ms)))
+                    })
                     .unwrap_or(Current::Absent),
             );
             current.len() - 1
@@ -149,7 +163,7 @@ pub fn merge<P>(
     // Fetched values are believed first, so that a cache that keeps forgetting cannot hold a write up for ever.
     let (mut local, mut unfetched_slots, mut unfetched) = (Vec::with_capacity(unknown.len()), Vec::new(), Vec::new());
     for (slot, key) in unknown {
-        match fetched.from_disk.get(key) {
+        match from_disk.get(key) {
             Some(value) => local.push((slot, key, &value[..])),
             None => {
                 unfetched_slots.push(slot);
@@ -175,7 +189,7 @@ pub fn merge<P>(
     for (slot, key, local) in local {
         let value = match local {
             local if write.original.is_none() => local,
-            [] => match fetched.from_lake.get(key) {
+            [] => match from_lake.get(key) {
                 Some(value) => value,
                 None => {
                     in_lake.push(write.batch.share(key));
@@ -184,7 +198,7 @@ pub fn merge<P>(
             },
             tagged => historical::value(tagged).unwrap_or_default(),
         };
-        current[slot] = Current::of(value);
+        current[slot] = Current::of(value, Stamp::of(table));
         stored_bytes += value.len() + 32;
     }
     if !in_lake.is_empty() {
@@ -196,7 +210,7 @@ pub fn merge<P>(
         None => ChangeBatchBuilder::with_capacity(size_bytes),
     };
     let mut changes = begin_batch(write.batch.size_bytes() + stored_bytes);
-    let (mut merger, mut room) = (RowMerger::new(table, write.mode), Vec::new());
+    let (mut merger, mut room, mut cells) = (RowMerger::new(table, write.mode), Vec::new(), Cells::default());
     let mut numbering = Numbering { table, ids: ids.clone(), lacking: 0, cells: Default::default(), row: Vec::new() };
     let mut judge = write.terms.as_ref().map(|terms| Judge::new(table, terms));
     let initial = write.terms.as_ref().filter(|terms| terms.is_atomic).map(|_| current.clone());
@@ -204,13 +218,19 @@ pub fn merge<P>(
         let logged_bytes = changes.bytes().len() + judge.as_ref().map_or(0, Judge::size_bytes);
         // The old row and the new one, each as it is worked on and as it is logged.
         take(copies.len() + logged_bytes + 4 * current[slot].size_bytes())?;
-        let old = current[slot].row(table, &changes, &mut room)?;
+        let mut old = current[slot].row(table, &changes, &mut room)?;
+        if let Some(row) = old
+            && current[slot].has_expired(table, row, lifetime, &mut cells)?
+        {
+            changes.push(Op::Delete, record.key, row);
+            (old, current[slot]) = (None, Current::Absent);
+        }
         if let Some(judge) = &mut judge
             && !judge.admits(old)?
         {
             continue;
         }
-        let merged = match deletes || record.row.is_some() {
+        let merged = match write.mode != WriteMode::Expire && (deletes || record.row.is_some()) {
             true => merger.merge(old, record.row, write.targets(index)),
             false => Ok(Outcome::Keep),
         };
@@ -249,7 +269,11 @@ pub fn merge<P>(
     }
     if let Some((judge, initial)) = judge.as_mut().filter(|judge| judge.has_failures).zip(initial) {
         (changes, numbering.ids) = (begin_batch(0), ids.clone());
-        judge.abort(|record| Ok(initial[slots[record]].row(table, &changes, &mut room)?.map(<[u8]>::to_vec)))?;
+        judge.abort(|record| {
+            let before = &initial[slots[record]];
+            let Some(row) = before.row(table, &changes, &mut room)? else { return Ok(None) };
+            Ok((!before.has_expired(table, row, lifetime, &mut cells)?).then(|| row.to_vec()))
+        })?;
     }
     let outcomes = judge.map(Judge::finish).unwrap_or_default();
     changes.push_outcomes(&outcomes);

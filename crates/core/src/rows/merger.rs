@@ -46,7 +46,7 @@ impl<'t> RowMerger<'t> {
         let engine = match self.mode {
             WriteMode::Merge | WriteMode::MergeAsFluss => &table.options.merge_engine,
             WriteMode::Overwrite => &MergeEngine::LastRow,
-            WriteMode::IfAbsent => &MergeEngine::FirstRow,
+            WriteMode::IfAbsent | WriteMode::Expire => &MergeEngine::FirstRow,
         };
         match (engine, old, targets) {
             (_, None, None) | (MergeEngine::LastRow, _, None) => return Ok(Outcome::Put(new)),

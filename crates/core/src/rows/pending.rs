@@ -14,6 +14,7 @@ pub(super) struct Newest {
     /// `None` if deleted.
     pub row: Option<Bytes>,
     pub schema_id: u16,
+    pub written_ms: i64,
     batch_end: Offset,
 }
 
@@ -61,7 +62,12 @@ impl<P> Pending<P> {
                     self.rows.remove(record.key);
                     self.rows.insert(
                         batch.bytes.slice_ref(record.key),
-                        Newest { row, schema_id: batch.header.schema_id, batch_end: batch.header.end_offset() },
+                        Newest {
+                            row,
+                            schema_id: batch.header.schema_id,
+                            written_ms: batch.header.time_ms,
+                            batch_end: batch.header.end_offset(),
+                        },
                     );
                 }
             }

@@ -20,6 +20,8 @@ pub enum WriteMode {
     Overwrite,
     /// Leaves a row that exists as it is.
     IfAbsent,
+    /// Its deletes remove only rows that have expired, whatever the delete behaviour.
+    Expire,
 }
 
 impl WriteMode {
@@ -27,7 +29,7 @@ impl WriteMode {
         match self {
             Self::MergeAsFluss if table.options.delete_behavior == DeleteBehavior::Unchosen => Ok(()),
             Self::Merge | Self::MergeAsFluss => table.check_delete(),
-            Self::Overwrite | Self::IfAbsent => Ok(()),
+            Self::Overwrite | Self::IfAbsent | Self::Expire => Ok(()),
         }
     }
 }

@@ -116,13 +116,15 @@ fn perform(world: &World, server: NodeId, id: BucketId, job: Job<Memory>) -> Out
             }
             Rows::open(&row_files)
         })),
-        Job::Replay { mut rows, read, .. } => {
-            let replayed = read.run().and_then(|batches| rows.apply_patiently(&Edits::of(rows.applied(), &batches)?));
+        Job::Replay { mut rows, stamp, read, .. } => {
+            let replayed =
+                read.run().and_then(|batches| rows.apply_patiently(&Edits::of(rows.applied(), stamp, &batches)?));
             Outcome::RowsBack(rows, replayed)
         }
-        Job::ReplayArchived { mut rows, read } => {
+        Job::ReplayArchived { mut rows, stamp, read } => {
             let batches = archive::read(world, id, &read);
-            let replayed = batches.and_then(|batches| rows.apply_patiently(&Edits::of(rows.applied(), &batches)?));
+            let replayed =
+                batches.and_then(|batches| rows.apply_patiently(&Edits::of(rows.applied(), stamp, &batches)?));
             Outcome::RowsBack(rows, replayed)
         }
         Job::ReadArchiveEnd(known) => Outcome::Summary(archive::read_end(world, id, &known)),

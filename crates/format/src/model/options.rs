@@ -21,6 +21,8 @@ const COMPRESSION: &str = "table.log.arrow.compression.type";
 const ZSTD_LEVEL: &str = "table.log.arrow.compression.zstd.level";
 const ID_CACHE: &str = "table.auto-increment.cache-size";
 
+const ROW_TTL: &str = "table.kv.ttl";
+const ROW_TIME_COLUMN: &str = "table.kv.ttl.time-column";
 const STATISTICS: &str = "table.statistics.columns";
 const LAKE_COMPACTION: &str = "table.datalake.auto-compaction";
 const LAKE_EXPIRY: &str = "table.datalake.auto-expire-snapshot";
@@ -88,12 +90,21 @@ impl DeleteBehavior {
     pub(super) const CHOSEN_IGNORE: &str = "ignore";
 }
 
+/// How long a row lives.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RowTtl {
+    pub duration: Duration,
+    /// Without one, it counts from the row's last change.
+    pub time_column: Option<usize>,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct TableOptions {
     pub merge_engine: MergeEngine,
     pub delete_behavior: DeleteBehavior,
     /// Whether the changelog carries before-images (`FULL`) or not (`WAL`).
     pub full_image: bool,
+    pub row_ttl: Option<RowTtl>,
     /// `None` keeps the log for ever.
     pub log_ttl: Option<Duration>,
     /// How long, and in how many segments, a replica keeps what remote storage has. The one being written counts.
@@ -130,7 +141,9 @@ impl TableOptions {
     pub const LAKE_DATABASE: &str = "table.datalake.database-name";
     pub const LAKE_TABLE: &str = "table.datalake.table-name";
     /// Release 0.1 does not know these.
-    pub(super) const OF_SECOND_LEVEL: [&str; 9] = [
+    pub(super) const OF_SECOND_LEVEL: [&str; 11] = [
+        ROW_TTL,
+        ROW_TIME_COLUMN,
         Self::MIN_IN_SYNC,
         Self::LOCAL_LOG_TTL,
         Self::LOCAL_SEGMENTS,
@@ -200,7 +213,7 @@ impl TableOptions {
     pub(super) fn parse(descriptor: &TableDescriptor) -> Result<Self> {
         let TableDescriptor { options, schema, .. } = descriptor;
         let keyed = !schema.primary_key.is_empty();
-        let needs_key = [MERGE_ENGINE, Self::DELETE_BEHAVIOR, Self::STANDBY];
+        let needs_key = [MERGE_ENGINE, Self::DELETE_BEHAVIOR, Self::STANDBY, ROW_TTL];
         if let Some(key) = needs_key.iter().find(|key| !keyed && options.contains_key(**key)) {
             bail!(InvalidConfig, "{key} is only for tables with a primary key");
         }
@@ -251,6 +264,10 @@ impl TableOptions {
         if keyed && options.get(Self::LOG_FORMAT).is_some_and(|format| format.trim().eq_ignore_ascii_case("INDEXED")) {
             bail!(InvalidConfig, "{}=INDEXED is only for tables without a primary key", Self::LOG_FORMAT);
         }
+        let row_ttl = row_ttl(options, schema)?;
+        if historical && row_ttl.is_some() {
+            bail!(InvalidConfig, "{ROW_TTL} does not work with {}=true, whose rows are in the lake", Self::HISTORICAL);
+        }
         check_statistics(options, schema)?;
         for key in [Self::LAKE_DATABASE, Self::LAKE_TABLE] {
             let check =
@@ -276,6 +293,7 @@ impl TableOptions {
             merge_engine,
             delete_behavior,
             full_image,
+            row_ttl,
             log_ttl,
             local_log_ttl: local_log_ttl.or(log_ttl),
             local_segments: local_segments.unwrap_or(LOCAL_SEGMENTS_DEFAULT) as usize,
@@ -295,7 +313,7 @@ impl TableOptions {
 }
 
 pub(super) fn check_known(key: &str, value: &str) -> Result<()> {
-    let permanent = [MERGE_ENGINE, VERSION_COLUMN, CHANGELOG_IMAGE];
+    let permanent = [MERGE_ENGINE, VERSION_COLUMN, CHANGELOG_IMAGE, ROW_TTL, ROW_TIME_COLUMN];
     let free = permanent.into_iter().chain(AutoPartition::PERMANENT).chain(TableOptions::ALTERABLE);
     if let Some((_, values)) = FIXED.iter().find(|(fixed, _)| *fixed == key) {
         if !values.iter().any(|known| value.trim().eq_ignore_ascii_case(known)) {
@@ -305,6 +323,24 @@ pub(super) fn check_known(key: &str, value: &str) -> Result<()> {
         bail!(InvalidConfig, "the table option {} is not supported{}", quote(key), nearest(key, free));
     }
     Ok(())
+}
+
+fn row_ttl(options: &Options, schema: &Schema) -> Result<Option<RowTtl>> {
+    let name = options.get(ROW_TIME_COLUMN);
+    let Some(duration) = duration(options, ROW_TTL)? else {
+        return name.map_or(Ok(None), |_| Err(error!(InvalidConfig, "{ROW_TIME_COLUMN} needs {ROW_TTL}")));
+    };
+    if duration.as_millis() == 0 {
+        return Err(invalid(ROW_TTL, &options[ROW_TTL], "at least 1ms; leave it out to keep rows for ever"));
+    }
+    let time_column = name.map(|name| {
+        let column = column_of(schema, ROW_TIME_COLUMN, name)?;
+        match schema.columns[column].data_type.kind {
+            TypeKind::BigInt | TypeKind::Timestamp(_) | TypeKind::TimestampLtz(_) => Ok(column),
+            _ => Err(invalid(ROW_TIME_COLUMN, name, "a BIGINT or timestamp column")),
+        }
+    });
+    Ok(Some(RowTtl { duration, time_column: time_column.transpose()? }))
 }
 
 fn check_statistics(options: &Options, schema: &Schema) -> Result<()> {

@@ -18,7 +18,7 @@ use crate::replica::context::{Context, RoleTask, Task, mismatched};
 use crate::replica::jobs::{Job, Outcome, RowsFor};
 use crate::replica::messages::{Acks, Content, Receipt, Sequences, Write};
 use crate::replica::store::{Listener, Memtables, SpaceFor, Store};
-use crate::rows::{self, Changes, Fetched, Ids, Merged, Permit, RowOps, historical};
+use crate::rows::{self, Changes, Ids, Known, Lifetime, Merged, Permit, RowOps, historical};
 
 /// What a key takes besides its bytes, while its old row is fetched and then kept.
 const ASKED_KEY_BYTES: usize = 112;
@@ -136,9 +136,11 @@ impl<S: Store> Line<S> {
         let Pipeline { table, pending, rows, .. } = pipeline;
         let rows = rows.as_ref().ok_or_else(|| error!(NoPrimaryKey, "table {} has no primary key", table.path))?;
         checked.widen(table)?;
-        let (held_bytes, fetched) = (permit.size_bytes(), Fetched { from_disk: &self.from_disk, from_lake });
+        let lifetime = Lifetime::at(table, || cx.env.is_time_confirmed.then_some(cx.env.wall_ms));
+        let known = Known { from_disk: &self.from_disk, from_lake, lifetime: lifetime.as_ref() };
+        let held_bytes = permit.size_bytes();
         let charge = |bytes| permit.try_resize(held_bytes + bytes);
-        let job = match rows::merge(table, checked, pending, &rows.store, fetched, &self.ids, charge)? {
+        let job = match rows::merge(table, checked, pending, &rows.store, known, &self.ids, charge)? {
             Merged::Changes(changes) => return Ok(Readiness::Ready(Some(changes))),
             Merged::NeedsIds(count) => Job::ReserveIds(count.max(table.options.id_cache)),
             Merged::NeedsDisk(mut keys) => {

@@ -36,7 +36,7 @@ use crate::archive::Span;
 use crate::control::Frozen;
 use crate::log::LogOps;
 use crate::model::{BucketEpoch, Error, Result, Stage, Table, bail, error};
-use crate::rows::Pending;
+use crate::rows::{Pending, Stamp};
 use crate::{Fault, FaultKind};
 
 const PAUSE_WHILE_STALLED: Duration = Duration::from_millis(5);
@@ -296,11 +296,11 @@ impl<S: Store> Leader<S> {
     }
 
     fn commit(&mut self, base: &mut Base<S>, cx: &mut Context<S>) -> Result<(), Fault> {
-        let Pipeline { rules, pending, rows, .. } = &mut self.pipeline;
+        let Pipeline { table, rules, pending, rows } = &mut self.pipeline;
         let committed = rules.advance(base.log.stored_end(), cx.env.now);
         let last = pending.below(committed).next_back().filter(|_| !cx.is_running(Task::Role(RoleTask::ApplyPause)));
         let Some(end) = last.map(|batch| batch.header.end_offset()) else { return Ok(()) };
-        match rows.as_mut().map_or(Ok(()), |rows| rows.apply(pending.below(end))) {
+        match rows.as_mut().map_or(Ok(()), |rows| rows.apply(Stamp::of(table), pending.below(end))) {
             Ok(()) => {
                 pending.release(end);
                 base.log.raise_watermark(end);
