@@ -274,7 +274,7 @@ def test_the_procedures_for_operators(flink, start_cluster):
 
 
 def test_expired_rows_leave_snapshots_streams_and_batch_reads_alike(flink, start_cluster, table):
-    cluster = start_cluster(servers=1, settings=["snapshot.interval=300ms"])
+    cluster = start_cluster(servers=3, settings=["snapshot.interval=300ms"])
     flink.connect(cluster.bootstrap)
     flink.run(
         f"CREATE TABLE {table} (id INT, name STRING, PRIMARY KEY (id) NOT ENFORCED)"

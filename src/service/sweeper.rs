@@ -21,6 +21,9 @@ use crate::store::OnDisk;
 const SHORTEST_REST: Duration = Duration::from_secs(1);
 /// A pass reads the whole bucket, so it rests this many times as long as it read, up to a tenth of a row's life.
 const REST_FACTOR: u32 = 100;
+/// So that a bucket that takes no writes does not hold the others up.
+const FAILED_REST_FACTOR: u32 = 10;
+const FAILED_REST_MAX: Duration = Duration::from_secs(600);
 
 /// What a bucket's last pass found.
 struct Pass {
@@ -53,9 +56,14 @@ pub async fn keep_sweeping(hosted: Arc<Hosted>) {
         let expiring = hosted.registry.each(|id, listing| listing.table.as_ref()?.options.row_ttl.map(|_| id));
         let mut earlier = std::mem::take(&mut passes);
         for id in expiring.into_iter().flatten().filter(|_| confirmed_ms().is_some()) {
+            let began = Instant::now();
             match sweep_if_due(&hosted, id, earlier.remove(&id)).await {
                 Ok(pass) => passes.extend(pass.map(|pass| (id, pass))),
-                Err(error) => tracing::debug!(bucket = %id, "its expired rows stay for now: {error}"),
+                Err(error) => {
+                    tracing::debug!(bucket = %id, "its expired rows stay for now: {error}");
+                    let again = Instant::now() + (began.elapsed() * FAILED_REST_FACTOR).min(FAILED_REST_MAX);
+                    passes.insert(id, Pass { offset: 0, rests_until: again, first_expiry: Some(again) });
+                }
             }
         }
     }

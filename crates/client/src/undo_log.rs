@@ -29,6 +29,7 @@ pub(crate) struct Unread<'a> {
     pub partition: &'a str,
     pub bucket: BucketId,
     pub after: &'a [u8],
+    pub hides_expired: bool,
 }
 
 impl UndoLog {
@@ -79,7 +80,7 @@ impl UndoLog {
             }
             for batch in ChangeBatch::split(reply.batches)?.iter().filter(|batch| batch.header.base_offset < end) {
                 if batch.original_partition().is_none_or(|name| name == unread.partition)
-                    && !self.note(batch, unread.after)?
+                    && !self.note(batch, unread)?
                 {
                     return Ok(false);
                 }
@@ -89,13 +90,15 @@ impl UndoLog {
         Ok(self.reached.offset == end)
     }
 
-    fn note(&mut self, batch: &ChangeBatch, after: &[u8]) -> Result<bool> {
+    fn note(&mut self, batch: &ChangeBatch, Unread { after, hides_expired, .. }: Unread) -> Result<bool> {
         for record in batch.records() {
             let record = record?;
             let key = batch.own_key(record.key);
             if key > after && !self.earlier.contains_key(key) {
                 let value = match record.op {
                     Op::Insert => Vec::new(),
+                    // The row may have expired before the moment.
+                    Op::Delete if hides_expired => return Ok(false),
                     Op::UpdateBefore | Op::Delete => [&batch.header.schema_id.to_le_bytes(), record.row].concat(),
                     _ => return Ok(false),
                 };

@@ -43,7 +43,6 @@ pub(crate) struct Scope {
 }
 
 impl Scope {
-    /// Then the changelog cannot make up for a checkpoint: it would bring them back with their deletes undone.
     fn hides_rows(&self, table: &Table) -> bool {
         !self.with_expired && table.options.row_ttl.is_some()
     }
@@ -151,7 +150,7 @@ impl Walk {
         };
         let mut reply = client.scan_kv(&request).await?;
         let goes_on = !reply.resume_after.is_empty() && (reply.values.len() as u64) < wanted_rows;
-        // Without before-images, only a checkpoint keeps the moment.
+        // Without before-images, or with rows that expire, only a checkpoint keeps the moment.
         let needs_checkpoint = !client.table.options.full_image || self.scope.hides_rows(&client.table);
         if goes_on && needs_checkpoint && prefix.is_none() && !request.keep && self.undo.is_none() {
             request.keep = true;
@@ -168,9 +167,9 @@ impl Walk {
         let bucket = BucketId { table: client.table.id, partition, bucket: self.spot.bucket };
         let (reply, Scope { prefix, filter, .. }) = (self.read(client, bucket, wanted_rows).await?, &self.scope);
         if let Some(read_at) = reply.moment.filter(|_| prefix.is_none()) {
-            let unread = Unread { partition: &self.spot.partition, bucket, after: &self.spot.after };
+            let hides_expired = self.scope.hides_rows(&client.table);
+            let unread = Unread { partition: &self.spot.partition, bucket, after: &self.spot.after, hides_expired };
             let is_reached = match &mut self.undo {
-                Some(_) if self.scope.hides_rows(&client.table) => self.spot.moment == Some(read_at),
                 Some(undo) => Box::pin(undo.reach(client, unread, read_at)).await?,
                 None => false,
             };

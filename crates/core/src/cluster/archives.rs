@@ -5,9 +5,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Bucket, ClusterState, TableEntry};
-use crate::archive::{Commit, Cutoff, Span};
+use crate::archive::{Commit, Cutoff, Span, held_from};
 use crate::log::LogSummary;
-use crate::model::{Archive, BucketId, LeaderEpoch, Offset, Result, SnapshotRef, bail, error, millis};
+use crate::model::{Archive, BucketEpoch, BucketId, LeaderEpoch, Offset, Result, SnapshotRef, bail, error, millis};
 
 /// Two older snapshots may be this many times as far apart as the later one is old.
 const GAP_TO_AGE: u64 = 3;
@@ -20,6 +20,8 @@ pub struct Expiration {
     pub time_before_start_ms: i64,
     /// What lies between this and the start is hidden, but comes back if `table.log.ttl` is raised again.
     pub kept_from: Offset,
+    /// Nothing before this is left. A state that was restored from a backup may not know that.
+    pub held_from: Offset,
 }
 
 impl TableEntry {
@@ -108,17 +110,20 @@ impl ClusterState {
         let moves = start > archive.start || (start < archive.start && entry.past.former_ttl.is_some());
         let (start, time_before_start_ms) =
             if moves { (start, time_before_start_ms) } else { (archive.start, archive.time_before_start_ms) };
-        Some(Expiration { era: archive.era, start, time_before_start_ms, kept_from: kept_from.min(start) })
+        let held_from = held_from(segments, summary, archive.start);
+        Some(Expiration { era: archive.era, start, time_before_start_ms, kept_from: kept_from.min(start), held_from })
     }
 
     pub(super) fn expire_log(&mut self, id: BucketId, expiration: Expiration) -> Result<()> {
-        let Expiration { era, start, time_before_start_ms, kept_from } = expiration;
+        let Expiration { era, start, time_before_start_ms, kept_from, held_from } = expiration;
         if !self.may_expire(id) {
             bail!(InvalidUpdateVersion, "the bucket has been dropped, or a restore reads it");
         }
         let table = self.entry(id.table).table.clone();
         self.change(id, |bucket, _| {
-            let needed_from = bucket.state.log_needed_from(&table);
+            // A lake that is copied again would ask for what is gone for ever. It does without once it knows.
+            let gone_before = if bucket.state.lifecycle.retier == BucketEpoch::ZERO { 0 } else { held_from };
+            let needed_from = bucket.state.log_needed_from(&table).max(gone_before);
             let is_current =
                 |archive: &&mut Archive| archive.era == era && start <= archive.end.min(needed_from.max(archive.start));
             let Some(archive) = bucket.state.lifecycle.archive.as_mut().filter(is_current) else {

@@ -614,3 +614,18 @@ fn a_link_looks_only_at_what_has_changed_and_sends_large_tables_apart() {
     (2000..2005).for_each(|number| create(&mut scene, number, 1_000_000));
     assert_eq!(sizes(orders.due(&scene.cluster)), [2, 2, 1]);
 }
+
+#[test]
+fn a_lake_that_is_copied_again_holds_on_to_all_changes_but_those_that_are_gone() {
+    let mut scene = Scene::new("1/2/123");
+    scene.alter(TableOptions::LAKE, "true");
+    let lifecycle = &mut scene.bucket_mut().state.lifecycle;
+    (lifecycle.archive, lifecycle.retier) =
+        (Some(crate::model::Archive { end: 29, ..Default::default() }), BucketEpoch(1));
+    let mut expire = |start| {
+        let (era, time_before_start_ms) = Default::default();
+        let expiration = archives::Expiration { era, start, time_before_start_ms, kept_from: start, held_from: 4 };
+        scene.cluster.apply(Command::ExpireLog(scene.id, expiration)).is_ok()
+    };
+    assert_eq!([5, 4].map(&mut expire), [false, true]);
+}

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::model::{Result, Table, TypeKind, Value, millis};
+use crate::model::{ErrorCode, Result, Table, TypeKind, Value, millis};
 use crate::record::{Cells, Cursor, decode_cell};
 
 /// What follows the row in a stored value.
@@ -56,7 +56,9 @@ impl Lifetime {
         let time_ms = match self.time_column {
             None => written_ms,
             Some(column) => {
-                let columns = self.table.columns_at(schema_id)?;
+                // A column may have been added while the read waited for its turn.
+                let columns =
+                    self.table.columns_at(schema_id).map_err(|e| e.with_code(ErrorCode::UnknownTableOrBucket))?;
                 cells.locate(columns, row)?;
                 match cells.get(row, column).map(|cell| decode_cell(&columns[column].data_type, cell)).transpose()? {
                     Some(Value::Int(millis) | Value::Timestamp { millis, .. }) => Some(millis),
