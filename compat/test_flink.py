@@ -303,9 +303,10 @@ def test_a_sink_that_began_before_the_historical_partition_cannot_sum_into_it(fl
     flink.call("checkpoint", job=totals.job)
     direct.call("alter_options", table=table, options={switch: "true"})
     direct.call("reopen", table=table)
-    direct.upsert(table, [{"dt": EXPIRED_DAY, "k": 0, "total": 5}])
     with fails_with(saying=f"the expired partition {EXPIRED_DAY}"):
         totals.add(EXPIRED_DAY, 100)
+    flink.run(f"ALTER TABLE {table} RESET ('tabletd.flink-writes')")
+    direct.upsert(table, [{"dt": EXPIRED_DAY, "k": 0, "total": 5}])
     assert totals.total(EXPIRED_DAY) == 5
 
 

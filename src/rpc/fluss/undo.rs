@@ -7,9 +7,10 @@
 
 use super::Call;
 use crate::model::{Aggregate, MergeEngine, Result, Table, bail};
+use crate::proto;
 use crate::service::Address;
 
-/// A custom property and its value, with which a table's owner says that Flink has no rows for expired partitions.
+/// A custom property and its value, which says that Flink has no rows for expired partitions.
 const WRITES_PROPERTY: &str = "tabletd.flink-writes";
 const LIVE_ONLY: &str = "live-partitions";
 /// Fluss 0.9, whose client is in the connector, sends no later version of PutKv.
@@ -26,14 +27,27 @@ fn is_live_only(table: &Table) -> bool {
 }
 
 /// A sink that starts without a checkpoint registers its offsets before it writes.
-pub fn check_start(table: &Table) -> Result<()> {
-    if table.options.historical && counts_repeats(table) && !is_live_only(table) {
+pub async fn check_start(call: &Call, table: &Table) -> Result<()> {
+    if !counts_repeats(table) || is_live_only(table) {
+        return Ok(());
+    }
+    if table.options.historical {
         bail!(
             InvalidConfig,
             "Flink's sink cannot undo its writes to an expired partition of {0}, so a restore would count them twice; \
              if the job has no such rows, say so with ALTER TABLE {0} SET ('{WRITES_PROPERTY}' = '{LIVE_ONLY}')",
             table.path
         );
+    }
+    // The table may gain a historical partition while the job runs.
+    if table.partition_key.len() == 1 {
+        let request = proto::AlterTableRequest {
+            table: table.path.to_string(),
+            set_custom_properties: [(WRITES_PROPERTY.into(), LIVE_ONLY.into())].into(),
+            ..Default::default()
+        };
+        let request = &request;
+        call.service.router.on_any_node(|node| async move { node.admin().alter_table(request.clone()).await }).await?;
     }
     Ok(())
 }

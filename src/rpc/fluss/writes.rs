@@ -101,7 +101,9 @@ pub async fn register_producer(call: Call, request: fluss::RegisterProducer) -> 
     let mut offsets = Vec::new();
     for table in &request.tables {
         call.service.permit_rows(&call.caller, Operation::Write, table.table_id as u64)?;
-        call.table(table.table_id).iter().try_for_each(|table| undo::check_start(table))?;
+        if let Ok(table) = call.table(table.table_id) {
+            undo::check_start(&call, &table).await?;
+        }
         offsets.extend(table.buckets.iter().map(|at| proto::BucketOffset {
             bucket: Some(bucket_id(table.table_id, at.partition_id, at.bucket).into()),
             offset: at.offset.unwrap_or(0) as u64,
