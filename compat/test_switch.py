@@ -286,3 +286,24 @@ def test_expired_rows_leave_snapshots_streams_and_batch_reads_alike(flink, start
     assert sorted(flink.follow(job, 2)) == [("+I", 1, "Ada"), ("+I", 2, None)]
     assert sorted(flink.follow(job, 2)) == [("-D", 1, "Ada"), ("-D", 2, None)]
     assert flink.run(f"SELECT * FROM {table} LIMIT 5") == []
+
+
+def test_an_altered_bucket_count_holds_for_new_partitions_and_their_lake(flink, start_cluster):
+    cluster = start_cluster(servers=3)
+    flink.connect(cluster.bootstrap)
+    flink.run(f"CREATE TABLE t (id INT, dt INT, PRIMARY KEY (id, dt) NOT ENFORCED) PARTITIONED BY (dt) WITH ({LAKE})")
+    rows = [(n, day) for day in (1, 2) for n in range(12)]
+    flink.run(f"INSERT INTO t {values(rows[:6])}")
+    cluster.cli("lake", "sync", "t")
+    flink.run("ALTER TABLE t SET ('bucket.num' = '5')")
+    flink.run(f"INSERT INTO t {values(rows[6:])}")
+
+    assert flink.run("SELECT COUNT(*) FROM t") == [(24,)]
+    assert sorted(flink.run("SELECT * FROM t")) == sorted(rows)
+    cluster.cli("lake", "sync", "t")
+    assert flink.run("SELECT COUNT(*) FROM `t$lake$buckets`") == [(7,)]
+    for n, day in rows[3::4]:
+        for source in ("t", "`t$lake`"):
+            assert flink.run(f"SELECT id FROM {source} WHERE id = {n} AND dt = {day}") == [(n,)]
+    job = flink.start("SELECT * FROM t /*+ OPTIONS('scan.startup.mode' = 'earliest') */")
+    assert Counter(flink.follow(job, 24)) == inserted(rows)

@@ -213,7 +213,13 @@ impl Session {
         let (bucket, mut offset, mut count) = (self.bucket, 0, 0);
         loop {
             let request = |table_id| {
-                let buckets = vec![wire::BucketFetch { partition_id: None, bucket, offset, max_bytes: 1 << 20 }];
+                let buckets = vec![wire::BucketFetch {
+                    bucket_count: None,
+                    partition_id: None,
+                    bucket,
+                    offset,
+                    max_bytes: 1 << 20,
+                }];
                 let tables = vec![wire::TableFetch { table_id, buckets, ..Default::default() }];
                 ClientsFetch { follower: -1, max_bytes: 16 << 20, tables }
             };

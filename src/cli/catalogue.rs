@@ -51,12 +51,15 @@ pub enum TableCommand {
         #[arg(long, value_enum, default_value = "size")]
         by: stats::Measure,
     },
-    /// Change a table's replica count or options, or add columns
+    /// Change a table's replica count, bucket count or options, or add columns
     Alter {
         name: String,
         /// How many copies of each bucket
-        #[arg(long, value_name = "N", required_unless_present_any = ["option", "reset", "add_column"])]
+        #[arg(long, value_name = "N", required_unless_present_any = ["buckets", "option", "reset", "add_column"])]
         replicas: Option<u32>,
+        /// How many buckets each partition gets that is made from now on
+        #[arg(long, value_name = "N")]
+        buckets: Option<u32>,
         /// A table option; may be repeated
         #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
         option: Vec<(String, String)>,
@@ -226,7 +229,7 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Resu
             describe::print(&table.table, lake.map(|lake| lake.path), output)
         }
         Command::Table(TableCommand::Stats { name, by }) => stats::print(client, name, by, output).await?,
-        Command::Table(TableCommand::Alter { name, replicas, option, reset, add_column }) => {
+        Command::Table(TableCommand::Alter { name, replicas, buckets, option, reset, add_column }) => {
             let columns = add_column.iter().map(|list| Field::parse_list(list)).collect::<Result<Vec<_>>>()?;
             let add_columns = columns.into_iter().flatten().map(Into::into).collect();
             let request = proto::AlterTableRequest {
@@ -234,6 +237,7 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Resu
                 set_options: options(&option, replicas),
                 reset_options: reset,
                 add_columns,
+                bucket_count: buckets,
                 ..Default::default()
             };
             let has_options = !request.set_options.is_empty() || !request.reset_options.is_empty();

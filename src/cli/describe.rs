@@ -73,7 +73,7 @@ pub fn print(table: &Table, lake_path: Option<String>, output: &mut Output) {
         ("key", schema.primary_key.join(", ")),
         ("partition by", partition_key.join(", ")),
         ("bucket key", bucket_key.join(", ")),
-        ("buckets", bucket_count.to_string()),
+        ("buckets", format!("{bucket_count}{}", if table.has_been_resized() { " in each new partition" } else { "" })),
         ("comment", comment.clone()),
         ("auto-increment", schema.auto_increment.clone().unwrap_or_default()),
         ("lake", lake_path.unwrap_or_default()),

@@ -44,6 +44,8 @@ pub struct Committer {
     next_sequence: i64,
     buffer: Buffer,
     uploaded: Vec<Entry>,
+    /// Of live partitions, by name.
+    bucket_counts: BTreeMap<String, i32>,
     expiry: Expiry,
 }
 
@@ -67,6 +69,7 @@ impl Committer {
             next_sequence: view.files().map(|file| file.max_sequence_number + 1).max().unwrap_or(0),
             buffer: Buffer::default(),
             uploaded: Vec::new(),
+            bucket_counts: BTreeMap::new(),
             expiry: Expiry::new(&store, retention, view.id()).await?,
             view,
             store,
@@ -100,12 +103,34 @@ impl Committer {
         Ok(())
     }
 
-    /// Of a log table, which has no deletes: takes out the files that the last commit has of a partition.
+    /// Takes out the files that the last commit has of a partition.
     pub fn remove_files(&mut self, partition: &str) {
-        let slice = SliceId { partition: partition.into(), bucket: 0 };
-        self.uploaded.retain(|entry| entry.added || entry.slice != slice);
-        let files = self.view.slices.get(&slice).into_iter().flatten();
-        self.uploaded.extend(files.map(|file| Entry { added: false, slice: slice.clone(), file: file.clone() }));
+        let Some(&buckets) = self.view.bucket_counts.get(partition) else { return };
+        self.uploaded.retain(|entry| entry.added || entry.slice.partition != partition);
+        for (slice, files) in self.view.slices.iter().filter(|(slice, _)| slice.partition == partition) {
+            let removal = |file: &Arc<_>| Entry { added: false, slice: slice.clone(), buckets, file: Arc::clone(file) };
+            self.uploaded.extend(files.iter().map(removal));
+        }
+    }
+
+    /// For a live partition of a keyed table. Files with another count are an earlier namesake's. They go, since a
+    /// reader that picks files by count could meet a row without its delete.
+    pub fn size_partition(&mut self, partition: &str, buckets: u32) {
+        self.bucket_counts.insert(partition.into(), buckets as i32);
+        if self.buckets_to_clear(partition) == 0 {
+            self.remove_files(partition);
+        }
+    }
+
+    /// How many buckets of a keyed table's partition may have rows in files that stay.
+    pub fn buckets_to_clear(&self, partition: &str) -> u32 {
+        let stored = self.view.bucket_counts.get(partition);
+        stored.filter(|stored| **stored == self.bucket_count(partition)).map_or(0, |stored| *stored as u32)
+    }
+
+    fn bucket_count(&self, partition: &str) -> i32 {
+        let known = self.bucket_counts.get(partition).or(self.view.bucket_counts.get(partition));
+        known.copied().unwrap_or_else(|| schema::bucket_count(&self.store.table))
     }
 
     /// Replaces those of the last position, from the next commit on.
@@ -156,10 +181,10 @@ impl Committer {
 
     async fn flush(&mut self, slices: Vec<(SliceId, Unsorted)>) -> Result<()> {
         let flush = |(slice, unsorted): (SliceId, Unsorted)| {
-            let (target, store) = (self.target(), &self.store);
+            let (target, store, buckets) = (self.target(), &self.store, self.bucket_count(&slice.partition));
             async move {
                 match blocking(move |interest| unsorted.write(&target, interest)).await? {
-                    Some(file) => file.upload(store, slice).await.map(Some),
+                    Some(file) => file.upload(store, slice, buckets).await.map(Some),
                     None => Ok(None),
                 }
             }
@@ -180,7 +205,8 @@ impl Committer {
                 due = Some(files);
             }
             if let Some(due) = due {
-                merges.push(compaction::compact(self.target(), slice.clone(), due.to_vec(), due.len() == files.len()));
+                let slice = (slice.clone(), self.bucket_count(&slice.partition));
+                merges.push(compaction::compact(self.target(), slice, due.to_vec(), due.len() == files.len()));
             }
         }
         if merges.is_empty() {

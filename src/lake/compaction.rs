@@ -49,7 +49,7 @@ pub fn due(files: &[Arc<DataFileMeta>], is_log: bool) -> Option<&[Arc<DataFileMe
 /// The entries that replace `inputs`. If those are the `whole` slice, deletes have nothing left to hide.
 pub async fn compact(
     target: Target,
-    slice: SliceId,
+    (slice, buckets): (SliceId, i32),
     inputs: Vec<Arc<DataFileMeta>>,
     whole: bool,
 ) -> Result<Vec<Entry>> {
@@ -69,11 +69,11 @@ pub async fn compact(
         merge(&target, &local, whole, interest)
     });
     let mut entries: Vec<_> =
-        inputs.into_iter().map(|file| Entry { added: false, slice: slice.clone(), file }).collect();
+        inputs.into_iter().map(|file| Entry { added: false, slice: slice.clone(), buckets, file }).collect();
     if let Some(mut file) = merged.await? {
         file.meta.level = if whole && !store.table.is_log() { LAST_LEVEL } else { 0 };
         file.meta.file_source = Some(SOURCE_COMPACTION);
-        entries.push(file.upload(&store, slice).await?);
+        entries.push(file.upload(&store, slice, buckets).await?);
     }
     Ok(entries)
 }

@@ -58,9 +58,9 @@ pub struct LocalFile {
 }
 
 impl LocalFile {
-    pub async fn upload(self, store: &Store, slice: SliceId) -> Result<Entry> {
+    pub async fn upload(self, store: &Store, slice: SliceId, buckets: i32) -> Result<Entry> {
         store.upload(&self.path, &slice.path(&store.table, &self.meta.file_name)?).await?;
-        Ok(Entry { added: true, slice, file: Arc::new(self.meta) })
+        Ok(Entry { added: true, slice, buckets, file: Arc::new(self.meta) })
     }
 }
 

@@ -26,7 +26,7 @@ impl SliceId {
     }
 
     pub fn check(&self, table: &Table) -> Result<()> {
-        if self.bucket >= table.descriptor.bucket_count {
+        if self.bucket >= table.most_buckets() {
             bail!(InvalidPartition, "table {} has no bucket {}", table.path, self.bucket);
         }
         self.partition_values(table).map(drop)

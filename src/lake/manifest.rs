@@ -25,6 +25,8 @@ pub struct Entry {
     /// Or else removed.
     pub added: bool,
     pub slice: SliceId,
+    /// Of its partition. Paimon's readers find a key's bucket by it.
+    pub buckets: i32,
     pub file: Arc<DataFileMeta>,
 }
 
@@ -67,7 +69,7 @@ impl Manifest {
             })?;
             let entry = |(stored, (added, bucket)): (ManifestEntry, _)| {
                 let slice = SliceId { partition: partition_name(&table, stored.partition())?, bucket };
-                Ok(Entry { added, slice, file: Arc::new(stored.file().clone()) })
+                Ok(Entry { added, slice, buckets: stored.total_buckets(), file: Arc::new(stored.file().clone()) })
             };
             Ok(Arc::new(Self { meta, entries: stored.into_iter().zip(heads).map(entry).collect::<Result<_>>()? }))
         })
@@ -97,8 +99,14 @@ impl Entry {
     fn stored(&self, table: &Table) -> Result<ManifestEntry> {
         let kind = if self.added { FileKind::Add } else { FileKind::Delete };
         let partition = binary_row(table, &table.partition_key, &self.slice.partition_values(table)?)?;
-        let (bucket, buckets) = (self.slice.bucket as i32, super::schema::bucket_count(table));
-        Ok(ManifestEntry::new(kind, partition, bucket, buckets, (*self.file).clone(), ENTRY_VERSION))
+        Ok(ManifestEntry::new(
+            kind,
+            partition,
+            self.slice.bucket as i32,
+            self.buckets,
+            (*self.file).clone(),
+            ENTRY_VERSION,
+        ))
     }
 }
 

@@ -96,6 +96,9 @@ impl Round {
         if before.snapshot < lake.snapshot {
             bail!(Storage, "the lake table {} has lost snapshot {}; put its files back", lake.path, lake.snapshot);
         }
+        for (id, name) in names.iter().filter(|_| !table.is_log()) {
+            committer.size_partition(name, table.bucket_count(*id));
+        }
         let mut copier = Copier {
             lake: &self.lake,
             source: source.clone(),
@@ -111,7 +114,7 @@ impl Round {
                 copier.committer.remove_files(name);
                 continue;
             }
-            for bucket in 0..table.descriptor.bucket_count {
+            for bucket in 0..copier.committer.buckets_to_clear(name) {
                 copier.clear(name, bucket).await?;
             }
         }

@@ -70,16 +70,15 @@ pub async fn ensure(store: &Store) -> Result<i64> {
             bail!(Storage, "another committer is writing {path}");
         };
         let same = |(a, b): (&DataField, &DataField)| a.name() == b.name() && a.data_type() == b.data_type();
-        let buckets = bucket_count(&store.table).to_string();
+        let has_count = stored.options().get("bucket") == Some(&bucket_count(&store.table).to_string());
         let is_own = stored.options().get(OWNER) == owner(&store.table).as_ref();
-        if !is_own || !stored.fields().iter().zip(&fields).all(same) || stored.options().get("bucket") != Some(&buckets)
-        {
+        if !is_own || !stored.fields().iter().zip(&fields).all(same) || !(has_count || store.table.is_partitioned()) {
             bail!(Storage, "{} holds a different table", super::path(&store.table));
         }
         if stored.fields().len() > fields.len() {
             bail!(Storage, "it has columns of {} that this server does not know yet", store.table.path);
         }
-        if stored.fields().len() == fields.len() {
+        if stored.fields().len() == fields.len() && has_count {
             return Ok(id as i64);
         }
         id += 1;

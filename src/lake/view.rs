@@ -22,17 +22,20 @@ pub struct View {
     pub manifests: Vec<Arc<Manifest>>,
     /// Newest first. The sequence numbers of one slice's files do not interleave.
     pub slices: BTreeMap<SliceId, Vec<Arc<DataFileMeta>>>,
+    /// By partition. All files of one agree.
+    pub bucket_counts: BTreeMap<String, i32>,
 }
 
 impl View {
     pub async fn new(snapshot: Snapshot, manifests: Vec<Arc<Manifest>>) -> Result<Self> {
         blocking(move |_| {
-            let mut slices = BTreeMap::<_, Vec<_>>::new();
+            let (mut slices, mut bucket_counts) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
             for entry in net_entries(&manifests).filter(|entry| entry.added) {
                 slices.entry(entry.slice.clone()).or_default().push(entry.file.clone());
+                bucket_counts.insert(entry.slice.partition.clone(), entry.buckets);
             }
             slices.values_mut().for_each(|files| files.sort_by_key(|file| Reverse(file.max_sequence_number)));
-            Ok(Self { snapshot: Some(snapshot), manifests, slices })
+            Ok(Self { snapshot: Some(snapshot), manifests, slices, bucket_counts })
         })
         .await
     }
@@ -47,9 +50,7 @@ impl View {
 
     /// Sorted. None for an unpartitioned table.
     pub fn partition_names(&self) -> Vec<String> {
-        let mut names: Vec<_> = self.slices.keys().map(|slice| &slice.partition).collect();
-        names.dedup();
-        names.into_iter().filter(|name| !name.is_empty()).cloned().collect()
+        self.bucket_counts.keys().filter(|name| !name.is_empty()).cloned().collect()
     }
 
     pub async fn latest(&self, store: &Store) -> Result<Self> {

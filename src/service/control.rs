@@ -115,8 +115,9 @@ impl Control {
     }
 
     async fn order(&self, id: BucketId, table: Option<Arc<Table>>, state: BucketState) -> Result<()> {
-        let table = table
-            .filter(|table| id.bucket < table.descriptor.bucket_count && table.is_partitioned() == (id.partition != 0));
+        let table = table.filter(|table| {
+            id.bucket < table.bucket_count(id.partition) && table.is_partitioned() == (id.partition != 0)
+        });
         let table = table.ok_or_else(|| error!(UnknownTableOrBucket, "the request has no table with a bucket {id}"))?;
         // Checked here too, so that a refused order does not leave an actor behind.
         fencing::check_order(self.last_order(id).as_ref(), &state, self.hosted.membership.id())?;

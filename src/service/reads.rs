@@ -48,11 +48,20 @@ pub struct Scanned {
 impl Hosted {
     /// A value for each key, empty if there is no row, with the permit to hold until they have been encoded.
     pub(super) async fn lookup(&self, address: &Address, keys: Vec<Bytes>) -> Result<(Vec<Bytes>, Permit)> {
+        if address.bucket.partition != 0 {
+            self.check_keys_belong(address.bucket, &keys)?;
+        }
         match self.resolve(address)? {
             // Boxed, so that the usual lookup's future stays small.
             Some((place, _)) => Box::pin(self.lookup_historical(place, keys)).await,
             None => self.lookup_visible(address.bucket, keys, IfExpired::Hide).await,
         }
+    }
+
+    /// A bucket that is not here refuses them later.
+    fn check_keys_belong(&self, id: BucketId, keys: &[Bytes]) -> Result<()> {
+        let table = self.find(id).and_then(|(_, table)| table).filter(|table| !table.options.historical);
+        table.map_or(Ok(()), |table| crate::record::check_keys_belong(&table, id, keys))
     }
 
     pub(super) async fn lookup_visible(

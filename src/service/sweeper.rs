@@ -131,7 +131,7 @@ async fn log_deletes(
     let batch = batch.finish(table.schema_id, None);
     let permit = hosted.budget.writes.charge(batch.len());
     // A delete has no row whose partition could be checked.
-    let content = Content::Merge(CheckedWrite::new(table, "", id.bucket, batch, Vec::new(), WriteMode::Expire)?);
+    let content = Content::Merge(CheckedWrite::new(table, "", id, batch, Vec::new(), WriteMode::Expire)?);
     let write = Write { content, acks: Acks::All, sequences: Sequences::Sparse, permit };
     hosted.by_deadline(READ_TIMEOUT, bucket.ask::<Receipt>(Request::Write(Box::new(write)))).await.map(drop)
 }

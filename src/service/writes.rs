@@ -77,7 +77,7 @@ impl Hosted {
         if let Records::Kv { digest, .. } = &mut records {
             digest.take_if(|_| self.disks.dir.format_level() < FormatLevel::SECOND);
         }
-        let content = check(records, &table, (partition, id.bucket), original.clone(), &mut permit);
+        let content = check(records, &table, (partition, id), original.clone(), &mut permit);
         // The routes can hear of an added column before the bucket does.
         let is_late = routes.as_ref().is_some_and(|routes| routes.table.schema_id > table.schema_id);
         let mut content =
@@ -167,7 +167,7 @@ impl Hosted {
 fn check(
     records: Records,
     table: &Table,
-    (partition, bucket): (&str, u32),
+    (partition, bucket): (&str, BucketId),
     original: Option<Original>,
     permit: &mut Permit,
 ) -> Result<Content> {

@@ -2,6 +2,7 @@
 
 mod alerts;
 mod archive;
+mod bucket_counts;
 mod catalogue;
 mod commands;
 mod conditions;

@@ -13,12 +13,7 @@ use crate::wire;
 
 #[doc(hidden)]
 impl TableClient {
-    pub(crate) async fn encoded_lookup(
-        &self,
-        bucket: BucketId,
-        original: Option<&str>,
-        keys: &[Bytes],
-    ) -> Result<Vec<Bytes>> {
+    pub async fn encoded_lookup(&self, bucket: BucketId, original: Option<&str>, keys: &[Bytes]) -> Result<Vec<Bytes>> {
         self.router.on_leader(&self.table, (bucket, Needs::Rows), |route| route.lookup(bucket, original, keys)).await
     }
 

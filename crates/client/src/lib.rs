@@ -151,6 +151,12 @@ impl Client {
         .map(drop)
     }
 
+    /// For the partitions that are made from now on. The others keep theirs.
+    pub async fn set_bucket_count(&self, name: &str, count: u32) -> Result<()> {
+        let request = proto::AlterTableRequest { table: name.into(), bucket_count: Some(count), ..Default::default() };
+        admin!(self.router, alter_table, request).await.map(drop)
+    }
+
     /// The columns go at the end and must be nullable. Rows written before have null in them.
     pub async fn add_columns(&self, name: &str, columns: Vec<Field>) -> Result<()> {
         let add_columns = columns.into_iter().map(Into::into).collect();

@@ -1,12 +1,13 @@
 //! A table's partitions, live and expired alike.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use futures::future::try_join_all;
 
 use super::{TableClient, admin};
 use crate::model::text::quote;
-use crate::model::{BucketId, ErrorCode, HISTORICAL, PartitionId, Result, bail};
+use crate::model::{BucketId, ErrorCode, HISTORICAL, PartitionId, Result, Table, bail};
 use crate::proto;
 
 impl TableClient {
@@ -60,7 +61,18 @@ impl TableClient {
 
     #[doc(hidden)]
     pub fn buckets_of(&self, partition: PartitionId) -> impl Iterator<Item = BucketId> + use<> {
-        self.table.buckets_of(partition)
+        self.as_routed().buckets_of(partition)
+    }
+
+    /// The bucket count may have been altered since the table was opened. Routes that have a partition have its count.
+    pub(super) fn as_routed(&self) -> Arc<Table> {
+        let routes = self.table.is_partitioned().then(|| self.router.routes.table(self.table.id)).flatten();
+        routes.map_or_else(|| self.table.clone(), |routes| routes.table.clone())
+    }
+
+    /// For `None`, what a partition would get that was made now.
+    pub(super) fn bucket_count(&self, partition: Option<PartitionId>) -> u32 {
+        self.as_routed().bucket_count(partition.unwrap_or(PartitionId::MAX))
     }
 
     /// One partition, or all.

@@ -86,8 +86,8 @@ impl TableClient {
                 partition = self.partition_for_read(&encoded.partition)?;
             }
             if let Some(partition) = partition {
-                let entry =
-                    wanted.entry(BucketId { table: self.table.id, partition, bucket: encoded.bucket }).or_default();
+                let bucket = encoded.spread.among(self.bucket_count(Some(partition)));
+                let entry = wanted.entry(BucketId { table: self.table.id, partition, bucket }).or_default();
                 entry.keys.push(Bytes::copy_from_slice(encoded.record.key));
                 entry.places.push(place);
             }

@@ -102,7 +102,7 @@ impl TableRoutes {
 
     /// Whether its partition has expired or retired, and its changes can still be read.
     pub fn has_ended(&self, id: BucketId) -> bool {
-        self.expiry.ended.contains_key(&id.partition) && id.bucket < self.table.descriptor.bucket_count
+        self.expiry.ended.contains_key(&id.partition) && id.bucket < self.table.bucket_count(id.partition)
     }
 
     pub fn has_bucket(&self, id: BucketId) -> bool {
@@ -110,7 +110,7 @@ impl TableRoutes {
             true => self.partition_names.contains_key(&self.physical(id).partition),
             false => id.partition == 0,
         };
-        has_partition && id.bucket < self.table.descriptor.bucket_count
+        has_partition && id.bucket < self.table.bucket_count(id.partition)
     }
 }
 
@@ -139,7 +139,17 @@ impl Routes {
             known.names.retain(|_, named| *named != id);
             earlier.extend(known.tables.remove_entry(&id).filter(|_| may_be_stale));
         }
-        for table in tables.into_iter().map(Arc::new) {
+        for mut table in tables {
+            // A stale reply must not take back the bucket count of a partition that a caller has met since.
+            if let Some(had) = earlier.get(&table.id) {
+                let own = metadata.partitions.iter().filter(|partition| partition.table_id == table.id);
+                let newest =
+                    own.map(|partition| partition.id).max().max(table.history.earlier_buckets.keys().max().copied());
+                if had.table.history.earlier_buckets.keys().max().copied() > newest {
+                    table.take_bucket_counts_of(&had.table);
+                }
+            }
+            let table = Arc::new(table);
             if let Some(former) = known.names.insert(table.path.clone(), table.id).filter(|former| *former != table.id)
             {
                 known.tables.remove(&former);

@@ -1,7 +1,7 @@
 //! Turns rows and keys into encoded records with their place.
 
 use crate::model::{Result, Table, Value, bail};
-use crate::record::{Cells, KeyEncoder, KvRecord, encode_row};
+use crate::record::{Cells, KeyEncoder, KvRecord, Spread, encode_row};
 
 const ROWS_PER_TURN: u64 = 256;
 
@@ -22,7 +22,7 @@ pub(super) struct RowEncoder {
 
 pub(super) struct Encoded<'a> {
     pub partition: String,
-    pub bucket: u32,
+    pub spread: Spread,
     pub record: KvRecord<'a>,
 }
 
@@ -53,12 +53,12 @@ impl RowEncoder {
         {
             return table.refuse_auto_increment(column);
         }
-        let (key, bucket) = match (table.is_log(), table.bucket_key.is_empty()) {
+        let (key, spread) = match (table.is_log(), table.bucket_key.is_empty()) {
             (false, _) => self.keys.key(table, &self.row, &self.cells)?,
             (true, false) => (&[][..], self.keys.key(table, &self.row, &self.cells)?.1),
             (true, true) => {
                 self.turn += u64::from(!self.stays_in_one_bucket);
-                (&[][..], (self.turn / ROWS_PER_TURN % u64::from(table.descriptor.bucket_count)) as u32)
+                (&[][..], Spread((self.turn / ROWS_PER_TURN) as u32))
             }
         };
         let partition = table.partition_name(|column| &row[column])?;
@@ -66,19 +66,19 @@ impl RowEncoder {
             table.check_period(&partition)?;
             self.accepted_partition.clone_from(&partition);
         }
-        Ok(Encoded { partition, bucket, record: KvRecord { key, row: Some(&self.row) } })
+        Ok(Encoded { partition, spread, record: KvRecord { key, row: Some(&self.row) } })
     }
 
     pub fn key(&mut self, table: &Table, key: &[Value]) -> Result<Encoded<'_>> {
         let partition = self.load(table, &table.primary_key, key)?;
-        let (key, bucket) = self.keys.key(table, &self.row, &self.cells)?;
-        Ok(Encoded { partition, bucket, record: KvRecord { key, row: None } })
+        let (key, spread) = self.keys.key(table, &self.row, &self.cells)?;
+        Ok(Encoded { partition, spread, record: KvRecord { key, row: None } })
     }
 
     pub fn prefix(&mut self, table: &Table, prefix: &[Value]) -> Result<Encoded<'_>> {
         let partition = self.load(table, &table.prefix_columns()?, prefix)?;
-        let (key, bucket) = self.keys.prefix(table, &self.row, &self.cells)?;
-        Ok(Encoded { partition, bucket, record: KvRecord { key, row: None } })
+        let (key, spread) = self.keys.prefix(table, &self.row, &self.cells)?;
+        Ok(Encoded { partition, spread, record: KvRecord { key, row: None } })
     }
 
     fn load(&mut self, table: &Table, columns: &[usize], values: &[Value]) -> Result<String> {

@@ -105,7 +105,7 @@ impl TableClient {
             None => self.partition_for_read(&encoded.partition)?,
             found => found,
         };
-        let prefix = Some((encoded.bucket, Bytes::copy_from_slice(encoded.record.key)));
+        let prefix = Some((encoded.spread.among(self.bucket_count(id)), Bytes::copy_from_slice(encoded.record.key)));
         Ok(Walk::new(
             BTreeMap::from_iter(id.map(|id| (encoded.partition, id))),
             Scope { prefix, filter, with_expired: false },

@@ -83,6 +83,7 @@ struct Page {
     table: Arc<Table>,
     rows: VecDeque<(Bytes, Bytes)>,
     size_bytes: usize,
+    is_of_last_bucket: bool,
     resume_after: Bytes,
 }
 
@@ -195,7 +196,8 @@ impl Walk {
             rows = merged.into_iter().collect();
         }
         let size_bytes = 1 + rows.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>();
-        self.page = Some(Page { table, rows, size_bytes, resume_after: reply.resume_after });
+        let is_of_last_bucket = prefix.is_some() || bucket.bucket + 1 >= client.bucket_count(Some(partition));
+        self.page = Some(Page { table, rows, size_bytes, is_of_last_bucket, resume_after: reply.resume_after });
         Ok(())
     }
 
@@ -210,8 +212,7 @@ impl Walk {
             self.spot.after = if key.is_empty() { self.spot.after.clone() } else { key.clone() };
             page.rows.pop_front();
         }
-        let is_last_bucket = self.scope.prefix.is_some() || self.spot.bucket + 1 >= page.table.descriptor.bucket_count;
-        match (page.resume_after.is_empty(), is_last_bucket) {
+        match (page.resume_after.is_empty(), page.is_of_last_bucket) {
             (false, _) => (self.spot.after, self.page) = (Bytes::copy_from_slice(&page.resume_after), None),
             (true, false) => self.begin(self.spot.bucket + 1),
             (true, true) => self.skip_partition(),

@@ -106,7 +106,7 @@ impl TryFrom<proto::TableDescriptor> for TableDescriptor {
 
 impl From<&Table> for proto::Table {
     fn from(table: &Table) -> Self {
-        let History { earlier_widths, created_ms, modified_ms, renamed, lake } = table.history.clone();
+        let History { earlier_widths, earlier_buckets, created_ms, modified_ms, renamed, lake } = table.history.clone();
         let renamed = renamed.map(|Renamed { public_id, stored_id, first_path }| proto::Renamed {
             public_id,
             stored_id,
@@ -119,6 +119,7 @@ impl From<&Table> for proto::Table {
             schema_id: table.schema_id.into(),
             definition,
             earlier_widths,
+            earlier_bucket_counts: earlier_buckets,
             created_ms,
             modified_ms,
             renamed,
@@ -185,6 +186,7 @@ impl TryFrom<proto::Table> for Table {
             lake: table.lake.map(lake),
             renamed: table.renamed.map(renamed).transpose()?,
             earlier_widths: table.earlier_widths,
+            earlier_buckets: table.earlier_bucket_counts,
             created_ms: table.created_ms,
             modified_ms: table.modified_ms,
         };

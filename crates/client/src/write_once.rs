@@ -12,13 +12,16 @@ use super::mutation::{Action, Mutation, Outcome, Outcomes, WriteOptions};
 use super::router::{Needs, Route};
 use super::rows::RowEncoder;
 use crate::model::text::quote;
-use crate::model::{BucketId, ErrorCode, PartitionId, Result, bail, limits};
+use crate::model::{BucketId, Error, ErrorCode, PartitionId, Result, bail, limits};
 use crate::proto::{PutKvRequest, put_kv_request};
 use crate::record::{KvBatchBuilder, Test, WriterSequence};
 
 const BUCKETS_AT_ONCE: usize = 256;
 /// What sending to a bucket takes besides its rows.
 const GROUP_BYTES: usize = 1 << 10;
+
+/// Each partition's id, if it exists.
+type Found = HashMap<String, Result<Option<PartitionId>>>;
 
 /// The rows for one bucket.
 #[derive(Default)]
@@ -44,6 +47,8 @@ pub struct WriteOnce<'a> {
     /// By partition name and bucket, each with its number.
     groups: BTreeMap<(String, u32), (u32, Group)>,
     group_of_row: Vec<u32>,
+    /// What each partition's rows were dealt by. It is a guess for one that the routes lacked.
+    bucket_counts: foldhash::HashMap<String, u32>,
     size_bytes: usize,
 }
 
@@ -52,12 +57,22 @@ impl TableClient {
     /// client's own retries get the first outcome. If any is invalid, nothing is sent.
     pub async fn write(&self, mutations: Vec<Mutation>, options: WriteOptions) -> Result<Vec<Outcome>> {
         let is_plain = !options.atomic && !options.return_rows && mutations.iter().all(|each| each.condition.is_none());
-        let (mut once, are_several) =
-            (self.begin_write(None, (!is_plain).then_some(options)).await?, mutations.len() > 1);
-        for (number, mutation) in (1..).zip(mutations) {
-            once.add(mutation).map_err(|e| if are_several { e.context(format_args!("row {number}")) } else { e })?;
+        let fill = async || {
+            let mut once = self.begin_write(None, (!is_plain).then_some(options)).await?;
+            for (number, mutation) in (1..).zip(&mutations) {
+                let placed = |e: Error| if mutations.len() > 1 { e.context(format_args!("row {number}")) } else { e };
+                once.add(mutation).map_err(placed)?;
+            }
+            Ok::<_, Error>(once)
+        };
+        let mut once = fill().await?;
+        let mut partitions = once.find_partitions().await;
+        if once.check_bucket_counts(&partitions).is_err() {
+            once = fill().await?;
+            partitions = once.find_partitions().await;
         }
-        once.send(None).await?.each().collect()
+        drop(mutations);
+        once.send_to(partitions, None).await?.each().collect()
     }
 
     /// A write that its caller may repeat must be given the same writer each time.
@@ -73,7 +88,7 @@ impl TableClient {
         let writer = own.or_else(|| self.router.idle_writers.lock().pop()).unwrap_or_else(WriterSequence::first);
         let mut encoder = RowEncoder::seeded((writer.id as u32).wrapping_add(writer.sequence as u32));
         encoder.stays_in_one_bucket = options.is_some_and(|options| options.atomic);
-        let (groups, group_of_row, size_bytes) = Default::default();
+        let (groups, group_of_row, bucket_counts, size_bytes) = Default::default();
         Ok(WriteOnce {
             client: self,
             writer,
@@ -82,6 +97,7 @@ impl TableClient {
             encoder,
             groups,
             group_of_row,
+            bucket_counts,
             size_bytes,
         })
     }
@@ -130,20 +146,26 @@ impl TableClient {
 }
 
 impl WriteOnce<'_> {
-    pub fn add(&mut self, Mutation { action, condition }: Mutation) -> Result<()> {
+    pub fn add(&mut self, Mutation { action, condition }: &Mutation) -> Result<()> {
         let table = &self.client.table;
         let (encoded, positions) = match action {
             Action::Upsert { row, targets } => {
-                let targets = table.check_targets(targets)?;
-                (self.encoder.upsert(table, &row, &targets)?, targets)
+                let targets = table.check_targets(targets.clone())?;
+                (self.encoder.upsert(table, row, &targets)?, targets)
             }
-            Action::Delete { key } => (table.check_delete().and_then(|()| self.encoder.key(table, &key))?, Vec::new()),
+            Action::Delete { key } => (table.check_delete().and_then(|()| self.encoder.key(table, key))?, Vec::new()),
         };
-        let condition = condition.map(|condition| table.check_keyed().and_then(|()| condition.encode(table.columns())));
+        let condition =
+            condition.as_ref().map(|condition| table.check_keyed().and_then(|()| condition.encode(table.columns())));
         let condition = condition.transpose()?.unwrap_or_default();
+        if !self.bucket_counts.contains_key(&encoded.partition) {
+            let count = self.client.bucket_count(self.client.known_partition(&encoded.partition));
+            self.bucket_counts.insert(encoded.partition.clone(), count);
+        }
+        let own_bucket = encoded.spread.among(self.bucket_counts[&encoded.partition]);
         if let Some(((partition, bucket), _)) = self.groups.first_key_value()
             && self.options.is_some_and(|options| options.atomic)
-            && (partition, *bucket) != (&encoded.partition, encoded.bucket)
+            && (partition, *bucket) != (&encoded.partition, own_bucket)
         {
             let parts = table.descriptor.partition_key.iter().chain(&table.descriptor.bucket_key);
             bail!(
@@ -153,7 +175,7 @@ impl WriteOnce<'_> {
             );
         }
         let count = self.groups.len() as u32;
-        let (number, group) = self.groups.entry((encoded.partition, encoded.bucket)).or_insert_with(|| {
+        let (number, group) = self.groups.entry((encoded.partition, own_bucket)).or_insert_with(|| {
             self.size_bytes += GROUP_BYTES;
             (count, Group::default())
         });
@@ -189,21 +211,42 @@ impl WriteOnce<'_> {
         self.size_bytes
     }
 
-    /// See [`WriterSequence::digest`].
-    pub async fn send(self, digest: Option<u64>) -> Result<Outcomes> {
-        let Self { client, writer, is_lent, options, groups, group_of_row, encoder, .. } = self;
-        let writer = WriterSequence { digest, ..writer };
-        drop(encoder);
-        let mut partitions = HashMap::<String, Result<Option<PartitionId>>>::new();
-        for ((name, _), (_, group)) in &groups {
+    async fn find_partitions(&self) -> Found {
+        let mut partitions = Found::new();
+        for ((name, _), (_, group)) in &self.groups {
             if partitions.get(name).is_none_or(|found| group.upserts && *found == Ok(None)) {
                 let found = match group.upserts {
-                    true => client.partition_for_write(name).await.map(Some),
-                    false => client.partition_for_delete(name).await,
+                    true => self.client.partition_for_write(name).await.map(Some),
+                    false => self.client.partition_for_delete(name).await,
                 };
                 partitions.insert(name.clone(), found);
             }
         }
+        partitions
+    }
+
+    fn check_bucket_counts(&self, partitions: &Found) -> Result<()> {
+        for (name, found) in partitions {
+            if let Ok(id @ Some(_)) = found
+                && self.client.bucket_count(*id) != self.bucket_counts[name]
+            {
+                bail!(Unavailable, "the bucket count has just been altered, and nothing was written; send it again");
+            }
+        }
+        Ok(())
+    }
+
+    /// See [`WriterSequence::digest`].
+    pub async fn send(self, digest: Option<u64>) -> Result<Outcomes> {
+        let partitions = self.find_partitions().await;
+        self.send_to(partitions, digest).await
+    }
+
+    async fn send_to(self, partitions: Found, digest: Option<u64>) -> Result<Outcomes> {
+        self.check_bucket_counts(&partitions)?;
+        let Self { client, writer, is_lent, options, groups, group_of_row, encoder, .. } = self;
+        let writer = WriterSequence { digest, ..writer };
+        drop(encoder);
         let (mut of_group, answered) = (vec![Ok(Bytes::new()); groups.len()], &AtomicUsize::new(0));
         let sharers = groups.len().saturating_sub(1) as u32;
         let send = |((name, bucket), (number, group)): ((String, u32), (u32, Group))| {

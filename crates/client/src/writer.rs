@@ -2,15 +2,14 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use futures::FutureExt;
-use futures::future::{BoxFuture, Shared};
+use futures::future::join_all;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::TableClient;
 use super::lane::{Job, Lane};
 use super::rows::{Encoded, RowEncoder};
 use crate::model::{BucketId, Error, PartitionId, Result, Value, error};
-use crate::record::KvBatchBuilder;
+use crate::record::{KvBatchBuilder, KvRecord, Spread};
 use crate::{admin, proto};
 
 const BATCH_BYTES: usize = 256 << 10;
@@ -39,10 +38,25 @@ struct Buffers {
     size_bytes: usize,
 }
 
+#[derive(Default)]
 struct Partition {
-    /// Resolves once the partition exists. Rows are buffered meanwhile.
-    id: Shared<BoxFuture<'static, Result<PartitionId>>>,
+    /// Its id and bucket count, once it exists or has failed to.
+    found: Option<(Result<PartitionId>, u32)>,
+    /// Rows that came before that.
+    waiting: VecDeque<Waiting>,
     buckets: foldhash::HashMap<u32, Buffer>,
+}
+
+struct Waiting {
+    spread: Spread,
+    key: Vec<u8>,
+    row: Option<Vec<u8>>,
+}
+
+impl Waiting {
+    fn size_bytes(&self) -> usize {
+        size_of::<Self>() + self.key.len() + self.row.as_ref().map_or(0, Vec::len)
+    }
 }
 
 #[derive(Default)]
@@ -93,19 +107,37 @@ impl TableClient {
     }
 }
 
-impl Buffers {
-    /// Returns the batch's place if it is now full.
-    fn push(&mut self, table: &TableClient, Encoded { partition, bucket, record }: Encoded) -> Option<(String, u32)> {
-        if !self.partitions.contains_key(&partition) {
-            let (table, name) = (table.clone(), partition.clone());
-            let id = async move { table.partition_for_write(&name).await }.boxed().shared();
-            self.partitions.insert(partition.clone(), Partition { id, buckets: Default::default() });
-        }
-        let batch = &mut self.partitions.get_mut(&partition)?.buckets.entry(bucket).or_default().batch;
+impl Partition {
+    /// Returns how much the batch has grown, and its bucket if it is now full.
+    fn deal(&mut self, bucket: u32, record: KvRecord) -> (usize, Option<u32>) {
+        let batch = &mut self.buckets.entry(bucket).or_default().batch;
         let before = batch.size_bytes();
         batch.push(record);
-        self.size_bytes += batch.size_bytes() - before;
-        (batch.size_bytes() >= BATCH_BYTES).then_some((partition, bucket))
+        (batch.size_bytes() - before, (batch.size_bytes() >= BATCH_BYTES).then_some(bucket))
+    }
+}
+
+impl Buffers {
+    /// Returns the batch's place if it is now full.
+    fn push(
+        &mut self,
+        table: &TableClient,
+        Encoded { partition: name, spread, record }: Encoded,
+    ) -> Option<(String, u32)> {
+        if !self.partitions.contains_key(&name) {
+            let found = table.known_partition(&name).map(|id| (Ok(id), table.bucket_count(Some(id))));
+            self.partitions.insert(name.clone(), Partition { found, ..Partition::default() });
+        }
+        let partition = self.partitions.get_mut(&name)?;
+        let Some((_, count)) = partition.found.as_ref().filter(|_| partition.waiting.is_empty()) else {
+            let waiting = Waiting { spread, key: record.key.into(), row: record.row.map(Into::into) };
+            self.size_bytes += waiting.size_bytes();
+            partition.waiting.push_back(waiting);
+            return None;
+        };
+        let (added_bytes, full) = partition.deal(spread.among(*count), record);
+        self.size_bytes += added_bytes;
+        full.map(|bucket| (name, bucket))
     }
 }
 
@@ -133,8 +165,46 @@ impl Writer {
         self.make_room(full).await
     }
 
-    /// Sends what is buffered, without waiting for it to be acknowledged.
+    /// Sends what is buffered, without waiting for it to be acknowledged. It waits for new partitions to be made.
     pub async fn send(&mut self) -> Result<()> {
+        self.seal_all().await;
+        self.find_partitions().await;
+        self.deal_waiting().await;
+        self.seal_all().await;
+        self.buffers.size_bytes = 0;
+        self.collect_acknowledgements()
+    }
+
+    async fn find_partitions(&mut self) {
+        let (table, missing) = (&self.table, self.buffers.partitions.iter_mut().filter(|(_, own)| own.found.is_none()));
+        let mut searches = Vec::new();
+        for (name, partition) in missing {
+            searches.push(async move {
+                let id = table.partition_for_write(name).await;
+                let count = table.bucket_count(id.as_ref().ok().copied());
+                partition.found = Some((id, count));
+            });
+        }
+        join_all(searches).await;
+    }
+
+    async fn deal_waiting(&mut self) {
+        let behind = self.buffers.partitions.iter().filter(|(_, partition)| !partition.waiting.is_empty());
+        for name in Vec::from_iter(behind.map(|(name, _)| name.clone())) {
+            while let Some(partition) = self.buffers.partitions.get_mut(&name)
+                && let Some((_, count)) = partition.found
+                && let Some(Waiting { spread, key, row }) = partition.waiting.pop_front()
+            {
+                if let (_, Some(full)) =
+                    partition.deal(spread.among(count), KvRecord { key: &key, row: row.as_deref() })
+                {
+                    self.seal(&name, full).await;
+                }
+            }
+        }
+    }
+
+    async fn seal_all(&mut self) {
         let mut filled = Vec::new();
         for (name, partition) in &self.buffers.partitions {
             filled.extend(
@@ -149,8 +219,6 @@ impl Writer {
         for (partition, bucket) in filled {
             self.seal(&partition, bucket).await;
         }
-        self.buffers.size_bytes = 0;
-        self.collect_acknowledgements()
     }
 
     /// Returns once every earlier write is acknowledged, or has failed.
@@ -183,14 +251,15 @@ impl Writer {
     }
 
     async fn seal(&mut self, partition: &str, bucket: u32) {
-        let Partition { id, buckets } = self.buffers.partitions.get_mut(partition).expect("it has buffered rows");
+        let Partition { found, buckets, .. } =
+            self.buffers.partitions.get_mut(partition).expect("it has buffered rows");
         let buffer = buckets.entry(bucket).or_default();
         let size_bytes = buffer.batch.size_bytes();
         let room = self.room.clone().acquire_many_owned((size_bytes + 1024).min(UNACKNOWLEDGED_BYTES_MAX) as u32);
         let _permit = room.await.expect("the semaphore is never closed");
         let lane = buffer.lane.get_or_insert_with(|| {
             let (sender, jobs) = mpsc::unbounded_channel();
-            let (table, partition) = (self.table.table.id, id.clone());
+            let (table, (partition, _)) = (self.table.table.id, found.clone().expect("its rows have been dealt"));
             let lane = Lane {
                 table: self.table.clone(),
                 targets: self.targets.clone(),
@@ -198,9 +267,7 @@ impl Writer {
                 acknowledged_rows: self.acknowledged_rows.clone(),
                 jobs,
             };
-            tokio::spawn(async move {
-                lane.run(partition.await.map(|partition| BucketId { table, partition, bucket })).await
-            });
+            tokio::spawn(lane.run(partition.map(|partition| BucketId { table, partition, bucket })));
             sender
         });
         let (done, acknowledgement) = oneshot::channel();

@@ -60,7 +60,8 @@ impl Row {
     fn new(table: &Table, values: &[Value]) -> Self {
         let (mut encoded, mut cells, mut encoder) = (Vec::new(), Cells::default(), KeyEncoder::default());
         encode_row(table.columns(), |column| values.get(column), &mut encoded, &mut cells).unwrap();
-        let (key, bucket) = encoder.key(table, &encoded, &cells).unwrap();
+        let (key, spread) = encoder.key(table, &encoded, &cells).unwrap();
+        let bucket = spread.among(table.descriptor.bucket_count);
         let partition = table.partition_name(|column| &values[column]).unwrap();
         let value = [&table.schema_id.to_le_bytes(), &encoded[..]].concat().into();
         Self { partition, bucket, key: Bytes::copy_from_slice(key), encoded, value }

@@ -143,11 +143,11 @@ pub async fn drop_table(call: Call, fluss::DropTable { name, if_exists }: fluss:
 
 async fn alter(call: Call, request: fluss::AlterTable) -> Result<proto::Table> {
     let other_changes = request.dropped_columns.len() + request.renamed_columns.len() + request.modified_columns.len();
-    if other_changes > 0
-        || request.bucket_count.is_some()
-        || request.new_columns.iter().any(|column| column.position != 0)
-    {
-        bail!(InvalidAlter, "only options can be altered, and columns added at the end");
+    if other_changes > 0 || request.new_columns.iter().any(|column| column.position != 0) {
+        bail!(InvalidAlter, "only options and the bucket count can be altered, and columns added at the end");
+    }
+    if request.edits.iter().any(|edit| edit.key == "bucket.num") {
+        bail!(InvalidAlter, "bucket.num cannot be reset, and setting it takes a client of Fluss 1.0 or later");
     }
     let of_kind = |option| edits(request.edits.iter().filter(|edit| edit.key.starts_with("table.") == option));
     let (mut options, custom, mut add_columns) = (of_kind(true)?, of_kind(false)?, Vec::new());
@@ -166,6 +166,7 @@ async fn alter(call: Call, request: fluss::AlterTable) -> Result<proto::Table> {
         set_custom_properties: custom.set,
         reset_custom_properties: custom.reset,
         add_columns,
+        bucket_count: request.bucket_count.map(|new| new.count.max(0) as u32),
     };
     ask!(call, alter_table, request).await
 }

@@ -8,6 +8,7 @@ use super::writes::check_key_version;
 use super::{Call, bucket_id};
 use crate::model::{BucketId, ErrorCode, Result};
 use crate::proto::fluss::{self, Found};
+use crate::record::check_prefix_belongs;
 use crate::runtime::Permit;
 use crate::service::Address;
 
@@ -98,6 +99,9 @@ pub async fn prefix_lookup(call: Call, request: fluss::PrefixLookup) -> Answer<f
             check_not_left_to_lake(&call, id)?;
             let mut lists = Vec::new();
             for prefix in prefixes {
+                if table.has_been_resized() {
+                    check_prefix_belongs(&table, id, &prefix)?;
+                }
                 lists.push(Found {
                     values: call.service.gather_rows(reach, (id, prefix), usize::MAX, &mut gathering).await?,
                 });

@@ -65,7 +65,12 @@ fn bucket_routes(routes: &TableRoutes, partition: PartitionId, servers: &[fluss:
         let leader = leader.filter(|leader| servers.iter().any(|server| server.id == *leader));
         fluss::BucketRoute { bucket: bucket as i32, leader, replicas: leader.into_iter().collect() }
     };
-    (0..routes.table.descriptor.bucket_count).map(route).collect()
+    (0..routes.table.bucket_count(partition)).map(route).collect()
+}
+
+/// Above zero, it keeps clients from taking the table's count for a partition's.
+fn bucket_count_epoch(table: &Table) -> Option<i64> {
+    Some(table.history.earlier_buckets.len() as i64)
 }
 
 async fn missing_partition(error: Error) -> Answer<fluss::MetadataReply> {
@@ -128,7 +133,7 @@ pub async fn metadata(call: Call, request: fluss::Metadata) -> Answer<fluss::Met
         .keys()
         .map(|(table, _)| table)
         .chain(tables.keys())
-        .map(|table| tables[table].table.descriptor.bucket_count as usize);
+        .map(|table| tables[table].table.most_buckets() as usize);
     let (buckets, mut permit) = (buckets.sum::<usize>(), call.service.budget.routed.charge(0));
     if buckets > BUCKETS_MAX {
         return Err(error!(
@@ -150,6 +155,7 @@ pub async fn metadata(call: Call, request: fluss::Metadata) -> Answer<fluss::Met
             buckets: if table.is_partitioned() { Vec::new() } else { bucket_routes(routes, 0, &servers) },
             created_ms: table.history.created_ms,
             modified_ms: table.history.modified_ms,
+            bucket_count_epoch: bucket_count_epoch(table),
         }
     };
     let partition = |((table, id), name)| fluss::PartitionRoute {
@@ -157,7 +163,7 @@ pub async fn metadata(call: Call, request: fluss::Metadata) -> Answer<fluss::Met
         name,
         partition_id: id as i64,
         buckets: bucket_routes(&tables[&table], id, &servers),
-        bucket_count: Some(tables[&table].table.descriptor.bucket_count as i32),
+        bucket_count: Some(tables[&table].table.bucket_count(id) as i32),
     };
     Ok(fluss::MetadataReply {
         // Clients keep one connection for each id, so each node's coordinator role needs its own.
@@ -186,6 +192,7 @@ pub async fn table_info(call: Call, request: fluss::OfTable) -> Answer<fluss::Ta
         json: json::table(table, &options::shown(&call, table)),
         created_ms,
         modified_ms,
+        bucket_count_epoch: bucket_count_epoch(table),
     })
 }
 
@@ -224,7 +231,11 @@ pub async fn list_partitions(call: Call, request: fluss::ListPartitions) -> Answ
             .zip(name.split('$'))
             .map(|(key, value)| fluss::Pair { key: key.clone(), value: value.into() });
         let values = fluss::Pairs { pairs: pairs.collect() };
-        fluss::PartitionInfo { partition_id: *id as i64, values, bucket_count: Some(descriptor.bucket_count as i32) }
+        fluss::PartitionInfo {
+            partition_id: *id as i64,
+            values,
+            bucket_count: Some(routes.table.bucket_count(*id) as i32),
+        }
     };
     let shown =
         routes.partitions.iter().filter(|(name, _)| *name != HISTORICAL || request.with_historical == Some(true));

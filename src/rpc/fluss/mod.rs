@@ -204,7 +204,7 @@ apis! {
     1039 CreateAcls 0 Admin acls::create;
     1040 ListAcls 0 Reader acls::list;
     1041 DropAcls 0 Admin acls::remove;
-    1044 AlterTable 0 Admin catalogue::alter_table;
+    1044 AlterTable 1 Admin catalogue::alter_table;
     1045 DescribeClusterConfigs 0 Reader settings::describe;
     1046 AlterClusterConfigs 0 Admin settings::alter;
     1047 AddServerTag 0 Admin operations::add_tag;

@@ -29,6 +29,7 @@ pub const TOO_MANY_SCANNERS: i32 = 69;
 const KV_STORAGE: i32 = 11;
 const BACKPRESSURE: i32 = 72;
 pub const HISTORICAL_THROTTLED: i32 = 73;
+pub const INVALID_BUCKET_ROUTING: i32 = 74;
 
 pub type Answer<T> = Result<T, Failure>;
 

@@ -92,13 +92,15 @@ pub async fn alter_table(coordinator: Coordinator, request: AlterTableRequest) -
         options: Edits { set: request.set_options, reset: request.reset_options },
         custom_properties: Edits { set: request.set_custom_properties, reset: request.reset_custom_properties },
         add_columns: request.add_columns.into_iter().map(Field::try_from).collect::<Result<_>>()?,
+        bucket_count: request.bucket_count,
     };
     let cluster = coordinator.current().await?;
     if coordinator.is_repeat(&cluster) {
         let repeat = Command::AlterTable { path: path.clone(), change, now_ms: now_ms() };
         return Ok(named(&*coordinator.change_catalogue(repeat).await?, &path));
     }
-    let (before, adds_columns) = (cluster.table(&path)?, !change.add_columns.is_empty());
+    let (before, reshapes_rows) =
+        (cluster.table(&path)?, !change.add_columns.is_empty() || change.bucket_count.is_some());
     let change = change.admitted(&before.table, cluster.format_level)?;
     let planned = before.table.altered(change.clone(), 0)?;
     cluster.check_room_for(&planned)?;
@@ -114,7 +116,7 @@ pub async fn alter_table(coordinator: Coordinator, request: AlterTableRequest) -
         planned.options.log_ttl.is_some_and(|ttl| before.table.options.log_ttl.is_none_or(|was| ttl < was));
     let now_ms = if is_shorter { coordinator.time_of_drop().await? } else { coordinator.time_for(&planned).await? };
     let cluster = coordinator.change_catalogue(Command::AlterTable { path: path.clone(), change, now_ms }).await?;
-    if adds_columns {
+    if reshapes_rows {
         // Rows are about to be written that a restore from any earlier backup could not read.
         coordinator.try_backup().await;
     }

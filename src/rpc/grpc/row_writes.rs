@@ -66,7 +66,7 @@ pub async fn write(
                 conditional(table, given)
             }
         };
-        mutation.and_then(|mutation| once.add(mutation)).map_err(|e| e.context(format_args!("row {number}")))?;
+        mutation.and_then(|mutation| once.add(&mutation)).map_err(|e| e.context(format_args!("row {number}")))?;
         turn_bytes += encoded.len() + table.columns().len();
         if turn_bytes > TURN_BYTES {
             turn_bytes = 0;

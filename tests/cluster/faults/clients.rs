@@ -220,7 +220,8 @@ impl Subject {
             let (key, mut row) = (*written.borrow_and_update(), Vec::new());
             let id = Value::from(key);
             encode_row(table.columns(), |column| (column == 0).then_some(&id), &mut row, &mut cells).unwrap();
-            let (stored_key, bucket) = encoder.key(table, &row, &cells).unwrap();
+            let (stored_key, spread) = encoder.key(table, &row, &cells).unwrap();
+            let bucket = spread.among(table.descriptor.bucket_count);
             let wanted = proto::bucket_lookup_request::Bucket {
                 bucket: Some(proto::BucketId { table_id: table.id, bucket, ..Default::default() }),
                 keys: vec![stored_key.to_vec().into()],

@@ -106,6 +106,10 @@ impl TableClient {
         }
         let (mut logs, is_resumed) = (Logs::new(self.clone(), from.follow), from.cursor.is_some());
         let mut place = match &from.cursor {
+            // The cursor may have partitions that were made with another bucket count.
+            Some(cursor) if self.table.is_partitioned() => {
+                Place::open(cursor, &self.router.fresh(&self.table).await?.table)?
+            }
             Some(cursor) => Place::open(cursor, &self.table)?,
             None => {
                 let (mut place, known) = self.first_place(&from).await?;
@@ -310,7 +314,7 @@ impl Changes {
     }
 
     pub fn bucket_count(&self) -> usize {
-        self.place.partitions.len() * self.table.descriptor().bucket_count as usize
+        self.place.partitions.keys().map(|id| self.table.bucket_count(Some(*id)) as usize).sum()
     }
 
     /// Forgets what has been fetched, so that it is fetched again.

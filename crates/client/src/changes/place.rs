@@ -92,9 +92,11 @@ impl Place {
     pub fn open(cursor: &str, table: &Table) -> Result<Self> {
         let place: Self = token::open(CURSOR, cursor)?;
         place.table.check(CURSOR, table)?;
-        let count = table.descriptor.bucket_count as usize;
-        if place.partitions.values().any(|partition| [partition.offsets.len(), partition.epochs.len()] != [count; 2]) {
-            bail!(InvalidRequest, "the cursor does not have the {count} buckets of {}", table.path);
+        for (id, partition) in &place.partitions {
+            let count = table.bucket_count(*id) as usize;
+            if [partition.offsets.len(), partition.epochs.len()] != [count; 2] {
+                bail!(InvalidRequest, "the cursor does not have the {count} buckets of {}", table.path);
+            }
         }
         Ok(place)
     }
@@ -109,7 +111,7 @@ impl Place {
 
     /// From its first change.
     pub(super) fn add(&mut self, table: &Table, id: PartitionId, name: &str, has_ended: bool) {
-        let zeros = vec![0; table.descriptor.bucket_count as usize];
+        let zeros = vec![0; table.bucket_count(id) as usize];
         let new =
             || Partition { name: name.into(), has_ended, offsets: zeros.clone(), epochs: zeros, marks: Vec::new() };
         self.partitions.entry(id).or_insert_with(new);

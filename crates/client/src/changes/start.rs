@@ -5,7 +5,7 @@ use futures::{StreamExt, stream};
 use super::ChangesFrom;
 use super::place::Place;
 use crate::model::text::{self, quote};
-use crate::model::{BucketId, ErrorCode, HISTORICAL, Offset, Result, bail};
+use crate::model::{BucketId, ErrorCode, HISTORICAL, Offset, PartitionId, Result, bail};
 use crate::{TableClient, TableRoutes, proto};
 
 impl TableClient {
@@ -66,7 +66,7 @@ impl TableClient {
         let ended = ended.map(|(id, ended)| (&ended.name, *id, true));
         for (name, id, has_ended) in ended.chain(routes.partitions.iter().map(|(name, id)| (name, *id, false))) {
             if place.wants(name) {
-                place.add(&self.table, id, name, has_ended);
+                place.add(&routes.table, id, name, has_ended);
             }
         }
         let is_known = |name: &str| {
@@ -80,9 +80,9 @@ impl TableClient {
             }
         }
         let is_read = |(name, bucket): &(String, u32)| {
-            let has_partition =
-                (is_historical && only == Some(name)) || place.partitions.values().any(|read| read.name == *name);
-            has_partition && *bucket < self.table.descriptor.bucket_count
+            let has_bucket = |id: PartitionId| *bucket < routes.table.bucket_count(id);
+            (is_historical && only == Some(name) && routes.historical_id().is_some_and(has_bucket))
+                || place.partitions.iter().any(|(id, read)| read.name == *name && has_bucket(*id))
         };
         match from.offsets.keys().find(|place| !is_read(place)) {
             Some((name, bucket)) if name.is_empty() && !self.table.is_partitioned() => {

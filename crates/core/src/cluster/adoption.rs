@@ -89,6 +89,7 @@ impl ClusterState {
         if own.schema_id < table.schema_id && table.columns().starts_with(own.columns()) {
             let mut widened = Table { path: own.path.clone(), ..Table::clone(&table) };
             widened.history.renamed.clone_from(&own.history.renamed);
+            widened.take_bucket_counts_of(&own);
             if self.lakes.contains_key(&table.id) {
                 widened.history.lake.clone_from(&own.history.lake);
             }
@@ -101,7 +102,11 @@ impl ClusterState {
             id => self.is_unknown(id),
         };
         if let Some(found) = partition.filter(is_new) {
-            self.adopt_partition(&own, found, now_ms);
+            let count = table.bucket_count(found.id);
+            if own.bucket_count(found.id) != count {
+                Arc::make_mut(&mut self.entry_mut(table.id).table).note_bucket_count(found.id, count);
+            }
+            self.adopt_partition(&self.tables[&table.id].table.clone(), found, now_ms);
         }
     }
 

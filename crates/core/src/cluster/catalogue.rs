@@ -7,8 +7,8 @@ use super::state::FormerTtl;
 use super::{Bucket, ClusterState, Database, TableEntry};
 use crate::model::text::quote;
 use crate::model::{
-    AutoPartition, BucketId, Edits, ErrorCode, FormatLevel, Lifecycle, NodeId, PartitionId, Result, Table, TableChange,
-    TableDescriptor, TableId, TableOptions, TablePath, TypeKind, bail, error, limits,
+    AutoPartition, BucketId, Edits, ErrorCode, FormatLevel, HISTORICAL, Lifecycle, NodeId, PartitionId, Result, Table,
+    TableChange, TableDescriptor, TableId, TableOptions, TablePath, TypeKind, bail, error, limits,
 };
 
 impl ClusterState {
@@ -120,7 +120,7 @@ impl ClusterState {
         servers: Vec<NodeId>,
         lifecycle: Lifecycle,
     ) {
-        let placed = self.place(table, table.descriptor.bucket_count as usize, servers);
+        let placed = self.place(table, table.bucket_count(partition) as usize, servers);
         for (id, replicas) in table.buckets_of(partition).zip(placed) {
             let mut bucket = Bucket::new(replicas, self.generation);
             bucket.state.lifecycle = lifecycle;
@@ -147,6 +147,10 @@ impl ClusterState {
         let was_paused = self.lakes.get(&before.id).is_some_and(|lake| lake.historical_paused);
         let keeps_historical =
             !is_named && (before.options.historical || was_paused) && self.format_level >= FormatLevel::SECOND;
+        let new_count = change.bucket_count.filter(|count| *count != before.descriptor.bucket_count);
+        if new_count.is_some() && (keeps_historical || self.table(path)?.partitions.contains_key(HISTORICAL)) {
+            bail!(InvalidAlter, "the bucket count of {path} cannot be altered while it has a historical partition");
+        }
         let mut table = before.altered(change.clone(), now_ms)?;
         if keeps_historical && was_paused && table.options.lake {
             change.options.set.insert(key.into(), "true".into());
@@ -157,6 +161,9 @@ impl ClusterState {
         }
         let mut table = self.with_calendar_kept(before, table)?;
         self.check_lake_name(&table)?;
+        if let Some(count) = new_count {
+            table = table.resized(count, self.next_id())?;
+        }
         if table.options.lake {
             self.name_lake(&mut table);
         }

@@ -66,7 +66,8 @@ impl ClusterState {
 
     fn add_partition(&mut self, table: &Table, name: String) -> Result<()> {
         let entry = &self.tables[&table.id];
-        if (entry.partitions.len() + 1) * table.descriptor.bucket_count as usize > limits::BUCKETS_PER_TABLE {
+        let present: usize = entry.partitions.values().map(|id| table.bucket_count(*id) as usize).sum();
+        if present + table.descriptor.bucket_count as usize > limits::BUCKETS_PER_TABLE {
             bail!(
                 TooLarge,
                 "table {} would have more than {} buckets; drop partitions first",

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::Permit;
 use super::write::RowChecker;
-use crate::model::{Result, Table, bail};
+use crate::model::{BucketId, Result, Table, bail};
 use crate::record::log_batch::{self, Produced};
 use crate::record::{ChangeBatchBuilder, KvBatch, Op, WriterSequence, arrow};
 
@@ -17,7 +17,7 @@ pub struct CheckedAppend {
 
 impl CheckedAppend {
     /// From a KV batch whose keys are empty.
-    pub fn of_rows(table: &Table, partition: &str, bucket: u32, records: Bytes) -> Result<Self> {
+    pub fn of_rows(table: &Table, partition: &str, bucket: BucketId, records: Bytes) -> Result<Self> {
         let batch = KvBatch::parse(records)?;
         let mut checker = RowChecker::new(table, batch.schema_id, partition, bucket)?;
         let mut changes = ChangeBatchBuilder::with_capacity(batch.size_bytes());
@@ -38,7 +38,7 @@ impl CheckedAppend {
     pub fn of_log_batch(
         table: &Table,
         partition: &str,
-        bucket: u32,
+        bucket: BucketId,
         records: Bytes,
         permit: &mut impl Permit,
     ) -> Result<Self> {

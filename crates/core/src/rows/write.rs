@@ -5,9 +5,10 @@ use bytes::Bytes;
 
 use super::historical;
 use crate::model::text::quote;
-use crate::model::{DeleteBehavior, Field, MergeEngine, Original, Result, Table, Value, bail, limits};
+use crate::model::{BucketId, DeleteBehavior, Field, MergeEngine, Original, Result, Table, Value, bail, limits};
 use crate::record::{
-    Cells, Cursor, KeyEncoder, KvBatch, KvBatchBuilder, KvRecord, Test, decode_cell, decode_key, encode_row, widen_row,
+    Cells, Cursor, KeyEncoder, KvBatch, KvBatchBuilder, KvRecord, Test, check_keys_belong, decode_cell, decode_key,
+    encode_row, widen_row,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -40,7 +41,7 @@ pub(super) struct RowChecker<'a> {
     columns: &'a [Field],
     required: Vec<usize>,
     partition: &'a str,
-    bucket: u32,
+    bucket: BucketId,
     cells: Cells,
     keys: KeyEncoder,
     /// The partition cells of the last row, so that a name is seldom spelled.
@@ -48,7 +49,7 @@ pub(super) struct RowChecker<'a> {
 }
 
 impl<'a> RowChecker<'a> {
-    pub fn new(table: &'a Table, schema_id: u16, partition: &'a str, bucket: u32) -> Result<Self> {
+    pub fn new(table: &'a Table, schema_id: u16, partition: &'a str, bucket: BucketId) -> Result<Self> {
         let columns = table.columns_at(schema_id)?;
         let required =
             (0..columns.len()).filter(|c| !columns[*c].data_type.nullable && Some(*c) != table.auto_increment);
@@ -80,10 +81,8 @@ impl<'a> RowChecker<'a> {
         if table.bucket_key.is_empty() {
             return Ok(&[]);
         }
-        match self.keys.key(table, row, cells)? {
-            (_, own) if own != *bucket => bail!(InvalidRecord, "the row belongs in bucket {own}, not {bucket}"),
-            (key, _) => Ok(key),
-        }
+        let (key, spread) = self.keys.key(table, row, cells)?;
+        spread.check(table, *bucket).map(|()| key)
     }
 }
 
@@ -123,7 +122,7 @@ impl CheckedWrite {
     pub fn new(
         table: &Table,
         partition: &str,
-        bucket: u32,
+        bucket: BucketId,
         records: Bytes,
         targets: Vec<Vec<u32>>,
         mode: WriteMode,
@@ -154,7 +153,8 @@ impl CheckedWrite {
         for (index, record) in write.batch.records().enumerate() {
             check(index, record).map_err(|e| e.context(format_args!("record {}", index + 1)))?;
         }
-        Ok(write)
+        let deleted = write.batch.records().filter(|record| record.row.is_none()).map(|record| record.key);
+        check_keys_belong(table, bucket, deleted).map(|()| write)
     }
 
     pub fn on_terms(mut self, table: &Table, terms: Terms) -> Result<Self> {

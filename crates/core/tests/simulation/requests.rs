@@ -72,9 +72,9 @@ pub async fn write(world: &Rc<World>, server: NodeId, batch: Batch) -> Result<Ra
         let (shape, (id, original)) = (shared.setup.shape, resolve(&shared, server));
         let (table, partition) = (shape.table(), if shape == Shape::Retiring { YESTERDAY } else { "" });
         let content = if shape == Shape::Log {
-            Content::Append(CheckedAppend::of_rows(table, partition, 0, batch.records).unwrap())
+            Content::Append(CheckedAppend::of_rows(table, partition, id, batch.records).unwrap())
         } else {
-            let checked = CheckedWrite::new(table, partition, 0, batch.records, Vec::new(), WriteMode::Merge).unwrap();
+            let checked = CheckedWrite::new(table, partition, id, batch.records, Vec::new(), WriteMode::Merge).unwrap();
             Content::Merge(match original {
                 Some(original) => checked.for_original(original),
                 None => checked,

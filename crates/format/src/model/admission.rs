@@ -54,6 +54,9 @@ impl TableChange {
         if !self.add_columns.is_empty() {
             check_comments(table.columns().iter().chain(&self.add_columns))?;
         }
+        if self.bucket_count.is_some() {
+            level.require(FormatLevel::SECOND, "altering the bucket count")?;
+        }
         let Edits { set, reset } = &self.options;
         check_level(set, table.is_log(), level)?;
         let was_fixed = [TableOptions::DELETE_BEHAVIOR, AutoPartition::ENABLED];

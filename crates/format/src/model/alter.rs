@@ -29,11 +29,14 @@ pub struct TableChange {
     pub options: Edits,
     pub custom_properties: Edits,
     pub add_columns: Vec<Field>,
+    /// Left to [`Table::resized`], which needs to know the partitions so far.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bucket_count: Option<u32>,
 }
 
 impl Table {
     pub fn altered(&self, change: TableChange, now_ms: i64) -> Result<Self> {
-        let TableChange { options, custom_properties, add_columns } = change;
+        let TableChange { options, custom_properties, add_columns, .. } = change;
         options
             .set
             .iter()
@@ -79,6 +82,7 @@ impl Table {
         if std::mem::discriminant(&table.options.merge_engine) != std::mem::discriminant(&self.options.merge_engine) {
             bail!(InvalidAlter, "only a table with table.merge-engine=aggregation can gain an aggregated column");
         }
-        table.with_history(history)
+        let table = table.with_history(history)?;
+        table.check_historical_fits().map(|()| table)
     }
 }

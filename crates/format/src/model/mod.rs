@@ -4,6 +4,7 @@ mod admission;
 mod alter;
 mod archive;
 mod auto_partition;
+mod bucket_counts;
 mod bucket_state;
 mod data_type;
 mod epochs;

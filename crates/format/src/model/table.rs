@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::text::quote;
 use super::{
-    BucketId, Error, ErrorCode, Field, LakeName, PartitionId, Result, Schema, TableId, TableOptions, TablePath,
-    TypeKind, Value, bail, limits,
+    Error, ErrorCode, Field, LakeName, PartitionId, Result, Schema, TableId, TableOptions, TablePath, TypeKind, Value,
+    bail, limits,
 };
 
 /// A table as its creator describes it.
@@ -17,7 +17,7 @@ pub struct TableDescriptor {
     pub partition_key: Vec<String>,
     /// Empty means the primary key without the partition columns.
     pub bucket_key: Vec<String>,
-    /// Buckets in each partition. Zero means the cluster's default.
+    /// Buckets in each new partition. Zero means the cluster's default.
     pub bucket_count: u32,
     pub options: BTreeMap<String, String>,
     pub comment: String,
@@ -56,6 +56,9 @@ impl TableDescriptor {
 pub struct History {
     /// How many columns schemas 1, 2, ... had. Columns are only ever added, at the end.
     pub earlier_widths: Vec<u32>,
+    /// The bucket count of the partitions up to each id.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub earlier_buckets: BTreeMap<PartitionId, u32>,
     pub created_ms: i64,
     pub modified_ms: i64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -165,6 +168,9 @@ impl Table {
                 self.schema_id
             );
         }
+        if !history.earlier_buckets.values().all(|count| (1..=limits::BUCKETS_PER_PARTITION).contains(count)) {
+            bail!(InvalidTable, "each earlier bucket count must be 1 to {}", limits::BUCKETS_PER_PARTITION);
+        }
         Ok(Self { history, ..self })
     }
 
@@ -203,13 +209,9 @@ impl Table {
         }
         descriptor.forget_lake_name();
         let earlier_widths = self.history.earlier_widths[..usize::from(schema_id) - 1].to_vec();
-        let history = History { earlier_widths, created_ms: now_ms, modified_ms: now_ms, ..History::default() };
+        let (earlier_buckets, created_ms, modified_ms) = (self.history.earlier_buckets.clone(), now_ms, now_ms);
+        let history = History { earlier_widths, earlier_buckets, created_ms, modified_ms, ..History::default() };
         Self::new(id, path, schema_id, descriptor)?.with_history(history)
-    }
-
-    pub fn buckets_of(&self, partition: PartitionId) -> impl Iterator<Item = BucketId> + use<> {
-        let table = self.id;
-        (0..self.descriptor.bucket_count).map(move |bucket| BucketId { table, partition, bucket })
     }
 
     pub fn is_log(&self) -> bool {

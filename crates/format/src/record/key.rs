@@ -3,7 +3,63 @@
 use super::row::Cells;
 use super::slots;
 use crate::model::text::quote;
-use crate::model::{Result, Table, bail, error, limits};
+use crate::model::{BucketId, Field, Result, Table, bail, error, limits};
+
+/// Picks a row's bucket among however many its partition has.
+#[derive(Clone, Copy, Debug)]
+pub struct Spread(pub u32);
+
+impl Spread {
+    pub fn among(self, bucket_count: u32) -> u32 {
+        self.0 % bucket_count
+    }
+
+    pub fn check(self, table: &Table, id: BucketId) -> Result<()> {
+        let count = table.bucket_count(id.partition);
+        match self.among(count) {
+            own if own == id.bucket => Ok(()),
+            own => {
+                bail!(InvalidRecord, "the row belongs in bucket {own}, not {}, of its partition's {count}", id.bucket)
+            }
+        }
+    }
+}
+
+/// Refuses stored keys that a client has hashed with another partition's bucket count.
+pub fn check_keys_belong<K: AsRef<[u8]>>(table: &Table, id: BucketId, keys: impl IntoIterator<Item = K>) -> Result<()> {
+    check_belong(table, id, &table.stored_key, keys)
+}
+
+pub fn check_prefix_belongs(table: &Table, id: BucketId, prefix: &[u8]) -> Result<()> {
+    check_belong(table, id, &table.bucket_key, [prefix])
+}
+
+fn check_belong<K: AsRef<[u8]>>(
+    table: &Table,
+    id: BucketId,
+    columns: &[usize],
+    keys: impl IntoIterator<Item = K>,
+) -> Result<()> {
+    // Not only once it has been resized, since a client may hear of that before this server does.
+    if !table.is_partitioned() {
+        return Ok(());
+    }
+    if table.bucket_key == table.stored_key {
+        return keys.into_iter().try_for_each(|key| spread_of(key.as_ref()).check(table, id));
+    }
+    let fields: Vec<Field> = columns.iter().map(|column| table.columns()[*column].clone()).collect();
+    let places = Vec::from_iter(table.bucket_key.iter().filter_map(|own| columns.iter().position(|at| at == own)));
+    let (mut row, mut cells, mut bucket_key) = (vec![0; fields.len().div_ceil(8)], Cells::default(), Vec::new());
+    for key in keys {
+        // A compacted key is a row without its null bits.
+        row.truncate(fields.len().div_ceil(8));
+        row.extend_from_slice(key.as_ref());
+        cells.check(&fields, &row)?;
+        paimon_key(&fields, &places, &row, &cells, &mut bucket_key)?;
+        spread_of(&bucket_key).check(table, id)?;
+    }
+    Ok(())
+}
 
 /// Derives keys from encoded rows. Reused from row to row.
 #[derive(Default)]
@@ -13,18 +69,18 @@ pub struct KeyEncoder {
 }
 
 impl KeyEncoder {
-    /// The row's stored key and bucket.
-    pub fn key(&mut self, table: &Table, row: &[u8], cells: &Cells) -> Result<(&[u8], u32)> {
+    /// The row's stored key, and what picks its bucket.
+    pub fn key(&mut self, table: &Table, row: &[u8], cells: &Cells) -> Result<(&[u8], Spread)> {
         self.encode(table, &table.stored_key, row, cells)
     }
 
-    /// The bytes that start the stored key of every row with this bucket key, and their bucket.
-    pub fn prefix(&mut self, table: &Table, row: &[u8], cells: &Cells) -> Result<(&[u8], u32)> {
+    /// The bytes that start the stored key of every row with this bucket key.
+    pub fn prefix(&mut self, table: &Table, row: &[u8], cells: &Cells) -> Result<(&[u8], Spread)> {
         self.encode(table, &table.bucket_key, row, cells)
     }
 
-    fn encode(&mut self, table: &Table, columns: &[usize], row: &[u8], cells: &Cells) -> Result<(&[u8], u32)> {
-        paimon_key(table, &table.bucket_key, row, cells, &mut self.bucket_key)?;
+    fn encode(&mut self, table: &Table, columns: &[usize], row: &[u8], cells: &Cells) -> Result<(&[u8], Spread)> {
+        paimon_key(table.columns(), &table.bucket_key, row, cells, &mut self.bucket_key)?;
         let key = if table.bucket_key == table.stored_key || table.is_log() {
             &self.bucket_key
         } else {
@@ -34,7 +90,7 @@ impl KeyEncoder {
         if key.len() > limits::KEY_BYTES {
             bail!(TooLarge, "the key takes {} bytes; the limit is 64 KiB", key.len());
         }
-        Ok((key, bucket_of(&self.bucket_key, table.descriptor.bucket_count)))
+        Ok((key, spread_of(&self.bucket_key)))
     }
 }
 
@@ -42,8 +98,8 @@ pub fn supports_prefix_lookup(table: &Table) -> bool {
     table.stored_key.starts_with(&table.bucket_key)
 }
 
-fn key_cell<'a>(table: &Table, column: usize, row: &'a [u8], cells: &Cells) -> Result<&'a [u8]> {
-    let name = &table.columns()[column].name;
+fn key_cell<'a>(fields: &[Field], column: usize, row: &'a [u8], cells: &Cells) -> Result<&'a [u8]> {
+    let name = &fields[column].name;
     cells.get(row, column).ok_or_else(|| error!(InvalidRecord, "the key column {} is missing or null", quote(name)))
 }
 
@@ -56,24 +112,24 @@ pub(super) fn compacted_key(
 ) -> Result<()> {
     out.clear();
     for &column in columns {
-        out.extend_from_slice(key_cell(table, column, row, cells)?);
+        out.extend_from_slice(key_cell(table.columns(), column, row, cells)?);
     }
     Ok(())
 }
 
-fn paimon_key(table: &Table, columns: &[usize], row: &[u8], cells: &Cells, out: &mut Vec<u8>) -> Result<()> {
+fn paimon_key(fields: &[Field], columns: &[usize], row: &[u8], cells: &Cells, out: &mut Vec<u8>) -> Result<()> {
     let header = (columns.len() + 71) / 64 * 8;
     out.clear();
     out.resize(header + 8 * columns.len(), 0);
     for (index, &column) in columns.iter().enumerate() {
-        let kind = &table.columns()[column].data_type.kind;
-        slots::put_slot(kind, key_cell(table, column, row, cells)?, header + 8 * index, out)?;
+        let kind = &fields[column].data_type.kind;
+        slots::put_slot(kind, key_cell(fields, column, row, cells)?, header + 8 * index, out)?;
     }
     Ok(())
 }
 
 /// Murmur3 x86-32 with seed 42. A Paimon key is whole words, so there is no tail to mix.
-pub(super) fn bucket_of(paimon_key: &[u8], bucket_count: u32) -> u32 {
+pub(super) fn spread_of(paimon_key: &[u8]) -> Spread {
     let mut hash = 42u32;
     for word in paimon_key.as_chunks().0 {
         let mixed = u32::from_le_bytes(*word).wrapping_mul(0xcc9e_2d51).rotate_left(15).wrapping_mul(0x1b87_3593);
@@ -82,7 +138,7 @@ pub(super) fn bucket_of(paimon_key: &[u8], bucket_count: u32) -> u32 {
     hash ^= paimon_key.len() as u32;
     hash = (hash ^ (hash >> 16)).wrapping_mul(0x85eb_ca6b);
     hash = (hash ^ (hash >> 13)).wrapping_mul(0xc2b2_ae35);
-    ((hash ^ (hash >> 16)) as i32).unsigned_abs() % bucket_count
+    Spread(((hash ^ (hash >> 16)) as i32).unsigned_abs())
 }
 
 impl Table {

@@ -19,7 +19,7 @@ mod vectors_test;
 pub use change_batch::{BatchHeader, ChangeBatch, ChangeBatchBuilder, ChangeRecord, Op};
 pub use condition::{Comparison, Condition, Operator, Test};
 pub use cursor::Cursor;
-pub use key::{KeyEncoder, supports_prefix_lookup};
+pub use key::{KeyEncoder, Spread, check_keys_belong, check_prefix_belongs, supports_prefix_lookup};
 pub use key_decode::decode_key;
 pub use kv_batch::{KvBatch, KvBatchBuilder, KvRecord, WriterSequence};
 pub use outcomes::Verdict;

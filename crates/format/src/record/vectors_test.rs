@@ -84,8 +84,8 @@ fn rows_keys_and_batches_match_the_client() {
                 let mut key = Vec::new();
                 if name.starts_with("paimon") {
                     let mut encoder = KeyEncoder::default();
-                    let (encoded, bucket) = encoder.key(&table, &row, &cells).unwrap();
-                    assert_eq!(Json::from(bucket), write["bucket"], "{name}");
+                    let (encoded, spread) = encoder.key(&table, &row, &cells).unwrap();
+                    assert_eq!(Json::from(spread.among(table.descriptor.bucket_count)), write["bucket"], "{name}");
                     key = encoded.to_vec();
                 } else {
                     key::compacted_key(&table, &table.stored_key, &row, &cells, &mut key).unwrap();
@@ -120,7 +120,7 @@ fn paimon_keys_and_buckets_match_the_client() {
         let key = KeyEncoder::default().key(&table, &row, &cells).unwrap().0.to_vec();
         assert_eq!(key, bytes(&case["key"]));
         for (count, bucket) in case["buckets"].as_object().unwrap() {
-            assert_eq!(&Json::from(key::bucket_of(&key, count.parse().unwrap())), bucket, "{case}");
+            assert_eq!(&Json::from(key::spread_of(&key).among(count.parse().unwrap())), bucket, "{case}");
         }
     }
 }
