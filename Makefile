@@ -11,11 +11,17 @@ BUILD_DEBUG := $(if $(TABLETD_BIN),,$(CARGO) build --locked)
 COMPAT_PYTHON = scripts/compat.sh -m 'not java and not rust' $(PYTEST_ARGS)
 
 .PHONY: build run test compat compat-python lint faults upgrade-test bench bench-cluster setup deploy-test image image-test
-.PHONY: suite-rust suite-compat suite-deploy
+.PHONY: kubernetes-test dist dist-test suite-rust suite-compat suite-deploy
 
 build:
 	@scripts/setup.sh build
 	$(CARGO) build --release --locked
+
+dist: build
+	scripts/dist.sh
+
+dist-test: dist
+	scripts/dist-test.sh $(PYTEST_ARGS)
 
 run: build
 	target/release/tabletd dev --demo
@@ -79,6 +85,11 @@ deploy-test:
 	@scripts/setup.sh build python
 	$(BUILD_DEBUG)
 	scripts/deploy-test.sh $(PYTEST_ARGS)
+
+kubernetes-test:
+	@scripts/setup.sh build python
+	$(BUILD_DEBUG)
+	scripts/deploy-test.sh -m kubernetes $(PYTEST_ARGS)
 
 image:
 	scripts/image.sh

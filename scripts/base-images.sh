@@ -4,8 +4,8 @@
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
-(($# == 2)) || die "usage: $0 BUILD_IMAGE RUNTIME_IMAGE"
-build_image=$1 runtime_image=$2
+(($# == 1 || $# == 2)) || die "usage: $0 RUNTIME_IMAGE [BUILD_IMAGE]"
+runtime_image=$1 build_image=${2:-}
 
 need_commands debootstrap
 suite=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
@@ -17,7 +17,7 @@ find_mirror() {
 mirror=$(find_mirror)
 [[ $mirror ]] || die "apt has no Debian mirror; set BUILD_IMAGE and RUNTIME_IMAGE to images you have"
 sysroot=$(rustc --print sysroot)
-[[ $sysroot != /usr ]] || die "the build image needs a self-contained Rust toolchain, such as rustup's"
+[[ $sysroot != /usr || -z $build_image ]] || die "the build image needs a self-contained Rust toolchain, such as rustup's"
 
 root=$(mktemp -d)
 # An interrupted debootstrap can leave /proc mounted inside.
@@ -35,6 +35,7 @@ as_root debootstrap --variant=minbase "$suite" "$root" "$mirror" >/dev/null
 as_root rm -rf "$root"/var/cache/apt/{*.bin,archives/*.deb} "$root"/var/lib/apt/lists/* \
     "$root"/usr/share/{doc,info,locale,man}/*
 import "$runtime_image"
+[[ $build_image ]] || exit 0
 
 say "making $build_image"
 as_root cp -a "$sysroot"/{bin,lib} "$root/usr/local/"

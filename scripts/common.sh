@@ -9,6 +9,7 @@ ROCKSDB_PREFIX=$CACHE/rocksdb-$ROCKSDB_VERSION
 TOOLS=$CACHE/tools
 VENV=$CACHE/venv
 IMAGE=${IMAGE:-tabletd}
+RUNTIME_STAND_IN=localhost/tabletd-base-runtime
 
 # rustup's folder is missing from PATH in shells that read no profile.
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
@@ -48,5 +49,8 @@ need_commands() {
 # Left to itself apt picks crun as the runtime, which starts no container on a host that mixes cgroups v1 and v2.
 # Podman settles on a network backend at its first use, and resolves no names unless netavark is there by then.
 need_podman() { have podman || apt_install podman runc netavark aardvark-dns iptables; }
+
+default_base() { sed -n "s/^ARG $1=//p" Dockerfile; }
+obtain_image() { podman image exists "$1" || podman pull --quiet "$1" >/dev/null; }
 
 have_prebuilt_rocksdb() { [[ -e $ROCKSDB_PREFIX/lib/librocksdb.so ]]; }

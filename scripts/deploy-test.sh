@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Tests deploy/ and the status page, after installing the tools that are missing. The arguments go to pytest.
-# The server is target/debug/tabletd, or TABLETD_BIN. The tests that need the image are left to image-test.sh.
+# Tests deploy/, the manual and the status page, after installing the tools that are missing. The arguments go to pytest.
+# The server is target/debug/tabletd, or TABLETD_BIN. Tests with a marker run only if `-m` names it.
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
@@ -37,9 +37,14 @@ unpack_prometheus() {
     rm -rf "$scratch"
 }
 
-need_commands chromium openssl
+need_commands chromium openssl ip:iproute2 unshare:util-linux
 from_conda helm kubernetes-helm
 from_conda docker-compose docker-compose
+if [[ " $* " == *' -m kubernetes '* ]]; then
+    from_conda etcd etcd
+    from_conda kube-apiserver kubernetes-server
+    from_conda kubectl kubernetes-client
+fi
 { have prometheus && have promtool; } || unpack_prometheus
 
 requirements=(deploy/tests/requirements.txt examples/coordinator/requirements.txt)
@@ -55,4 +60,4 @@ fi
 [[ -z ${FLIGHTS:-} ]] || FLIGHTS=$(realpath "$FLIGHTS")
 export IMAGE
 cd deploy/tests
-exec "$venv/bin/python" -m pytest -m 'not image' "$@"
+exec "$venv/bin/python" -m pytest -m 'not image and not kubernetes and not dist' "$@"

@@ -5,18 +5,15 @@ source "$(dirname "$0")/common.sh"
 
 need_podman
 
-default_base() { sed -n "s/^ARG $1=//p" Dockerfile; }
-obtain() { podman image exists "$1" || podman pull --quiet "$1" >/dev/null; }
-
 build_image=${BUILD_IMAGE:-$(default_base BUILD_IMAGE)}
 runtime_image=${RUNTIME_IMAGE:-$(default_base RUNTIME_IMAGE)}
-if ! { obtain "$build_image" && obtain "$runtime_image"; }; then
+if ! { obtain_image "$build_image" && obtain_image "$runtime_image"; }; then
     [[ -z ${BUILD_IMAGE:-}${RUNTIME_IMAGE:-} ]] || die "cannot get $build_image and $runtime_image"
     say "cannot pull the base images; using local stand-ins"
     build_image=localhost/tabletd-base-build
-    runtime_image=localhost/tabletd-base-runtime
+    runtime_image=$RUNTIME_STAND_IN
     if ! { podman image exists "$build_image" && podman image exists "$runtime_image"; }; then
-        scripts/base-images.sh "$build_image" "$runtime_image"
+        scripts/base-images.sh "$runtime_image" "$build_image"
     fi
 fi
 

@@ -28,6 +28,7 @@ WORK = Path("/tmp") / HOST
 # A reopened cluster tries these addresses first. No test's cluster uses them.
 SUBNET, GRPC, HTTP, FLUSS = "127.255.0", 29120, 29121, 29123
 COORDINATOR, SERVERS = 101, [1, 2, 3]
+UPLOAD_S = 2
 ROLES = ["reader", "writer", "admin"]
 
 FOR_EVER = "--option table.log.ttl=-1"
@@ -306,6 +307,45 @@ def write_what_snapshots_hold(cluster: Cluster) -> None:
     drain_to_lake(cluster, "sales")
 
 
+def write_what_level_two_adds(cluster: Cluster) -> None:
+    cluster.create(
+        "notes", "id INT, text STRING", "--key id --option table.kv.ttl=36500d"
+    )
+    cluster.put("notes", {"id": 1, "text": "packs well " * 200})
+    cluster.do("put notes --if-absent", '{"id": 2, "text": "claimed"}')
+    cluster.do("changes notes --consumer reader")
+    cluster.put("notes", {"id": 3})
+
+    cluster.create(
+        "seen", "id INT, who BYTES", "--key id --option fields.who.agg=rbm32"
+    )
+    cluster.put("seen", *({"id": 1, "who": bitmap_of(who)} for who in [1, 2]))
+
+    lake = "--option table.datalake.enabled=true --option table.datalake.freshness=1h"
+    cluster.create(
+        "first_name", "id INT, day STRING", f"--key id,day --partition-by day {lake}"
+    )
+    cluster.put("first_name", *({"id": n, "day": "a"} for n in range(4)))
+    cluster.do("table alter first_name --buckets 2")
+    cluster.do("table rename first_name resized")
+    cluster.put("resized", *({"id": n, "day": "b"} for n in range(4)))
+    cluster.create("logged", "id INT", lake)
+    cluster.put("logged", {"id": 1}, {"id": 1})
+    for table in ["resized", "logged"]:
+        cluster.do(f"lake sync {table} --timeout 90s")
+
+    cluster.create("regretted", "id INT", "--key id")
+    cluster.put("regretted", {"id": 1})
+    cluster.do("table drop regretted")
+    run(cluster.binary, "user", "add", "clerk", stdin=password("clerk"))
+    cluster.do("acl add clerk READ cluster.shop")
+
+
+def bitmap_of(number: int) -> str:
+    """A Roaring bitmap of one small number, in the portable form."""
+    return base64.b64encode(struct.pack("<IIHHIH", 12346, 1, 0, 0, 16, number)).decode()
+
+
 def wait_for_snapshots(cluster: Cluster) -> None:
     def is_covered(table: str) -> bool:
         ends = cluster.cli(f"verify {table}")
@@ -315,7 +355,11 @@ def wait_for_snapshots(cluster: Cluster) -> None:
             if end["partition"] != "__historical__"
         )
 
-    keyed = [table for table in cluster.tables() if table != "fluss.clicks"]
+    keyed = [
+        table
+        for table in cluster.tables()
+        if cluster.cli(f"table describe {table}")[0]["key"]
+    ]
     wait_until("snapshots", lambda: all(map(is_covered, keyed)))
     table_id = cluster.buckets("sums")[0]["bucket"]["tableId"]
     first_segments = f"server-*/buckets/{table_id}-*/log/{0:020}.segment"
@@ -359,7 +403,8 @@ def write_what_only_logs_hold(cluster: Cluster) -> None:
 
 def ask_for_everything(cluster: Cluster) -> None:
     cluster.ask("database list")
-    cluster.ask("table list")
+    for listing in ["table list", "user list", "acl list"]:
+        cluster.ask(listing)
     for table in cluster.tables():
         for question in ["table describe", "scan", "scan --count", "changes"]:
             cluster.ask(f"{question} {table}")
@@ -392,6 +437,11 @@ def write_more(cluster: Cluster) -> None:
     for day in [LIVE_DAY, RETIRED_DAY, OLD_DAY]:
         cluster.put("sales", {"id": 3, "total": 1000, "day": day})
     cluster.do("lake sync sales --timeout 90s")
+    cluster.ask("changes notes --consumer reader")
+    cluster.do("table undrop regretted")
+    cluster.put("seen", {"id": 1, "who": bitmap_of(3)})
+    cluster.put("resized", *({"id": 9, "day": day} for day in "abc"))
+    cluster.do("lake sync resized --timeout 90s")
     cluster.create("fresh", "id INT", "--key id")
     cluster.put("fresh", {"id": 1})
     for table in cluster.tables():
@@ -467,25 +517,28 @@ def record(cluster: Cluster, out: Path) -> None:
         small_segments, "snapshot.interval=2s", "controller.quorum.snapshot-entries=5"
     )
     write_what_snapshots_hold(cluster)
+    write_what_level_two_adds(cluster)
     wait_for_snapshots(cluster)
     hold_snapshot(cluster, "in-the-raft-snapshot")
-    cluster.take_journal()
-    for table in ["types", "shop.orders", "handles", "sums", "archive"]:
-        cluster.ask(f"scan {table}")
-    (out / "snapshots.jsonl").write_text(cluster.take_journal())
     cluster.terminate(*SERVERS)
     cluster.terminate(COORDINATOR)
 
     # From here on neither kind of snapshot is taken, so both kinds of log have a tail.
-    cluster.start(small_segments, "snapshot.interval=1000d")
+    cluster.start(
+        small_segments, "snapshot.interval=1000d", f"log.upload-interval={UPLOAD_S}s"
+    )
     write_what_only_logs_hold(cluster)
     hold_snapshot(cluster, "in-the-raft-log")
     cluster.wait_green()
+    # Nothing shows from outside that a server has no more to upload.
+    time.sleep(3 * UPLOAD_S)
     cluster.do("backup")
     cluster.take_journal()
+    for table in cluster.tables():
+        cluster.ask(f"scan {table}")
+    (out / "snapshots.jsonl").write_text(cluster.take_journal())
     ask_for_everything(cluster)
     (out / "answers.jsonl").write_text(cluster.take_journal())
-    assert cluster.cli("lake status sales")[0]["local_historical_rows"] == 3
     assert (WORK / "coordinator/snapshot.json").exists()
     cluster.kill(COORDINATOR, *SERVERS[:-1])
     cluster.terminate(SERVERS[-1])

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Runs tests/upgrade against the newest recorded release, which is built once into the cache.
+# Runs tests/upgrade against the last recorded release before this version, which is built once into the cache.
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
-version=$(basename "$(printf '%s\n' tests/releases/* | sort -V | tail -1)")
+own=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+version=$({ ls tests/releases && echo "$own"; } | sort -uV | grep -B1 -Fx "$own" | head -1)
 commit=$(<"tests/releases/$version/commit")
 home=$CACHE/releases/$commit
 released=$home/tabletd

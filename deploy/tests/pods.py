@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from tools import DEPLOY, PASSWORD, Client, Done, attempt, get, make_secrets, ow
 
 CHART = DEPLOY / "helm/tabletd"
 SECURE = ("remote.claim=remote", "auth.secret=auth", "tls.secret=tls")
+SMALL = r"server.settings.memory\.budget=256MiB"
 
 
 def set_flags(*values: str) -> list[str]:
@@ -29,46 +31,73 @@ def render(*values: str, release: str = "tabletd") -> dict[tuple[str, str], Any]
     return {(item["kind"], item["metadata"]["name"]): item for item in objects if item}
 
 
+class Machine:
+    """What all pods share: the program, the Secrets and the claim `remote`, each in a folder of its name."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.network = root, own_loopback_network()
+        for folder in ("bin", "remote", "auth"):
+            (root / folder).mkdir()
+        (root / "bin/tabletd").symlink_to(BINARY)
+        (root / "auth/gate-password").write_text(PASSWORD)
+        (root / "auth/node-secret").write_text("a secret that the nodes share")
+        (root / "auth/users").symlink_to(root / "tls/users")
+        make_secrets(root / "tls", (f"{self.network}.{last}" for last in (1, 2, 3, 11, 12, 13, 14)))
+
+    def host_of(self, pod: str) -> str:
+        node = re.fullmatch(r"tabletd-(coordinator|server)-(\d)", pod)
+        return f"{self.network}.{int(node[2]) + (11 if node[1] == 'server' else 1) if node else 100}"
+
+
 class Pod:
-    def __init__(self, release: "Release", name: str, template: Any) -> None:
-        self.release, self.name, self.spec = release, name, template["spec"]
-        self.root = release.root / name
+    def __init__(
+        self,
+        machine: Machine,
+        name: str,
+        spec: Any,
+        scripts: Mapping[str, str],
+        root: Path,
+        claims: Mapping[str, Path] = {},
+    ) -> None:
+        self.machine, self.name, self.spec, self.root = machine, name, spec, root
         [self.container] = self.spec["containers"]
-        self.host = release.host_of(name)
+        self.host = machine.host_of(name)
         self.process: subprocess.Popen[bytes] | None = None
-        self.env = {"PATH": f"{release.root / 'bin'}:{os.environ['PATH']}"}
+        self.env = {"PATH": f"{machine.root / 'bin'}:{os.environ['PATH']}"}
         for variable in self.container["env"]:
             self.env[variable["name"]] = self.value_of(variable)
-        self.mount()
+        self.mount(scripts, claims)
 
     def value_of(self, variable: Any) -> str:
         match variable:
             case {"value": text}:
                 return self.localise(text)
+            case {"name": _, **rest} if not rest:
+                return ""
             case {"valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}:
                 return self.name
             case {"valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}:
-                return (self.release.root / secret / key).read_text()
+                return (self.machine.root / secret / key).read_text()
         raise NotImplementedError(variable)
 
     def localise(self, text: str) -> str:
-        text = re.sub(r"\$\((\w+)\)", lambda found: self.env[found[1]], text)
+        text = re.sub(r"\$\((\w+)\)", lambda found: self.env.get(found[1], found[0]), text)
         text = re.sub(r"0\.0\.0\.0|127\.0\.0\.1", self.host, text)
         pod_name = r"((tabletd-\w+)-\d+)\.\2\.default\.svc\.cluster\.local"
-        text = re.sub(pod_name, lambda found: self.release.host_of(found[1]), text)
+        text = re.sub(pod_name, lambda found: self.machine.host_of(found[1]), text)
         return re.sub(r"(^|=)/", rf"\1{self.root}/", text)
 
-    def mount(self) -> None:
+    def mount(self, scripts: Mapping[str, str], claims: Mapping[str, Path]) -> None:
         volumes = {volume["name"]: volume for volume in self.spec.get("volumes", [])}
         for mount in self.container.get("volumeMounts", []):
             path = self.root / mount["mountPath"].lstrip("/")
             path.parent.mkdir(parents=True, exist_ok=True)
             match volumes.get(mount["name"]):
                 case {"secret": {"secretName": name}} | {"persistentVolumeClaim": {"claimName": name}}:
-                    path.symlink_to(self.release.root / name)
-                case {"configMap": {"name": name}}:
+                    path.symlink_to(claims.get(name, self.machine.root / name))
+                case {"configMap": _}:
                     path.mkdir()
-                    for file, text in self.release.objects["ConfigMap", name]["data"].items():
+                    for file, text in scripts.items():
                         (path / file).write_text(text)
                 case _:
                     path.mkdir()
@@ -103,13 +132,19 @@ class Pod:
         shutil.rmtree(self.root / "data")
         (self.root / "data").mkdir()
 
+    def check_alive(self) -> None:
+        assert self.process and self.process.poll() is None, f"{self.name} has exited:\n{tail(self.root / 'output')}"
+
     def answers(self, path: str) -> bool:
-        assert self.process and self.process.poll() is None, f"{self.name} has exited"
+        self.check_alive()
         secure = self.container["livenessProbe"]["httpGet"]["scheme"] == "HTTPS"
-        return get(self.address("http"), path, self.release.ca if secure else None)[0] == 200
+        return get(self.address("http"), path, self.machine.root / "tls/ca.crt" if secure else None)[0] == 200
 
     def probe(self) -> Done:
         return self.execute(self.container["readinessProbe"]["exec"]["command"])
+
+    def pre_stop(self) -> Done:
+        return self.execute(self.container["lifecycle"]["preStop"]["exec"]["command"])
 
     def wait_registered(self) -> None:
         wait_for(f"{self.name} to register", lambda: self.answers("/readyz"))
@@ -124,31 +159,29 @@ class Release:
     """An installed chart, which runs inside a `with` block."""
 
     def __init__(self, root: Path, *values: str) -> None:
-        self.root, self.network = root, own_loopback_network()
-        self.hosts: dict[str, str] = {}
-        self.objects = render(*values, r"server.settings.memory\.budget=256MiB", "rollout.preUpgradeTimeout=5s")
-        for folder in ("bin", "remote", "auth"):
-            (root / folder).mkdir()
-        (root / "bin/tabletd").symlink_to(BINARY)
-        (root / "auth/gate-password").write_text(PASSWORD)
-        (root / "auth/node-secret").write_text("a secret that the nodes share")
-        (root / "auth/users").symlink_to(root / "tls/users")
+        self.root, self.machine = root, Machine(root)
+        self.objects = render(*values, SMALL, "rollout.preUpgradeTimeout=5s", "rollout.stopTimeoutSeconds=5")
         self.coordinators, self.servers = self.pods_of("tabletd-coordinator"), self.pods_of("tabletd-server")
         self.pods = self.coordinators + self.servers
-        make_secrets(root / "tls", self.hosts.values())
         self.ca = root / "tls/ca.crt" if "tls.secret=tls" in values else None
         user = "admin" if "auth.secret=auth" in values else None
         self.client = Client([pod.address("grpc") for pod in self.servers], self.ca, user)
 
-    def host_of(self, pod: str) -> str:
-        return self.hosts.setdefault(pod, f"{self.network}.{len(self.hosts) + 1}")
+    def pod(self, name: str, template: Any) -> Pod:
+        scripts = self.objects["ConfigMap", "tabletd-scripts"]["data"]
+        return Pod(self.machine, name, template["spec"], scripts, self.root / name)
 
     def pods_of(self, name: str) -> list[Pod]:
         spec = self.objects["StatefulSet", name]["spec"]
-        return [Pod(self, f"{name}-{ordinal}", spec["template"]) for ordinal in range(spec["replicas"])]
+        return [self.pod(f"{name}-{ordinal}", spec["template"]) for ordinal in range(spec["replicas"])]
 
-    def pre_upgrade_hook(self) -> Done:
-        pod = Pod(self, "hook", self.objects["Job", "tabletd-wait-green"]["spec"]["template"])
+    def hook(self, step: str, *values: str) -> Done:
+        """Runs what Helm would before this step, towards a revision with these values."""
+        objects = render(*SECURE, "rollout.preUpgradeTimeout=5s", *values)
+        [job] = [
+            item for item in objects.values() if item["metadata"].get("annotations", {}).get("helm.sh/hook") == step
+        ]
+        pod = self.pod("hook", job["spec"]["template"])
         try:
             return pod.execute(pod.container["command"])
         finally:

@@ -117,6 +117,17 @@ def test_a_server_tells_outside_clients_the_node_port_that_leads_to_it(tmp_path)
     assert told == f"data.example:{service['ports'][0]['nodePort']}" == "data.example:30125"
 
 
+def test_values_that_the_chart_before_lacked_may_be_missing():
+    newer = ("flussOutside", "serviceAccount", "rollout.stopTimeoutSeconds", "tls.nodeNames", "tls.allowPlaintextFluss")
+    assert render(*SECURE, *(f"{name}=null" for name in newer)) == render(*SECURE)
+
+
+def test_an_account_that_exists_is_named_and_not_created():
+    objects = render(*SECURE, "serviceAccount.name=reader")
+    assert objects["StatefulSet", "tabletd-server"]["spec"]["template"]["spec"]["serviceAccountName"] == "reader"
+    assert "ServiceAccount" not in {kind for kind, _ in objects}
+
+
 def test_adding_a_server_restarts_no_pod():
     before, after = render(*SECURE), render(*SECURE, "server.replicas=4")
     for key in (("StatefulSet", f"tabletd-{role}") for role in ROLES):

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from pods import SECURE, Release
+from support.waiting import wait_for
 from tools import Load
 
 
@@ -48,10 +49,10 @@ def test_a_cold_start_serves_before_any_pod_is_ready_and_ends_ready(release):
 
 
 def test_a_rollout_neither_starts_nor_goes_on_while_another_server_is_down(release):
-    assert release.pre_upgrade_hook().returncode == 0
+    assert release.hook("pre-upgrade").returncode == 0
     down, untouched, restarted = release.servers
     down.stop()
-    assert release.pre_upgrade_hook().returncode == 1
+    assert release.hook("pre-upgrade").returncode == 1
 
     restarted.stop()
     restarted.start()
@@ -63,6 +64,38 @@ def test_a_rollout_neither_starts_nor_goes_on_while_another_server_is_down(relea
     down.start()
     restarted.wait_ready()
     assert all(len(bucket["isr"]) == 3 for bucket in release.client("buckets", "t"))
+
+
+def test_a_rollback_waits_for_any_server_but_the_one_that_it_replaces_first(release):
+    first, _, last = release.servers
+    last.stop()
+    assert release.hook("pre-rollback").returncode == 0
+    assert "server 2 is down" in first.pre_stop().stdout
+    last.start()
+    last.wait_ready()
+    assert first.pre_stop().stdout == ""
+
+    first.stop()
+    refused = release.hook("pre-rollback")
+    assert refused.returncode == 1 and "server 0 is down" in refused.stdout
+
+
+@pytest.mark.parametrize("step", ["pre-upgrade", "pre-rollback"])
+def test_a_server_goes_only_if_it_is_both_draining_and_empty(release, step):
+    def is_refused():
+        done = release.hook(step, "server.replicas=2", "rollout.waitForGreen=false")
+        assert (done.returncode == 1) == ("tabletd drain 2" in done.stdout), done
+        return done.returncode != 0
+
+    # With three replicas on three servers, it has nowhere to put them.
+    release.client.attempt("drain", 2, "--no-wait")
+    assert is_refused()
+    release.client("drain", 2, "--cancel")
+    release.client("table", "drop", "t", "--purge")
+    wait_for("it to be empty", lambda: release.client.servers()[2]["num_replicas"] == 0)
+    assert is_refused()
+    release.client("drain", 2)
+    assert not is_refused()
 
 
 def test_a_coordinator_is_ready_only_as_a_voter(release):

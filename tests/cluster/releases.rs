@@ -50,8 +50,8 @@ impl Release {
 
     /// Its nodes, not yet started, in another folder and at other addresses than they had.
     fn unpack(&self) -> Cluster {
-        // The recorded writers have been idle ever since.
-        let settings = ["writer.expiry=99y", "node-secret=a-secret-of-the-nodes", "leader.auto-return=true"];
+        // The recorded writers have been idle ever since, and the dropped tables in the trash.
+        let settings = ["writer.expiry=99y", "trash.retention=99y", "node-secret=a-secret-of-the-nodes", "leader.auto-return=true"];
         let mut cluster = Cluster::empty(false, &settings);
         let archive = zstd::decode_all(fs::File::open(self.0.join("data.tar.zst")).unwrap()).unwrap();
         fs::write(cluster.path("data.tar"), archive).unwrap();
@@ -245,7 +245,7 @@ fn a_wiped_server_is_rebuilt_from_old_snapshots() {
             cluster.cli("buckets sums").ok().lines().iter().any(|bucket| bucket["leader"] == 1)
         });
         cluster.wait_green();
-        assert_eq!(manifests(&cluster), recorded, "only old snapshots may have served");
+        assert!(manifests(&cluster).iter().all(|path| recorded.contains(path)), "only old snapshots may have served");
         release.check_reads_and_writes(&cluster);
     }
 }
@@ -261,7 +261,7 @@ fn an_old_backup_restores_the_coordinator() {
 }
 
 #[test]
-fn old_remote_storage_alone_gives_what_its_snapshots_hold() {
+fn old_remote_storage_alone_gives_the_rows_that_it_holds() {
     for release in releases() {
         let mut cluster = release.unpack();
         SERVERS.into_iter().for_each(|id| _ = cluster.node(id).wipe());

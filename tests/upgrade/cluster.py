@@ -49,12 +49,12 @@ class CommandLine:
     def command(self, words: str, *last: str) -> list[str]:
         return [str(self.build.binary), *words.split(), *last, "--json", "--timeout", f"{PATIENCE_S}s"]
 
-    def attempt(self, words: str, *last: str) -> subprocess.CompletedProcess[str]:
+    def attempt(self, words: str, *last: str, stdin: str = "") -> subprocess.CompletedProcess[str]:
         command = self.command(words, *last)
-        return subprocess.run(command, env=self.environment, capture_output=True, text=True, check=False)
+        return subprocess.run(command, input=stdin, env=self.environment, capture_output=True, text=True, check=False)
 
-    def run(self, words: str, *last: str) -> list[Any]:
-        done = self.attempt(words, *last)
+    def run(self, words: str, *last: str, stdin: str = "") -> list[Any]:
+        done = self.attempt(words, *last, stdin=stdin)
         assert done.returncode == 0, f"the {self.build.name} command line failed: {done}"
         return [json.loads(line) for line in done.stdout.splitlines()]
 

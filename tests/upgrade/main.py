@@ -11,6 +11,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import features
 import tables
 import traffic
 from cluster import PATIENCE_S, Build, Cluster, CommandLine, Node, wait_until
@@ -82,6 +83,11 @@ class Upgrade:
         self.tables.verify_with(self.old_cli)
         cluster.check_nodes()
         report(f"each of {rounds} rounds of writes is in its tables, their lakes and both builds' feeds exactly once")
+
+        features.Features(new_cli, self.tables, cluster.remote).check_all()
+        self.tables.verify_with(new_cli)
+        cluster.check_nodes()
+        report("the new features work on the old tables")
 
     def roll(self, build: Build, *nodes: Node) -> None:
         for node in nodes:

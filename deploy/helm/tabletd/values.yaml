@@ -15,6 +15,14 @@ remote:
   # A ReadWriteMany PersistentVolumeClaim.
   claim: ""
 
+# The nodes' identity, with which they can reach S3 without `remote.secret`.
+serviceAccount:
+  # One that exists, or the one to create. The default is the namespace's, or the release's name if it is created.
+  name: ""
+  create: false
+  # For the one that is created, such as eks.amazonaws.com/role-arn.
+  annotations: {}
+
 auth:
   # A Secret with the keys `users` (a file made by `tabletd user add`), `gate-password` and, without TLS,
   # `node-secret`.
@@ -48,8 +56,10 @@ settings:
 rollout:
   # A restarted pod is not ready, and so the next is not restarted, until the cluster is green.
   waitForGreen: true
-  # How long `helm upgrade` waits for green before it changes anything.
+  # How long `helm upgrade` and `helm rollback` wait for a healthy cluster before they give up.
   preUpgradeTimeout: 4m
+  # How long a deleted pod goes on serving while another of its role is down. It is added to the grace period.
+  stopTimeoutSeconds: 240
 
 # A node ends within 19 s of SIGTERM.
 terminationGracePeriodSeconds: 30

@@ -12,6 +12,11 @@
 {{ .Values.image.repository }}:{{ include "tabletd.text" (.Values.image.tag | default .Chart.AppVersion) }}
 {{- end }}
 
+{{/* Empty for the namespace's default. */}}
+{{- define "tabletd.serviceAccount" -}}
+{{- with .Values.serviceAccount }}{{ .name | default (ternary (include "tabletd.name" $) "" (not (empty .create))) }}{{ end -}}
+{{- end }}
+
 {{/* The next five take a list of the root context and a role. */}}
 
 {{- define "tabletd.selector" -}}

@@ -1,4 +1,4 @@
-{{- if .Values.flussOutside.host }}
+{{- if (.Values.flussOutside).host }}
 {{- if .Values.insecure }}
 {{- fail "flussOutside.host needs auth.secret, or anyone who reaches a node port could delete everything" }}
 {{- end }}
@@ -22,6 +22,6 @@ spec:
     {{- include "tabletd.selector" $at | nindent 4 }}
     statefulset.kubernetes.io/pod-name: {{ $pod }}
   ports:
-    - {name: fluss, port: 9123, nodePort: {{ add $.Values.flussOutside.firstPort $ordinal }}}
+    - {name: fluss, port: 9123, nodePort: {{ add ($.Values.flussOutside.firstPort | default 30123) $ordinal }}}
 {{- end }}
 {{- end }}

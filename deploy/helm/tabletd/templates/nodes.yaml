@@ -9,6 +9,9 @@
 {{- $tls := .Values.tls.secret }}
 {{- $flussIsOpen := or (not $tls) .Values.tls.allowPlaintextFluss }}
 {{- $coordinators := include "tabletd.addresses" (list . "coordinator") }}
+{{- /* `helm upgrade --reuse-values` leaves out the values that the chart before did not have. */}}
+{{- $outside := .Values.flussOutside | default dict }}
+{{- $stopSeconds := ternary (dig "stopTimeoutSeconds" 240 .Values.rollout) 0 .Values.rollout.waitForGreen | int }}
 {{- $scripts := (.Files.Glob "files/*.sh").AsConfig }}
 apiVersion: v1
 kind: ConfigMap
@@ -62,7 +65,8 @@ spec:
   replicas: {{ $own.replicas }}
   # On a cold start, the first pod cannot be ready without the others. Updates still go one pod at a time.
   podManagementPolicy: Parallel
-  updateStrategy: {type: RollingUpdate}
+  # Without a partition, a pod that is deleted in mid-rollout comes back on the old revision.
+  updateStrategy: {type: RollingUpdate, rollingUpdate: {partition: 0}}
   selector:
     matchLabels: {{- include "tabletd.selector" $at | nindent 6 }}
   template:
@@ -73,7 +77,10 @@ spec:
         {{- with $own.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       {{- include "tabletd.podSecurity" $ | nindent 6 }}
-      terminationGracePeriodSeconds: {{ $.Values.terminationGracePeriodSeconds }}
+      {{- with include "tabletd.serviceAccount" $ }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
+      terminationGracePeriodSeconds: {{ add $.Values.terminationGracePeriodSeconds $stopSeconds }}
       nodeSelector: {{ toJson $own.nodeSelector }}
       tolerations: {{ toJson $own.tolerations }}
       {{- if $own.affinity }}
@@ -132,12 +139,13 @@ spec:
             - {name: TABLETD_TLS_ALLOW_PLAINTEXT_FLUSS, value: "true"}
             {{- end }}
             {{- end }}
-            {{- if and (eq $role "server") $.Values.flussOutside.host }}
-            - {name: OUTSIDE_HOST, value: {{ quote $.Values.flussOutside.host }}}
-            - {name: OUTSIDE_FIRST_PORT, value: {{ int $.Values.flussOutside.firstPort | quote }}}
+            {{- if and (eq $role "server") $outside.host }}
+            - {name: OUTSIDE_HOST, value: {{ quote $outside.host }}}
+            - {name: OUTSIDE_FIRST_PORT, value: {{ $outside.firstPort | default 30123 | int | quote }}}
             {{- end }}
             - {name: GATE_HTTP, value: "127.0.0.1:{{ $http }}"}
             - {name: GATE_PASSED, value: /tmp/gate-passed}
+            - {name: GATE_PATIENCE, value: {{ $stopSeconds }}s}
             {{- if $auth }}
             - {name: GATE_USER, value: {{ quote $.Values.auth.gateUser }}}
             - {name: GATE_PASSWORD_FILE, value: /etc/tabletd/auth/gate-password}
@@ -176,6 +184,11 @@ spec:
               {{- end }}
             periodSeconds: 5
             timeoutSeconds: 20
+          {{- if $stopSeconds }}
+          lifecycle:
+            preStop:
+              exec: {command: [sh, /etc/tabletd/scripts/gate.sh, stop, {{ $role }}]}
+          {{- end }}
           resources: {{ toJson $own.resources }}
           # No subPath, so that changed Secrets reach the running node.
           volumeMounts:
