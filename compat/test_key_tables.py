@@ -245,3 +245,27 @@ def test_a_lookup_in_a_dropped_partition_ends(client_name, connect, dev, table):
     dev.cli("partition", "drop", table, "mon")
     with suppress(ClientError):
         assert client.lookup(table, [row]) == [None]
+
+
+@pytest.mark.clients("python")
+def test_a_client_that_knows_one_bucket_count_misses_no_row_in_silence(client, dev, table):
+    dev.cli(
+        "table",
+        "create",
+        table,
+        "--columns",
+        "id INT, day STRING",
+        "--key",
+        "id,day",
+        "--partition-by",
+        "day",
+        "--buckets",
+        3,
+    )
+    rows = [{"id": n, "day": "a"} for n in range(20)]
+    dev.put(table, rows)
+    dev.cli("table", "alter", table, "--buckets", 2)
+    with fails_with(-1, None, saying="belongs in bucket"):
+        client.lookup(table, rows)
+    with fails_with(68, None, saying="has been altered"):
+        client.changes(table, len(rows))

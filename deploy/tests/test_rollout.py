@@ -98,6 +98,13 @@ def test_a_server_goes_only_if_it_is_both_draining_and_empty(release, step):
     assert not is_refused()
 
 
+def test_a_hook_that_can_check_nothing_says_how_to_go_on(release):
+    for pod in release.coordinators:
+        pod.kill()
+    refused = release.hook("pre-rollback")
+    assert refused.returncode == 1 and "--no-hooks" in refused.stdout
+
+
 def test_a_coordinator_is_ready_only_as_a_voter(release):
     def voters():
         return {voter["id"]: voter["directory_id"] for voter in release.client("quorum")[0]["voters"]}

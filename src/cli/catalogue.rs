@@ -243,7 +243,7 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Resu
             let has_options = !request.set_options.is_empty() || !request.reset_options.is_empty();
             let before =
                 if has_options { Some((client.table(&name).await?, Trash::look(client).await?)) } else { None };
-            admin!(client.router, alter_table, request).await?;
+            admin!(client.router, alter_table, request).await?.check_resized_to(buckets)?;
             if let Some((table, trash)) = before {
                 trash.tell_of_alter(client, &table).await?;
             }

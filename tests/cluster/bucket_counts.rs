@@ -157,5 +157,8 @@ fn what_cannot_follow_is_refused() {
     cluster.create("t", COLUMNS, &format!("{KEYED} {daily}"));
     cluster.cli("table alter t --buckets 0").fails_with("must be 1 to 4096");
     cluster.cli("table alter t --buckets 4").ok();
+    let mut unaware = tool("grpcurl");
+    unaware.args(["-plaintext", "-d", r#"{"tables":["t"]}"#, &cluster.address(1), "tabletd.v1.Admin/GetMetadata"]);
+    wait_until("an older client to be refused", || Outcome::of(&mut unaware).stderr.contains("upgrade this client"));
     cluster.cli(&format!("table alter t {historical}")).fails_with("an altered bucket count");
 }

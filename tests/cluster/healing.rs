@@ -71,7 +71,11 @@ async fn a_server_pushes_the_next_leader_with_its_epoch() {
     cluster.create_sums("").await;
     let mut admin = proto::admin_client::AdminClient::connect(format!("http://{}", cluster.address(3))).await.unwrap();
     let mut watch = async || {
-        admin.watch_metadata(proto::GetMetadataRequest { tables: vec!["sums".into()] }).await.unwrap().into_inner()
+        admin
+            .watch_metadata(proto::GetMetadataRequest { tables: vec!["sums".into()], ..Default::default() })
+            .await
+            .unwrap()
+            .into_inner()
     };
     let (mut pushes, mut terms) = (watch().await, Vec::new());
     while terms.last().is_none_or(|(leader, _)| *leader != Some(2)) {

@@ -51,7 +51,12 @@ impl Release {
     /// Its nodes, not yet started, in another folder and at other addresses than they had.
     fn unpack(&self) -> Cluster {
         // The recorded writers have been idle ever since, and the dropped tables in the trash.
-        let settings = ["writer.expiry=99y", "trash.retention=99y", "node-secret=a-secret-of-the-nodes", "leader.auto-return=true"];
+        let settings = [
+            "writer.expiry=99y",
+            "trash.retention=99y",
+            "node-secret=a-secret-of-the-nodes",
+            "leader.auto-return=true",
+        ];
         let mut cluster = Cluster::empty(false, &settings);
         let archive = zstd::decode_all(fs::File::open(self.0.join("data.tar.zst")).unwrap()).unwrap();
         fs::write(cluster.path("data.tar"), archive).unwrap();
@@ -299,7 +304,7 @@ fn old_commands_flags_and_settings_remain() {
             // Descriptions, which may name other flags, are indented further.
             let headings = help.lines().filter(|line| !line.starts_with("       "));
             let offered = BTreeSet::from_iter(headings.flat_map(|line| {
-                line.trim().split([' ', ',']).take_while(|word| word.is_empty() || word.starts_with('-'))
+                line.trim().split([' ', ',', '[']).take_while(|word| word.is_empty() || word.starts_with('-'))
             }));
             for flag in words(&entry["flags"]) {
                 assert!(offered.contains(flag), "{} has lost {flag}", entry["command"]);

@@ -26,7 +26,7 @@ async fn send_batch(cluster: &Cluster, server: u32, copies: usize, sequence: Opt
     let metadata = proto::admin_client::AdminClient::connect(url.clone())
         .await
         .unwrap()
-        .get_metadata(proto::GetMetadataRequest { tables: vec!["sums".into()] })
+        .get_metadata(proto::GetMetadataRequest { tables: vec!["sums".into()], ..Default::default() })
         .await;
     let bucket = metadata.unwrap().into_inner().metadata.unwrap().leaders[0].bucket;
     let buckets = vec![proto::put_kv_request::Bucket { bucket, records, ..Default::default() }];

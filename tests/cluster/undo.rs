@@ -25,7 +25,8 @@ fn the_readme_undoes_a_bad_load_and_a_drop() {
     let (good, time) = (sorted(&cluster, "scan people"), moment().to_string());
     let section = include_str!("../../README.md").split_once("## Undo a mistake").unwrap().1;
     let commands = section.split("```").nth(1).unwrap().lines().filter_map(|line| line.strip_prefix("tabletd "));
-    let commands = Vec::from_iter(commands.map(|line| line.split('#').next().unwrap().trim().replace("\"$good\"", &time)));
+    let commands =
+        Vec::from_iter(commands.map(|line| line.split('#').next().unwrap().trim().replace("\"$good\"", &time)));
     assert_eq!(commands.len(), 6);
     commands.iter().for_each(|line| drop(run(line).ok()));
     assert_eq!(sorted(&cluster, "scan people"), good);

@@ -9,8 +9,8 @@ from tables import LAKE, Row, Tables, check_same, lake_rows
 
 
 class Features:
-    def __init__(self, cli: CommandLine, tables: Tables, remote: Path) -> None:
-        self.cli, self.tables, self.remote = cli, tables, remote
+    def __init__(self, cli: CommandLine, old_cli: CommandLine, tables: Tables, remote: Path) -> None:
+        self.cli, self.old_cli, self.tables, self.remote = cli, old_cli, tables, remote
 
     def rows(self, table: str) -> list[Row]:
         return list(self.tables.expected[table].values())
@@ -77,6 +77,7 @@ class Features:
         orders = {(key, "new"): {"id": key, "item": "new", "day": "2026-01-24"} for key in range(9)}
         self.tables.put(cli, "shop.orders", orders)
         assert len(cli.run("buckets shop.orders")) == 4
+        assert "upgrade this client" in self.old_cli.refusal("scan shop.orders")
 
         options = [
             "min-in-sync-replicas=3",

@@ -84,7 +84,7 @@ class Upgrade:
         cluster.check_nodes()
         report(f"each of {rounds} rounds of writes is in its tables, their lakes and both builds' feeds exactly once")
 
-        features.Features(new_cli, self.tables, cluster.remote).check_all()
+        features.Features(new_cli, old_cli, self.tables, cluster.remote).check_all()
         self.tables.verify_with(new_cli)
         cluster.check_nodes()
         report("the new features work on the old tables")

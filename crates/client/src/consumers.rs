@@ -67,7 +67,8 @@ impl Client {
 impl TableClient {
     /// Has the cluster keep a [`crate::Changes::cursor`] under this name. The last commit counts.
     pub async fn commit(&self, consumer: &str, cursor: &str) -> Result<()> {
-        Place::open(cursor, &self.router.fresh(&self.table).await?.table)?;
+        self.router.fresh(&self.table).await?;
+        Place::open(cursor, self).await?;
         let (table, name, cursor) = (self.table.path.to_string(), consumer.into(), cursor.trim().into());
         admin!(self.router, save_consumer, proto::Consumer { table, name, cursor, committed_ms: 0 }).await.map(drop)
     }

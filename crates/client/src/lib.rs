@@ -154,7 +154,7 @@ impl Client {
     /// For the partitions that are made from now on. The others keep theirs.
     pub async fn set_bucket_count(&self, name: &str, count: u32) -> Result<()> {
         let request = proto::AlterTableRequest { table: name.into(), bucket_count: Some(count), ..Default::default() };
-        admin!(self.router, alter_table, request).await.map(drop)
+        admin!(self.router, alter_table, request).await?.check_resized_to(Some(count))
     }
 
     /// The columns go at the end and must be nullable. Rows written before have null in them.

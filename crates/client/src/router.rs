@@ -149,8 +149,11 @@ impl Router {
 
     async fn ask(&self, connection: &Connection, tables: Vec<String>) -> Result<proto::ClusterMetadata, Unanswered> {
         let mut admin = connection.admin();
-        let reply =
-            tokio::time::timeout(METADATA_PATIENCE, admin.get_metadata(proto::GetMetadataRequest { tables })).await;
+        let reply = tokio::time::timeout(
+            METADATA_PATIENCE,
+            admin.get_metadata(proto::GetMetadataRequest { tables, knows_bucket_counts: true }),
+        )
+        .await;
         let reply =
             reply.unwrap_or_else(|_| Err(Status::deadline_exceeded(format!("no answer within {METADATA_PATIENCE:?}"))));
         let reply =

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use crate::model::text::quote;
 use crate::model::{
     Account, Acl, Archive, BucketEpoch, BucketId, BucketState, DataType, Departed, Ended, Ending, Error, ErrorCode,
-    Expiry, Field, HISTORICAL, History, LakeName, LeaderEpoch, Lifecycle, LostOffsets, NodeId, PartitionId, Remains,
-    Renamed, ReplicaReport, ReplicaStatus, Result, Rights, Schema, SessionId, SnapshotRef, Stage, Table,
-    TableDescriptor, TableId, TablePath, bail,
+    Expiry, Field, FormatLevel, HISTORICAL, History, LakeName, LeaderEpoch, Lifecycle, LostOffsets, NodeId,
+    PartitionId, Remains, Renamed, ReplicaReport, ReplicaStatus, Result, Rights, Schema, SessionId, SnapshotRef, Stage,
+    Table, TableDescriptor, TableId, TablePath, bail,
 };
 use crate::proto::describe_replicas_response as described;
 use crate::proto::{self, replica_report::Status};
@@ -128,6 +128,18 @@ impl From<&Table> for proto::Table {
                 table: path.table,
                 is_apart,
             }),
+        }
+    }
+}
+
+impl proto::Table {
+    /// A coordinator of release 0.1 passes over a new bucket count in silence.
+    pub fn check_resized_to(&self, count: Option<u32>) -> Result<()> {
+        match self.definition.as_ref().zip(count) {
+            Some((own, count)) if own.bucket_count != count => {
+                FormatLevel::FIRST.require(FormatLevel::SECOND, "altering the bucket count")
+            }
+            _ => Ok(()),
         }
     }
 }

@@ -141,7 +141,7 @@ pub async fn drop_table(call: Call, fluss::DropTable { name, if_exists }: fluss:
     done(dropped.await, if_exists, ErrorCode::TableNotExist)
 }
 
-async fn alter(call: Call, request: fluss::AlterTable) -> Result<proto::Table> {
+async fn alter(call: Call, request: fluss::AlterTable) -> Result<()> {
     let other_changes = request.dropped_columns.len() + request.renamed_columns.len() + request.modified_columns.len();
     if other_changes > 0 || request.new_columns.iter().any(|column| column.position != 0) {
         bail!(InvalidAlter, "only options and the bucket count can be altered, and columns added at the end");
@@ -168,7 +168,8 @@ async fn alter(call: Call, request: fluss::AlterTable) -> Result<proto::Table> {
         add_columns,
         bucket_count: request.bucket_count.map(|new| new.count.max(0) as u32),
     };
-    ask!(call, alter_table, request).await
+    let count = request.bucket_count;
+    ask!(call, alter_table, request).await?.check_resized_to(count)
 }
 
 pub async fn alter_table(call: Call, request: fluss::AlterTable) -> Answer<Empty> {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures::future::join_all;
 
 use super::filter::{self, Filter};
-use super::refusal::{self, Answer, INVALID_BUCKET_ROUTING, INVALID_PROJECTION, INVALID_TIMESTAMP, refusal, split};
+use super::refusal::{self, Answer, INVALID_PROJECTION, INVALID_TIMESTAMP, refusal, split};
 use super::{Call, bucket_id};
 use crate::model::{ArrowCompression, ErrorCode, Operation, Result, Table, error};
 use crate::proto::fluss;
@@ -62,20 +62,13 @@ struct Shape {
     filter: Option<Filter>,
 }
 
-/// A reader that goes by the table's count would pass over buckets without a word.
-fn check_bucket_count(table: &Table, partition: Option<i64>, assumed: Option<i32>) -> Answer<()> {
-    let count = table.bucket_count(partition.unwrap_or(0) as u64) as i32;
-    if !table.has_been_resized() || assumed == Some(count) {
-        return Ok(());
-    }
-    let reason = format!("the bucket count of {} has been altered, and this partition has {count}", table.path);
-    Err(refusal(INVALID_BUCKET_ROUTING, format_args!("{reason}; read it with a client of Fluss 1.0 or later")))
-}
-
 fn shape(call: &Call, request: &fluss::TableFetch) -> Answer<Arc<Shape>> {
     let table = call.table(request.table_id)?;
     call.permit_reading(request.table_id)?;
-    request.buckets.iter().try_for_each(|entry| check_bucket_count(&table, entry.partition_id, entry.bucket_count))?;
+    request
+        .buckets
+        .iter()
+        .try_for_each(|entry| call.check_bucket_count(request.table_id, entry.partition_id, entry.bucket_count))?;
     let positions = request.projected.then(|| Vec::from_iter(request.columns.iter().map(|column| *column as usize)));
     let is_valid = |positions: &Vec<_>| {
         positions.is_sorted_by(|a, b| a < b) && positions.last().is_some_and(|last| *last < table.columns().len())
@@ -175,7 +168,7 @@ pub async fn list_offsets(call: Call, request: fluss::ListOffsets) -> Answer<flu
     call.service.permit_rows(&call.caller, Operation::Describe, request.table_id as u64)?;
     let offset = async |bucket| -> Answer<_> {
         let id = bucket_id(request.table_id, request.partition_id, bucket);
-        check_bucket_count(&*call.table(request.table_id)?, request.partition_id, request.bucket_count)?;
+        call.check_bucket_count(request.table_id, request.partition_id, request.bucket_count)?;
         let time_ms = match (request.kind, request.time_ms) {
             (0 | 1, _) => None,
             (2, Some(time_ms)) if time_ms <= now_ms() + CLOCK_SLACK_MS => Some(time_ms),

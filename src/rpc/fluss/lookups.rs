@@ -97,11 +97,10 @@ pub async fn prefix_lookup(call: Call, request: fluss::PrefixLookup) -> Answer<f
             check_key_version(&call, &table)?;
             table.prefix_columns()?;
             check_not_left_to_lake(&call, id)?;
+            let routes = call.service.router.routes.table(id.table).filter(|routes| routes.has_bucket(id));
             let mut lists = Vec::new();
             for prefix in prefixes {
-                if table.has_been_resized() {
-                    check_prefix_belongs(&table, id, &prefix)?;
-                }
+                routes.iter().try_for_each(|routes| check_prefix_belongs(&routes.table, id, &prefix))?;
                 lists.push(Found {
                     values: call.service.gather_rows(reach, (id, prefix), usize::MAX, &mut gathering).await?,
                 });

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::refusal::{Answer, TABLE_NOT_PARTITIONED, refusal};
+use super::refusal::{Answer, INVALID_BUCKET_ROUTING, INVALID_SCAN, TABLE_NOT_PARTITIONED, refusal};
 use super::{Call, json, options};
 use crate::client::TableRoutes;
 use crate::client::admin;
@@ -35,6 +35,22 @@ impl Call {
         let path = name.existing()?;
         self.permit_seeing(&path)?;
         self.service.router.resolve(&path).await
+    }
+
+    /// A reader of whole buckets that goes by the table's count would pass over some without a word.
+    pub(super) fn check_bucket_count(&self, table: i64, partition: Option<i64>, assumed: Option<i32>) -> Answer<()> {
+        let routes = self.service.router.routes.table(table as u64);
+        let Some(table) = routes.as_ref().map(|routes| &routes.table).filter(|table| table.has_been_resized()) else {
+            return Ok(());
+        };
+        let count = table.bucket_count(partition.unwrap_or(0) as u64) as i32;
+        let reason = || format!("the bucket count of {} has been altered, and this partition has {count}", table.path);
+        match assumed {
+            Some(assumed) if assumed == count => Ok(()),
+            Some(_) => Err(refusal(INVALID_BUCKET_ROUTING, reason())),
+            // These clients would retry the other code for ever.
+            None => Err(refusal(INVALID_SCAN, format_args!("{}; read it with the Java client 1.0", reason()))),
+        }
     }
 
     fn permit_seeing(&self, path: &TablePath) -> Result<()> {
@@ -129,11 +145,8 @@ pub async fn metadata(call: Call, request: fluss::Metadata) -> Answer<fluss::Met
         partitions.insert((routes.table.id, id), name);
         tables.insert(routes.table.id, routes);
     }
-    let buckets = partitions
-        .keys()
-        .map(|(table, _)| table)
-        .chain(tables.keys())
-        .map(|table| tables[table].table.most_buckets() as usize);
+    let routed = partitions.keys().copied().chain(tables.keys().map(|table| (*table, 0)));
+    let buckets = routed.map(|(table, partition)| tables[&table].table.bucket_count(partition) as usize);
     let (buckets, mut permit) = (buckets.sum::<usize>(), call.service.budget.routed.charge(0));
     if buckets > BUCKETS_MAX {
         return Err(error!(

@@ -55,7 +55,11 @@ async fn limited(call: &Call, id: BucketId, limit: usize) -> Result<(bool, Bytes
 
 pub async fn limit_scan(call: Call, request: fluss::LimitScan) -> Answer<fluss::LimitScanReply> {
     let id = bucket_id(request.table_id, request.partition_id, request.bucket);
-    let (code, message, found) = split(limited(&call, id, request.limit.max(0) as usize).await.map_err(Into::into));
+    let scan = async {
+        call.check_bucket_count(request.table_id, request.partition_id, request.bucket_count)?;
+        Ok(limited(&call, id, request.limit.max(0) as usize).await?)
+    };
+    let (code, message, found) = split(scan.await);
     let (is_log, records) = found.unzip();
     Ok(fluss::LimitScanReply { code, message, is_log, records })
 }
@@ -64,10 +68,13 @@ pub async fn table_stats(call: Call, request: fluss::TableStats) -> Answer<fluss
     call.permit_reading(request.table_id)?;
     let (call, mut buckets) = (&call, Vec::new());
     for chunk in request.buckets.chunks(64) {
-        let count = |fluss::PartitionBucket { partition_id, bucket }| async move {
+        let count = |fluss::PartitionBucket { partition_id, bucket, bucket_count }| async move {
             let id = bucket_id(request.table_id, partition_id, bucket);
-            let (code, message, rows) =
-                split(async { Ok(call.service.count(Reach::Persistently, id).await? as i64) }.await);
+            let counted = async {
+                call.check_bucket_count(request.table_id, partition_id, bucket_count)?;
+                Ok(call.service.count(Reach::Persistently, id).await? as i64)
+            };
+            let (code, message, rows) = split(counted.await);
             fluss::BucketStats { code, message, partition_id, bucket, rows }
         };
         buckets.extend(join_all(Vec::from_iter(chunk.iter().copied().map(count))).await);
@@ -122,6 +129,7 @@ async fn scan(call: &Call, request: fluss::ScanKv) -> Answer<fluss::ScanKvReply>
         }
         (None, Some(start)) => {
             call.permit_reading(start.table_id)?;
+            call.check_bucket_count(start.table_id, start.partition_id, start.bucket_count)?;
             let full = |_| refusal(TOO_MANY_SCANNERS, format_args!("a server keeps at most {SCANNERS_MAX} scans open"));
             let _slot = scanners.slots.clone().try_acquire_owned().map_err(full)?;
             let bucket = bucket_id(start.table_id, start.partition_id, start.bucket);

@@ -102,6 +102,17 @@ fn request_name(id: &[u8], method: &str, message: &impl prost::Message) -> Strin
 }
 
 /// Each only once, since a reply repeats what it is asked for.
+/// A client that goes by the table's bucket count would miss rows without a word.
+fn check_none_is_resized(reply: &GetMetadataResponse) -> Result<()> {
+    let mut tables = reply.metadata.iter().flat_map(|metadata| &metadata.tables);
+    match tables.find(|table| !table.earlier_bucket_counts.is_empty()) {
+        Some(table) => {
+            Err(error!(UnsupportedVersion, "the bucket count of {} has been altered; upgrade this client", table.name))
+        }
+        None => Ok(()),
+    }
+}
+
 fn table_paths(request: &GetMetadataRequest) -> Result<Vec<TablePath>> {
     let mut seen = HashSet::new();
     let paths = request.tables.iter().map(|name| name.parse::<TablePath>());
@@ -180,7 +191,12 @@ admin_service! {
     operations::backup(BackupRequest) -> BackupResponse;
     {
         async fn get_metadata(&self, request: Request<GetMetadataRequest>) -> Answer<GetMetadataResponse> {
-            self.guarded(request, rules::get_metadata, |request| self.metadata(request)).await
+            let knows_bucket_counts = request.get_ref().knows_bucket_counts;
+            let reply = self.guarded(request, rules::get_metadata, |request| self.metadata(request)).await?;
+            if !knows_bucket_counts {
+                check_none_is_resized(reply.get_ref())?;
+            }
+            Ok(reply)
         }
 
         type WatchMetadataStream = Stream<GetMetadataResponse>;

@@ -106,11 +106,7 @@ impl TableClient {
         }
         let (mut logs, is_resumed) = (Logs::new(self.clone(), from.follow), from.cursor.is_some());
         let mut place = match &from.cursor {
-            // The cursor may have partitions that were made with another bucket count.
-            Some(cursor) if self.table.is_partitioned() => {
-                Place::open(cursor, &self.router.fresh(&self.table).await?.table)?
-            }
-            Some(cursor) => Place::open(cursor, &self.table)?,
+            Some(cursor) => Place::open(cursor, self).await?,
             None => {
                 let (mut place, known) = self.first_place(&from).await?;
                 match from.snapshot && !self.table.is_log() {

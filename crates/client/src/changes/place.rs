@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use prost::Message;
 
-use crate::TableRoutes;
 use crate::model::{BucketId, Departed, Ending, HISTORICAL, Offset, PartitionId, Result, Table, bail};
 use crate::proto::LogPosition;
 use crate::record::ChangeBatch;
 use crate::routes::MADE_UP;
 use crate::token::{self, Identity};
 use crate::walk::Spot;
+use crate::{TableClient, TableRoutes};
 
 const CURSOR: &str = "cursor";
 pub(super) const START_AGAIN: &str = "start again, with a snapshot";
@@ -89,14 +89,19 @@ impl Place {
         }
     }
 
-    pub fn open(cursor: &str, table: &Table) -> Result<Self> {
+    pub async fn open(cursor: &str, client: &TableClient) -> Result<Self> {
         let place: Self = token::open(CURSOR, cursor)?;
-        place.table.check(CURSOR, table)?;
-        for (id, partition) in &place.partitions {
-            let count = table.bucket_count(*id) as usize;
-            if [partition.offsets.len(), partition.epochs.len()] != [count; 2] {
-                bail!(InvalidRequest, "the cursor does not have the {count} buckets of {}", table.path);
-            }
+        place.table.check(CURSOR, &client.table)?;
+        let fits = |table: &Table| {
+            let has_all = |(id, own): (&PartitionId, &Partition)| {
+                [own.offsets.len(), own.epochs.len()] == [table.bucket_count(*id) as usize; 2]
+            };
+            place.partitions.iter().all(has_all)
+        };
+        // It may have partitions whose bucket count the routes have yet to hear of.
+        if !fits(&client.as_routed()) && !fits(&client.router.await_version(&client.table, place.version).await?.table)
+        {
+            bail!(InvalidRequest, "the cursor does not have the buckets of {}", client.table.path);
         }
         Ok(place)
     }

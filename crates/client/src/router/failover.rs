@@ -44,7 +44,8 @@ impl Router {
     }
 
     async fn take_pushes(&self, server: &Connection, path: &TablePath) -> Result<(), tonic::Status> {
-        let (mut admin, request) = (server.admin(), proto::GetMetadataRequest { tables: vec![path.to_string()] });
+        let (mut admin, request) =
+            (server.admin(), proto::GetMetadataRequest { tables: vec![path.to_string()], knows_bucket_counts: true });
         let Ok(pushes) = timeout(METADATA_PATIENCE, admin.watch_metadata(request)).await else { return Ok(()) };
         let mut pushes = pushes?.into_inner();
         while let Some(push) = pushes.message().await?.filter(|push| push.cluster_id == *self.cluster_id.lock()) {

@@ -37,14 +37,18 @@ are_others_well() {
 }
 
 check_nothing_is_lost() {
-    # It fails unless the cluster is green, and prints the servers even so.
-    described=$(tabletd status --json) || [ -n "$described" ]
+    # `status` fails unless the cluster is green, and prints the servers even so.
+    until described=$(tabletd status --json || true) && voters=$(coordinators) && [ "$described" ] && [ "$voters" ]; do
+        has_time && continue
+        echo "no coordinator answers, so nothing can be checked; to go on even so, pass --no-hooks"
+        return 1
+    done
     echo "$described" | tr '{' '\n' | awk -F '[:,]' -v kept="$1" '
         $1 == "\"id\"" && $2 >= kept && !(/"draining":true/ && /"num_replicas":0,/) {
             print "server " $2 " would go, but is not draining and empty; first run: tabletd drain " $2
             failed = 1
         } END { exit failed }'
-    coordinators | awk -v kept="$2" '$1 >= kept {
+    echo "$voters" | awk -v kept="$2" '$1 >= kept {
         print "coordinator " $1 " would go, but is a voter; first run: tabletd quorum remove " $1
         failed = 1
     } END { exit failed }'
