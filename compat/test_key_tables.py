@@ -267,5 +267,5 @@ def test_a_client_that_knows_one_bucket_count_misses_no_row_in_silence(client, d
     dev.cli("table", "alter", table, "--buckets", 2)
     with fails_with(-1, None, saying="belongs in bucket"):
         client.lookup(table, rows)
-    with fails_with(68, None, saying="has been altered"):
+    with fails_with(2, None, saying="has been altered"):
         client.changes(table, len(rows))

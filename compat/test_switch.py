@@ -296,7 +296,9 @@ def test_an_altered_bucket_count_holds_for_new_partitions_and_their_lake(flink, 
     flink.run(f"INSERT INTO t {values(rows[:6])}")
     cluster.cli("lake", "sync", "t")
     flink.run("ALTER TABLE t SET ('bucket.num' = '5')")
-    flink.run(f"INSERT INTO t {values(rows[6:])}")
+    # A job for each, since the client guesses a new partition's count from those that it has met.
+    for part in (rows[6:12], rows[12:]):
+        flink.run(f"INSERT INTO t {values(part)}")
 
     assert flink.run("SELECT COUNT(*) FROM t") == [(24,)]
     assert sorted(flink.run("SELECT * FROM t")) == sorted(rows)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::refusal::{Answer, INVALID_BUCKET_ROUTING, INVALID_SCAN, TABLE_NOT_PARTITIONED, refusal};
+use super::refusal::{Answer, INVALID_BUCKET_ROUTING, TABLE_NOT_PARTITIONED, UNSUPPORTED_VERSION, refusal};
 use super::{Call, json, options};
 use crate::client::TableRoutes;
 use crate::client::admin;
@@ -48,8 +48,8 @@ impl Call {
         match assumed {
             Some(assumed) if assumed == count => Ok(()),
             Some(_) => Err(refusal(INVALID_BUCKET_ROUTING, reason())),
-            // These clients would retry the other code for ever.
-            None => Err(refusal(INVALID_SCAN, format_args!("{}; read it with the Java client 1.0", reason()))),
+            // These clients retry for ever on a code that they do not know.
+            None => Err(refusal(UNSUPPORTED_VERSION, format_args!("{}; read it with the Java client 1.0", reason()))),
         }
     }
 
