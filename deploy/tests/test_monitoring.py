@@ -73,7 +73,7 @@ def prometheus(release, tmp_path_factory):
     intervals = {"scrape_interval": "2s", "evaluation_interval": "2s"}
     config = {"global": intervals, "rule_files": [str(ALERTS)], "scrape_configs": [job]}
     (home / "prometheus.yml").write_text(yaml.safe_dump(config))
-    host = release.host_of("prometheus")
+    host = release.machine.host_of("prometheus")
     address = f"{host}:{free_ports(host, 1)[0]}"
     with (home / "output").open("wb") as output:
         command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]

@@ -25,6 +25,7 @@ mod changes;
 mod connection;
 mod consumers;
 mod coordinators;
+mod dealer;
 mod encoded;
 mod lake;
 mod lane;

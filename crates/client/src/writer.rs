@@ -2,14 +2,14 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use futures::future::join_all;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::TableClient;
-use super::lane::{Job, Lane};
+use super::dealer::{self, Deal, Lanes, Pile};
+use super::lane::Job;
 use super::rows::{Encoded, RowEncoder};
-use crate::model::{BucketId, Error, PartitionId, Result, Value, error};
-use crate::record::{KvBatchBuilder, KvRecord, Spread};
+use crate::model::{Error, PartitionId, Result, Value};
+use crate::record::KvBatchBuilder;
 use crate::{admin, proto};
 
 const BATCH_BYTES: usize = 256 << 10;
@@ -38,25 +38,16 @@ struct Buffers {
     size_bytes: usize,
 }
 
-#[derive(Default)]
 struct Partition {
-    /// Its id and bucket count, once it exists or has failed to.
-    found: Option<(Result<PartitionId>, u32)>,
-    /// Rows that came before that.
-    waiting: VecDeque<Waiting>,
-    buckets: foldhash::HashMap<u32, Buffer>,
+    /// A guess, for one that is not known.
+    bucket_count: u32,
+    rows: Rows,
 }
 
-struct Waiting {
-    spread: Spread,
-    key: Vec<u8>,
-    row: Option<Vec<u8>>,
-}
-
-impl Waiting {
-    fn size_bytes(&self) -> usize {
-        size_of::<Self>() + self.key.len() + self.row.as_ref().map_or(0, Vec::len)
-    }
+enum Rows {
+    Known(PartitionId, foldhash::HashMap<u32, Buffer>),
+    /// They keep going through the dealer, so that none overtakes another.
+    Unknown(Pile, Option<mpsc::UnboundedSender<Deal>>),
 }
 
 #[derive(Default)]
@@ -107,37 +98,31 @@ impl TableClient {
     }
 }
 
-impl Partition {
-    /// Returns how much the batch has grown, and its bucket if it is now full.
-    fn deal(&mut self, bucket: u32, record: KvRecord) -> (usize, Option<u32>) {
-        let batch = &mut self.buckets.entry(bucket).or_default().batch;
-        let before = batch.size_bytes();
-        batch.push(record);
-        (batch.size_bytes() - before, (batch.size_bytes() >= BATCH_BYTES).then_some(bucket))
-    }
-}
-
 impl Buffers {
-    /// Returns the batch's place if it is now full.
-    fn push(
-        &mut self,
-        table: &TableClient,
-        Encoded { partition: name, spread, record }: Encoded,
-    ) -> Option<(String, u32)> {
-        if !self.partitions.contains_key(&name) {
-            let found = table.known_partition(&name).map(|id| (Ok(id), table.bucket_count(Some(id))));
-            self.partitions.insert(name.clone(), Partition { found, ..Partition::default() });
+    /// Returns the batch's place if it is now full. A pile counts as bucket 0.
+    fn push(&mut self, table: &TableClient, Encoded { partition, spread, record }: Encoded) -> Option<(String, u32)> {
+        if !self.partitions.contains_key(&partition) {
+            let id = table.known_partition(&partition);
+            let rows = id.map_or(Rows::Unknown(Pile::default(), None), |id| Rows::Known(id, Default::default()));
+            self.partitions.insert(partition.clone(), Partition { bucket_count: table.bucket_count(id), rows });
         }
-        let partition = self.partitions.get_mut(&name)?;
-        let Some((_, count)) = partition.found.as_ref().filter(|_| partition.waiting.is_empty()) else {
-            let waiting = Waiting { spread, key: record.key.into(), row: record.row.map(Into::into) };
-            self.size_bytes += waiting.size_bytes();
-            partition.waiting.push_back(waiting);
-            return None;
+        let Partition { bucket_count, rows } = self.partitions.get_mut(&partition)?;
+        let (bucket, before, after, full_bytes) = match rows {
+            Rows::Known(_, buckets) => {
+                let bucket = spread.among(*bucket_count);
+                let batch = &mut buckets.entry(bucket).or_default().batch;
+                let before = batch.size_bytes();
+                batch.push(record);
+                (bucket, before, batch.size_bytes(), BATCH_BYTES)
+            }
+            Rows::Unknown(pile, _) => {
+                let before = pile.size_bytes();
+                pile.push(spread, record);
+                (0, before, pile.size_bytes(), BATCH_BYTES * *bucket_count as usize)
+            }
         };
-        let (added_bytes, full) = partition.deal(spread.among(*count), record);
-        self.size_bytes += added_bytes;
-        full.map(|bucket| (name, bucket))
+        self.size_bytes += after - before;
+        (after >= full_bytes).then_some((partition, bucket))
     }
 }
 
@@ -165,60 +150,24 @@ impl Writer {
         self.make_room(full).await
     }
 
-    /// Sends what is buffered, without waiting for it to be acknowledged. It waits for new partitions to be made.
+    /// Sends what is buffered, without waiting for it to be acknowledged.
     pub async fn send(&mut self) -> Result<()> {
-        self.seal_all().await;
-        self.find_partitions().await;
-        self.deal_waiting().await;
-        self.seal_all().await;
-        self.buffers.size_bytes = 0;
-        self.collect_acknowledgements()
-    }
-
-    async fn find_partitions(&mut self) {
-        let (table, missing) = (&self.table, self.buffers.partitions.iter_mut().filter(|(_, own)| own.found.is_none()));
-        let mut searches = Vec::new();
-        for (name, partition) in missing {
-            searches.push(async move {
-                let id = table.partition_for_write(name).await;
-                let count = table.bucket_count(id.as_ref().ok().copied());
-                partition.found = Some((id, count));
-            });
-        }
-        join_all(searches).await;
-    }
-
-    async fn deal_waiting(&mut self) {
-        let behind = self.buffers.partitions.iter().filter(|(_, partition)| !partition.waiting.is_empty());
-        for name in Vec::from_iter(behind.map(|(name, _)| name.clone())) {
-            while let Some(partition) = self.buffers.partitions.get_mut(&name)
-                && let Some((_, count)) = partition.found
-                && let Some(Waiting { spread, key, row }) = partition.waiting.pop_front()
-            {
-                if let (_, Some(full)) =
-                    partition.deal(spread.among(count), KvRecord { key: &key, row: row.as_deref() })
-                {
-                    self.seal(&name, full).await;
-                }
-            }
-        }
-    }
-
-    async fn seal_all(&mut self) {
         let mut filled = Vec::new();
         for (name, partition) in &self.buffers.partitions {
-            filled.extend(
-                partition
-                    .buckets
-                    .iter()
-                    .filter(|(_, b)| b.batch.count() > 0)
-                    .map(|(bucket, _)| (name.clone(), *bucket)),
-            );
+            match &partition.rows {
+                Rows::Known(_, buckets) => {
+                    let used = buckets.iter().filter(|(_, buffer)| buffer.batch.count() > 0);
+                    filled.extend(used.map(|(bucket, _)| (name.clone(), *bucket)));
+                }
+                Rows::Unknown(pile, _) => filled.extend((pile.size_bytes() > 0).then(|| (name.clone(), 0))),
+            }
         }
         filled.sort();
         for (partition, bucket) in filled {
             self.seal(&partition, bucket).await;
         }
+        self.buffers.size_bytes = 0;
+        self.collect_acknowledgements()
     }
 
     /// Returns once every earlier write is acknowledged, or has failed.
@@ -227,7 +176,7 @@ impl Writer {
             let _ = self.send().await;
         }
         while let Some(oldest) = self.unacknowledged.front_mut() {
-            let outcome = oldest.await.unwrap_or_else(|_| Err(error!(Unavailable, "the runtime is shutting down")));
+            let outcome = dealer::acknowledged(oldest.await);
             self.settle_oldest(outcome);
         }
         self.check()
@@ -251,27 +200,31 @@ impl Writer {
     }
 
     async fn seal(&mut self, partition: &str, bucket: u32) {
-        let Partition { found, buckets, .. } =
-            self.buffers.partitions.get_mut(partition).expect("it has buffered rows");
-        let buffer = buckets.entry(bucket).or_default();
-        let size_bytes = buffer.batch.size_bytes();
+        let rows = &mut self.buffers.partitions.get_mut(partition).expect("it has buffered rows").rows;
+        let size_bytes = match rows {
+            Rows::Known(_, buckets) => buckets[&bucket].batch.size_bytes(),
+            Rows::Unknown(pile, _) => pile.size_bytes(),
+        };
         let room = self.room.clone().acquire_many_owned((size_bytes + 1024).min(UNACKNOWLEDGED_BYTES_MAX) as u32);
-        let _permit = room.await.expect("the semaphore is never closed");
-        let lane = buffer.lane.get_or_insert_with(|| {
-            let (sender, jobs) = mpsc::unbounded_channel();
-            let (table, (partition, _)) = (self.table.table.id, found.clone().expect("its rows have been dealt"));
-            let lane = Lane {
-                table: self.table.clone(),
-                targets: self.targets.clone(),
-                overwrites: self.encoder.keeps_numbers,
-                acknowledged_rows: self.acknowledged_rows.clone(),
-                jobs,
-            };
-            tokio::spawn(lane.run(partition.map(|partition| BucketId { table, partition, bucket })));
-            sender
-        });
+        let permit = room.await.expect("the semaphore is never closed");
+        let lanes = || Lanes {
+            table: self.table.clone(),
+            targets: self.targets.clone(),
+            overwrites: self.encoder.keeps_numbers,
+            acknowledged_rows: self.acknowledged_rows.clone(),
+        };
         let (done, acknowledgement) = oneshot::channel();
-        let _ = lane.send(Job { batch: std::mem::take(&mut buffer.batch), done, _permit });
+        match rows {
+            Rows::Known(id, buckets) => {
+                let Buffer { batch, lane } = buckets.entry(bucket).or_default();
+                let lane = lane.get_or_insert_with(|| lanes().open(*id, bucket));
+                let _ = lane.send(Job { batch: std::mem::take(batch), done, _permit: permit });
+            }
+            Rows::Unknown(pile, dealer) => {
+                let dealer = dealer.get_or_insert_with(|| dealer::start(lanes(), partition.into()));
+                let _ = dealer.send(Deal { pile: std::mem::take(pile), done, permit });
+            }
+        }
         self.buffers.size_bytes = self.buffers.size_bytes.saturating_sub(size_bytes);
         self.unacknowledged.push_back(acknowledgement);
     }
