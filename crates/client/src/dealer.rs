@@ -30,7 +30,7 @@ impl Lanes {
             acknowledged_rows: self.acknowledged_rows.clone(),
             jobs,
         };
-        tokio::spawn(lane.run(Ok(BucketId { table: self.table.table.id, partition, bucket })));
+        tokio::spawn(lane.run(BucketId { table: self.table.table.id, partition, bucket }));
         sender
     }
 }

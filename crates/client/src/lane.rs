@@ -52,13 +52,9 @@ pub(super) fn single_result(mut reply: PutKvResponse) -> Result<Bytes> {
 
 impl Lane {
     /// After one batch has failed for good, all later ones fail too: none may overtake it.
-    pub async fn run(mut self, bucket: Result<BucketId>) {
+    pub async fn run(mut self, bucket: BucketId) {
         let mut window = VecDeque::new();
-        let failure = match bucket {
-            Ok(bucket) => self.send_all(bucket, &mut window).await.err(),
-            Err(error) => Some(error),
-        };
-        let Some(failure) = failure else { return };
+        let Err(failure) = self.send_all(bucket, &mut window).await else { return };
         window.into_iter().for_each(|sent| drop(sent.job.done.send(Err(failure.clone()))));
         while let Some(job) = self.jobs.recv().await {
             let _ = job.done.send(Err(failure.clone()));
