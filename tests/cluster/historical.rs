@@ -135,6 +135,9 @@ async fn the_lake_is_asked_only_for_what_is_unknown_and_needed() {
         (1..=3).for_each(|id| put(&cluster, name, id, 1, OLD));
         drain_to_lake(&cluster, name);
     }
+    // Otherwise these writes would be tiered within seconds, and then forgotten here.
+    let no_room = cluster.node(1).home.join("full");
+    std::fs::write(&no_room, "/remote/lake/").unwrap();
     put(&cluster, "sums", 1, 2, OLD);
     put(&cluster, "sums", 4, 4, OLD);
     [2, 5].into_iter().for_each(|id| drop(cluster.cli(&format!("delete sums id={id} day={OLD}")).ok()));
@@ -145,6 +148,7 @@ async fn the_lake_is_asked_only_for_what_is_unknown_and_needed() {
     let (lake, away) = (cluster.path("remote/lake"), cluster.path("away"));
     cluster.node(1).terminate();
     std::fs::rename(&lake, &away).unwrap();
+    std::fs::remove_file(no_room).unwrap();
     cluster.node(1).start();
     assert_eq!([1, 2, 4].map(|id| get(&cluster, "sums", id, OLD)), [Some(2), None, Some(4)]);
     put(&cluster, "sums", 2, 7, OLD);
