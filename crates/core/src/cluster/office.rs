@@ -148,7 +148,10 @@ impl Office {
     }
 
     pub fn on_stepped_down(&mut self, confirmed: Vec<(BucketId, BucketEpoch)>) {
-        self.stepped_down.extend(confirmed);
+        for (id, epoch) in confirmed {
+            // The answer to an older order may come last, and the newer one is not sent again.
+            self.stepped_down.entry(id).and_modify(|known| *known = epoch.max(*known)).or_insert(epoch);
+        }
         self.planned_at = None;
     }
 

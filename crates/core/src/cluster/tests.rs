@@ -629,3 +629,18 @@ fn a_lake_that_is_copied_again_holds_on_to_all_changes_but_those_that_are_gone()
     };
     assert_eq!([5, 4].map(&mut expire), [false, true]);
 }
+
+#[test]
+fn a_handover_ends_although_an_older_order_is_confirmed_last() {
+    let (mut scene, now) = (Scene::new("1/2/123"), std::time::Instant::now());
+    let before = scene.bucket().state.bucket_epoch;
+    for command in [BucketCommand::PrepareHandover { successor: 2 }, BucketCommand::StepDown] {
+        scene.run(Command::Buckets(vec![(scene.id, scene.bucket().state.bucket_epoch, command)]));
+    }
+    let (present, mut office) = (scene.bucket().state.bucket_epoch, Office::take(&scene.cluster, usual(), now));
+    office.on_stepped_down(vec![(scene.id, present)]);
+    office.on_stepped_down(vec![(scene.id, before)]);
+    let planned = office.plan(&scene.cluster, now).expect("the handover is completed");
+    scene.run(planned);
+    assert_eq!(scene.bucket().state.leader, Some(2));
+}
