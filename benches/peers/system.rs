@@ -44,6 +44,8 @@ pub struct Setup {
     pub snapshots_often: bool,
     /// Or else remote storage is a folder.
     pub is_on_minio: bool,
+    /// How many times uniform upserts are measured.
+    pub long_turns: usize,
 }
 
 impl Setup {
@@ -59,6 +61,7 @@ impl Setup {
         pages: Pages::Unused,
         snapshots_often: false,
         is_on_minio: false,
+        long_turns: 5,
     };
     pub const REPLICATED: Self = Self { label: "1M keys, 3 replicas", replicas: 3, ..Self::CACHED };
     pub const LARGE: Self = Self { label: "10M keys", keys: 10_000_000, pages: Pages::Cached, ..Self::CACHED };
@@ -113,7 +116,7 @@ enum Running {
 
 pub struct System {
     running: Running,
-    _minio: Option<Minio>,
+    pub minio: Option<Minio>,
     root: TempDir,
 }
 
@@ -172,7 +175,7 @@ impl System {
             }
             Name::RocksDB => Running::RocksDB(bare::open(root.path(), buckets, setup.budget_mebibytes << 20)),
         };
-        Self { running, _minio: minio, root }
+        Self { running, minio, root }
     }
 
     pub fn door(&self) -> Door {

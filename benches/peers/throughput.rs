@@ -9,8 +9,19 @@ use crate::system::{Name, Pages, Setup, System};
 use crate::usage::{mebibytes, wait_until_quiet};
 
 pub fn run(report: &mut Report, setup: Setup, names: &[Name], verbs: &[Verb], shapes: &[Shape]) {
-    let prepare = |&name: &Name| {
-        let (system, rows) = (System::start(name, setup), setup.rows());
+    let systems = names.iter().map(|name| (*name, System::start(*name, setup)));
+    run_on(report, setup, systems, verbs, shapes);
+}
+
+pub fn run_on(
+    report: &mut Report,
+    setup: Setup,
+    systems: impl Iterator<Item = (Name, System)>,
+    verbs: &[Verb],
+    shapes: &[Shape],
+) {
+    let prepare = |(name, system): (Name, System)| {
+        let rows = setup.rows();
         load::fill(&system.door(), &rows);
         if setup.pages == Pages::Unused {
             load::check(&system.door(), &rows);
@@ -18,7 +29,7 @@ pub fn run(report: &mut Report, setup: Setup, names: &[Name], verbs: &[Verb], sh
         wait_until_quiet(&system.pids());
         (name, system, rows)
     };
-    let systems = Vec::from_iter(names.iter().map(prepare));
+    let systems = Vec::from_iter(systems.map(prepare));
     let all = verbs.iter().flat_map(|verb| shapes.iter().map(|shape| (*verb, *shape)));
     for (verb, shape) in all.filter(|(verb, shape)| *verb != Verb::Mixed || *shape == Shape::Uniform) {
         let peak = report.medians(Work::Steady(setup, verb, Shape::Uniform), Name::Fluss);
@@ -35,7 +46,7 @@ pub fn run(report: &mut Report, setup: Setup, names: &[Name], verbs: &[Verb], sh
         let is_long = (verb, shape) == (Verb::Upsert, Shape::Uniform);
         let seconds = if is_long { 5 } else { 2 };
         // The first round is for the JVM's compiler and for the caches.
-        for round in 0..=if is_long { 5 } else { REPEATS } {
+        for round in 0..=if is_long { setup.long_turns } else { REPEATS } {
             for ((name, system, rows), samples) in &mut entrants {
                 let compiles = (round, *name) == (0, Name::Fluss)
                     && verb != Verb::Mixed

@@ -1,5 +1,6 @@
 //! What the log in remote storage costs and saves, in a folder and on MinIO.
 
+use std::process::Command;
 use std::time::Duration;
 
 use crate::load::{self, Shape, Verb};
@@ -10,18 +11,39 @@ use crate::{changelog, throughput};
 
 pub const REMOTE_SIZE: &str = "The same in remote storage, MB";
 pub const PEAK_LOG: &str = "Most local log while ten times its bound is written, against the bound";
-pub const WRITTEN: [Setup; 3] = [Setup::CACHED, Setup::FOLLOWED, Setup::CACHED.on_minio()];
+/// A gap of a tenth is within the noise of five turns.
+const NOISE: Setup = Setup { label: "1M keys, to a folder", long_turns: 11, ..Setup::CACHED };
+const TEXT: Setup = Setup { label: "1M keys that compress, to a folder", compresses: true, ..NOISE };
+const MINIO_APART: Setup = Setup { label: "1M keys, MinIO on a core of its own", ..NOISE.on_minio() };
+pub const WRITTEN: [Setup; 4] = [NOISE, TEXT, NOISE.on_minio(), MINIO_APART];
+const ENTRANTS: [Name; 2] = [Name::NoUploads, Name::Always];
 /// Two segments of 64 MiB.
 const BOUND_OF_A_BUCKET: u64 = 128 << 20;
 
 pub fn run(report: &mut Report) {
-    for setup in WRITTEN {
-        throughput::run(report, setup, &[Name::NoUploads, Name::Always], &[Verb::Upsert], &[Shape::Uniform]);
+    for setup in WRITTEN.into_iter().filter(|setup| *setup != MINIO_APART) {
+        throughput::run(report, setup, &ENTRANTS, &[Verb::Upsert], &[Shape::Uniform]);
     }
+    with_minio_apart(report);
     for setup in [Setup::FOLLOWED, Setup::FOLLOWED.on_minio()] {
         catch_up(report, setup);
     }
     local_disk(report);
+}
+
+/// As with a real object store, whose checksums take none of the server's CPU. MinIO gets the first core, and all else the rest.
+fn with_minio_apart(report: &mut Report) {
+    let pin = |pid: u32, cores: String| {
+        let pinned =
+            Command::new("taskset").args(["--all-tasks", "--pid", "--cpu-list", &cores, &pid.to_string()]).output();
+        assert!(pinned.unwrap().status.success(), "process {pid} cannot be kept on the cores {cores}");
+    };
+    let (own_pid, last_core) = (std::process::id(), crate::cores() - 1);
+    pin(own_pid, format!("1-{last_core}"));
+    let systems = ENTRANTS.into_iter().map(|name| (name, System::start(name, MINIO_APART)));
+    let systems = systems.inspect(|(_, system)| pin(system.minio.as_ref().unwrap().pid(), "0".into()));
+    throughput::run_on(report, MINIO_APART, systems, &[Verb::Upsert], &[Shape::Uniform]);
+    pin(own_pid, format!("0-{last_core}"));
 }
 
 /// The same changes, while the server has them and once only remote storage does.

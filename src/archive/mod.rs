@@ -3,6 +3,7 @@
 //! An `object` is compressed blocks of batches and an index. A bucket's own are `segments`. `bundles` have the newest
 //! changes of all of a server's buckets, and are read only by a `recovery`, which turns them into segments.
 
+mod allowance;
 pub mod bundles;
 mod copy;
 mod object;

@@ -50,6 +50,8 @@ pub struct Writer {
     open: Vec<u8>,
     compressor: Compressor<'static>,
     hasty_blocks: u32,
+    /// How much it has unpacked, or `None` if packed batches stay as they are.
+    pub unpacked_bytes: Option<usize>,
     spares: Spares,
 }
 
@@ -93,7 +95,15 @@ impl Writer {
 
     pub fn reusing(spares: Spares) -> Result<Self> {
         let (bytes, compressor) = (spares.take(), Compressor::new(LEVEL)?);
-        Ok(Self { bytes, blocks: Vec::new(), open: Vec::new(), compressor, hasty_blocks: 0, spares })
+        Ok(Self {
+            bytes,
+            blocks: Vec::new(),
+            open: Vec::new(),
+            compressor,
+            hasty_blocks: 0,
+            unpacked_bytes: Some(0),
+            spares,
+        })
     }
 
     pub fn size_bytes(&self) -> usize {
@@ -105,8 +115,9 @@ impl Writer {
     }
 
     pub fn push(&mut self, bucket: BucketId, era: LeaderEpoch, header: &BatchHeader, stored: &[u8]) -> Result<()> {
-        // Rows compress better in a block than batch by batch.
-        let unpacked = (stored.len() + 1..=BLOCK_BYTES).contains(&ChangeBatch::size_in_memory(stored));
+        let size_bytes = ChangeBatch::size_in_memory(stored);
+        let count = self.unpacked_bytes.as_mut().filter(|_| (stored.len() + 1..=BLOCK_BYTES).contains(&size_bytes));
+        let unpacked = count.map(|count| *count += size_bytes).is_some();
         let unpacked = unpacked.then(|| ChangeBatch::take(&mut Bytes::copy_from_slice(stored))).transpose()?;
         let stored = unpacked.as_ref().map_or(stored, |batch| &batch.bytes);
         let (start, end, epoch) = (header.base_offset, header.end_offset(), header.leader_epoch);

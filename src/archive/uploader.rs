@@ -9,6 +9,7 @@ use tabletd_core::log::LogSummary;
 use tabletd_core::{Fault, FaultKind};
 use tokio::sync::Semaphore;
 
+use super::allowance::Allowance;
 use super::bundles;
 use super::object::Writer;
 use super::segments::Finished;
@@ -31,6 +32,7 @@ pub struct Uploader {
     packers: Workers,
     turns: Semaphore,
     spares: Spares,
+    allowance: Mutex<Allowance>,
     /// Of the last upload.
     failure: Mutex<Option<(Error, Instant)>>,
 }
@@ -56,6 +58,7 @@ impl Uploader {
             packers,
             turns,
             spares: Spares::default(),
+            allowance: Mutex::default(),
             failure: Mutex::default(),
         })
     }
@@ -79,14 +82,14 @@ impl Uploader {
         self.threads.run(async move {
             let (_turn, bucket) = (this.turns.acquire().await, source.bucket);
             let (limit_bytes, mut permit) = (this.budget.archive_bytes, this.budget.reads.charge(0));
-            let spares = this.spares.clone();
+            let uploader = this.clone();
             let pack = move || {
-                let mut writer = Writer::reusing(spares)?;
+                let mut writer = Writer::reusing(uploader.spares.clone())?;
                 let fits = |writer: &Writer, next: &BatchHeader| {
                     writer.blocks().first().is_none_or(|first| first.span.epoch == next.leader_epoch)
                         && writer.size_bytes() < limit_bytes
                 };
-                source.pack(&mut writer, fits, &mut permit)?;
+                uploader.within_allowance(&mut writer, |writer| source.pack(writer, fits, &mut permit))?;
                 let last = writer.blocks().last().map(|last| (last.span.end, last.span.last_time_ms));
                 let (end, last_time_ms) = last.unwrap_or((start, summary.last_time_ms));
                 let summary = LogSummary { last_time_ms, ..summary.rewound(end) };
@@ -103,15 +106,18 @@ impl Uploader {
         let this = self.clone();
         let upload = async move {
             let (limit_bytes, mut permit) = (this.budget.archive_bytes, this.budget.reads.charge(0));
+            let uploader = this.clone();
             let pack = move || {
                 let mut writer = Writer::new()?;
-                let share = |source: &Source| {
+                let mut share = |writer: &mut Writer, source: &Source| {
                     let is_all = writer.size_bytes() < limit_bytes
-                        && source.pack(&mut writer, |writer, _| writer.size_bytes() < limit_bytes, &mut permit)?;
+                        && source.pack(writer, |writer, _| writer.size_bytes() < limit_bytes, &mut permit)?;
                     let last = writer.blocks().last().filter(|last| last.bucket == source.bucket);
                     Ok((last.map(|last| last.span), is_all))
                 };
-                let shared = Vec::from_iter(sources.iter().map(share));
+                let share_all =
+                    |writer: &mut Writer| Vec::from_iter(sources.iter().map(|source| share(writer, source)));
+                let shared = uploader.within_allowance(&mut writer, share_all);
                 let object = (!writer.blocks().is_empty()).then(|| writer.finish(None)).transpose()?;
                 Ok::<_, Error>((shared, object, permit))
             };
@@ -122,6 +128,14 @@ impl Uploader {
             Ok(shared)
         };
         self.threads.run(upload).await
+    }
+
+    /// It is decided for a whole object, since a writer that meets packed batches compresses hastily for a while.
+    fn within_allowance<T>(&self, writer: &mut Writer, fill: impl FnOnce(&mut Writer) -> T) -> T {
+        writer.unpacked_bytes = self.allowance.lock().has_credit(Instant::now()).then_some(0);
+        let filled = fill(writer);
+        self.allowance.lock().spend(writer.unpacked_bytes.unwrap_or(0), Instant::now());
+        filled
     }
 
     fn note<T>(&self, size_bytes: usize, outcome: Result<T>) -> Result<T> {

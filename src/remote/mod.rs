@@ -180,7 +180,8 @@ impl Remote {
         match &self.backend {
             Backend::Folder(root) => {
                 let target = root.join(path);
-                folder::run(move || folder::place(&target, &contents[..], if_taken)).await
+                folder::run(move || folder::place(&target, if_taken, |file| folder::write_directly(file, &contents)))
+                    .await
             }
             Backend::S3(_) => {
                 operator.write_with(path, contents).if_not_exists(if_taken == IfTaken::Keep).await.map(drop)
@@ -193,7 +194,11 @@ impl Remote {
         let copied = match &self.backend {
             Backend::Folder(root) => {
                 let (source, target) = (root.join(from), root.join(to));
-                folder::run(move || folder::place(&target, std::fs::File::open(source)?, IfTaken::Replace)).await
+                folder::run(move || {
+                    let mut source = std::fs::File::open(source)?;
+                    folder::place(&target, IfTaken::Replace, |file| std::io::copy(&mut source, file).map(drop))
+                })
+                .await
             }
             Backend::S3(_) => self.writer.copy(from, to).await.map(drop),
         };

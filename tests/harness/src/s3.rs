@@ -13,6 +13,12 @@ pub const S3_DOMAIN: &str = "s3.invalid";
 
 pub struct Minio(Child);
 
+impl Minio {
+    pub fn pid(&self) -> u32 {
+        self.0.id()
+    }
+}
+
 impl Drop for Minio {
     fn drop(&mut self) {
         self.0.kill().and_then(|()| self.0.wait()).unwrap();

@@ -18,6 +18,7 @@ const PAUSE_MAX: u32 = 64;
 
 thread_local! {
     static COMPRESSOR: RefCell<Compressor<'static>> = Compressor::new(LEVEL).expect("zstd has this level").into();
+    static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
 }
 
 /// Packs the batches of one bucket, and tries less and less often while they do not shrink.
@@ -67,7 +68,7 @@ pub(super) fn unpack(packed: &[u8]) -> Result<Bytes> {
     let mut plain = vec![0; size_bytes];
     let (header, rest) = plain.split_at_mut(BatchHeader::BYTES);
     header.copy_from_slice(&packed[..BatchHeader::BYTES]);
-    let unpacked = Decompressor::new().and_then(|mut zstd| zstd.decompress_to_buffer(&packed[HEAD_BYTES..], rest));
+    let unpacked = DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress_to_buffer(&packed[HEAD_BYTES..], rest));
     if unpacked.ok() != Some(rest.len()) {
         bail!(Damaged, "a packed batch cannot be unpacked");
     }
