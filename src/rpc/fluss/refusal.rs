@@ -92,8 +92,8 @@ pub fn of_fetch(error: Error) -> Failure {
     match (error.code, Failure::from(error.clone())) {
         // The Rust client gives up a fetch on these, though they pass.
         (ErrorCode::RequestTimedOut | ErrorCode::NotEnoughReplicas, _) => refusal(NOT_LEADER, error),
-        // A Java scanner would try again for ever.
-        (code, Failure { code: -1, .. }) if !code.is_retriable() => refusal(INVALID_SCAN, error),
+        // Scanners try again for ever on -1, and on any code that they do not know.
+        (code, Failure { code: -1, .. }) if !code.is_retriable() => refusal(INVALID_TABLE, error),
         (_, failure) => failure,
     }
 }
@@ -103,5 +103,19 @@ pub fn split<T>(answer: Answer<T>) -> (Option<i32>, Option<String>, Option<T>) {
     match answer {
         Ok(value) => (None, None, Some(value)),
         Err(Failure { code, message }) => (Some(code), message, None),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_lasting_fetch_error_gets_a_code_that_scanners_pass_over() {
+        let (passed_over, highest_known) = ([-1, 10, 11, 12, 21, 24, 26, 44], 57);
+        for code in (1..100).map(ErrorCode::from_number).filter(|code| !code.is_retriable()) {
+            let sent = of_fetch(Error::new(code, "cause")).code;
+            assert!(!passed_over.contains(&sent) && sent <= highest_known, "{code:?} is sent as {sent}");
+        }
     }
 }
