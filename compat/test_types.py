@@ -40,6 +40,7 @@ NESTED = [
     ("MAP<INT, ARRAY<STRING>>", {"1": ["x", None], "-2": None}, {"0": []}, {}),
     ("ROW<n INT, s STRING>", {"n": 1, "s": "ß"}, {"n": -1, "s": ""}, {"n": None, "s": None}),
     ("ROW<sub ROW<d DECIMAL(20,1)>>", {"sub": {"d": "1.5"}}, {"sub": {"d": None}}, {"sub": None}),
+    ("MAP<INT, ROW<n INT, s STRING>>", {"1": {"n": 300, "s": "a"}, "2": None}, {"0": {"n": None, "s": ""}}, {}),
     ("ARRAY<ROW<n INT, s STRING>>", [{"n": 1, "s": "a"}, None], [{"n": None, "s": "longer than a slot"}], []),
 ]
 NOT_FINITE = [("FLOAT", "NaN", "inf", "-inf"), ("DOUBLE", "NaN", "inf", "-inf")]
@@ -94,6 +95,50 @@ def test_a_log_table_holds_every_type(client, dev, table, samples):
     assert ops(client.changes(table, len(expected))) == expected
     assert ops(dev.cli("changes", table)) == expected
     assert client.call("limit_scan", table=table, bucket=0, limit=100) == rows + rows
+
+
+def indexable(samples):
+    """An indexed row gives CHAR(n) n bytes, and the Java client drops the zeros at the end of a BINARY."""
+    replaced = {"CHAR(4)": ("abcd", "żó", "w"), "BINARY(3)": ("AQID", "////", "AAAB")}
+    return [(name, *replaced.get(name, values)) for name, *values in samples]
+
+
+@pytest.mark.parametrize(
+    "key, formats",
+    [
+        ([], {"log": "INDEXED"}),
+        ([], {"log": "COMPACTED"}),
+        (["--key", "id"], {"log": "COMPACTED"}),
+        (["--key", "id"], {"log": "INDEXED", "kv": "INDEXED"}),
+    ],
+    ids=["indexed-log", "compacted-log", "compacted-changelog", "indexed-changelog"],
+)
+def test_every_type_passes_in_every_log_format(client, dev, table, samples, key, formats):
+    columns, rows = columns_and_rows(indexable(samples))
+    options = [f"--option=table.{kind}.format={name}" for kind, name in formats.items()]
+    dev.cli("table", "create", table, "--columns", columns, "--buckets", 1, *key, *options)
+    told = client.call("table_info", table=table)["options"]["table.log.format"]
+    assert told == (formats["log"] if client.name == "java" else "ARROW")
+
+    copies = [row | {"id": row["id"] + 10} for row in rows]
+    (client.upsert if key else client.append)(table, rows)
+    dev.put(table, copies)
+    expected = [("+I" if key else "+A", row) for row in rows + copies]
+    if key:
+        client.delete(table, [{"id": 2}])
+        expected.append(("-D", rows[2]))
+    else:
+        assert client.call("limit_scan", table=table, bucket=0, limit=100) == rows + copies
+    assert ops(client.changes(table, len(expected))) == ops(dev.cli("changes", table)) == expected
+    assert [change["row"] for change in client.changes(table, 2, columns=["id"])] == [{"id": 0}, {"id": 1}]
+
+
+@pytest.mark.clients("java")
+def test_a_reader_fails_at_a_char_that_an_indexed_row_cannot_hold(client, dev, table):
+    dev.cli("table", "create", table, "--columns", "code CHAR(4)", "--buckets=1", "--option=table.log.format=INDEXED")
+    dev.put(table, [{"code": "żółw"}])
+    with fails_with(saying="the text takes 7 bytes"):
+        client.changes(table, 1)
 
 
 def test_every_scalar_type_can_be_in_a_key(client, dev, table):

@@ -56,7 +56,7 @@ async fn converse(stream: Seated, door: Arc<FlussDoor>) {
         host,
         incoming: BufReader::with_capacity(32 << 10, incoming),
         login: logins,
-        follows_leaders: false,
+        is_java: false,
     };
     // The writer ends once the listener and every request have.
     let listening = connection.listen(replies).then(|()| future::pending());
@@ -106,7 +106,7 @@ struct Connection {
     host: Option<std::net::IpAddr>,
     incoming: BufReader<ReadHalf<Seated>>,
     login: watch::Sender<Option<Login>>,
-    follows_leaders: bool,
+    is_java: bool,
 }
 
 impl Connection {
@@ -207,8 +207,7 @@ impl Connection {
         let (success, at_once) = (Reply::Success(request.id), |frame| future::ok(frame).boxed());
         match (request.key, self.privilege(), find_api(&request)) {
             (API_VERSIONS, ..) => {
-                // That is the Java client's name.
-                self.follows_leaders = decode(request.body).is_ok_and(|hello: fluss::Hello| hello.client == "fluss");
+                self.is_java = decode(request.body).is_ok_and(|hello: fluss::Hello| hello.client == "fluss");
                 ("ApiVersions", Ok(at_once(encode(success, &fluss::HelloReply { apis: api_ranges() }))))
             }
             (AUTHENTICATE, ..) => {
@@ -224,7 +223,7 @@ impl Connection {
                     door: self.door.clone(),
                     version: request.version,
                     caller: Arc::new(self.caller(api.name, api.needs)),
-                    follows_leaders: self.follows_leaders,
+                    is_java: self.is_java,
                     described: Arc::default(),
                 };
                 (

@@ -1,4 +1,4 @@
-//! The changelog, turned into Fluss's Arrow log batches.
+//! The changelog, turned into Fluss's log batches.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,10 +9,10 @@ use futures::future::join_all;
 use super::filter::{self, Filter};
 use super::refusal::{self, Answer, INVALID_PROJECTION, INVALID_TIMESTAMP, refusal, split};
 use super::{Call, bucket_id};
-use crate::model::{ArrowCompression, ErrorCode, Operation, Result, Table, error};
+use crate::model::{ArrowCompression, ErrorCode, Operation, Result, RowFormat, Table, error};
 use crate::proto::fluss;
-use crate::record::log_batch::{self, Compression, Header, Projection};
-use crate::record::{ChangeBatch, Op};
+use crate::record::log_batch::{self, Compression, Projection};
+use crate::record::{ChangeBatch, row_log_batch};
 use crate::runtime::now_ms;
 use crate::service::{Reach, Wanted};
 
@@ -20,25 +20,34 @@ const EARLIEST: i64 = -2;
 /// A client's clock may be a little ahead of ours.
 const CLOCK_SLACK_MS: i64 = 1000;
 
+/// How a reader wants its batches.
+pub enum Layout {
+    /// With these columns only, if any are given.
+    Arrow(Option<Vec<usize>>),
+    Rows(RowFormat),
+}
+
+impl Layout {
+    pub fn whole(call: &Call, table: &Table) -> Self {
+        call.log_rows(table).map_or(Self::Arrow(None), Self::Rows)
+    }
+}
+
 /// Appends the batch as Fluss's clients read it. It keeps its own schema.
-pub fn write_batch(out: &mut Vec<u8>, table: &Table, batch: &ChangeBatch, positions: Option<&[usize]>) -> Result<()> {
-    let own = &batch.header;
-    let header = Header {
-        base_offset: own.base_offset,
-        time_ms: own.time_ms,
-        schema_id: own.schema_id,
-        writer: own.writer,
-        count: own.count,
-    };
+pub fn write_batch(out: &mut Vec<u8>, table: &Table, batch: &ChangeBatch, layout: &Layout) -> Result<()> {
+    let (own, header) = (&batch.header, batch.header.for_fluss());
     let late = |_| error!(UnknownTableOrBucket, "schema {} is not known here yet", own.schema_id);
     let columns = table.columns_at(own.schema_id).map_err(late)?;
+    let positions = match layout {
+        Layout::Arrow(positions) => positions.as_deref(),
+        Layout::Rows(format) => return row_log_batch::write(out, table, columns, batch, *format),
+    };
     let projection = positions.map(|positions| Projection { positions, latest_fields: table.columns() });
     if let Some(message) = batch.arrow_message() {
         return log_batch::write_payload(out, &header, columns, &message, projection);
     }
-    let change = |op| if op == Op::Append { 0 } else { op as u8 };
     let (changes, rows): (Vec<_>, Vec<_>) =
-        batch.records().map(|record| record.map(|r| (change(r.op), r.row))).collect::<Result<_>>()?;
+        batch.records().map(|record| record.map(|r| (r.op.fluss_change_type(), r.row))).collect::<Result<_>>()?;
     let compression = match table.options.compression {
         ArrowCompression::None => Compression::None,
         ArrowCompression::Lz4 => Compression::Lz4,
@@ -58,7 +67,7 @@ pub fn write_batch(out: &mut Vec<u8>, table: &Table, batch: &ChangeBatch, positi
 /// How one table's batches are to be sent.
 struct Shape {
     table: Arc<Table>,
-    positions: Option<Vec<usize>>,
+    layout: Layout,
     filter: Option<Filter>,
 }
 
@@ -79,8 +88,13 @@ fn shape(call: &Call, request: &fluss::TableFetch) -> Answer<Arc<Shape>> {
             format_args!("a projection must list some of the {} columns, in ascending order", table.columns().len()),
         ));
     }
+    let layout = match (Layout::whole(call, &table), positions) {
+        (whole, None) => whole,
+        (Layout::Arrow(_), positions) => Layout::Arrow(positions),
+        _ => return Err(refusal(INVALID_PROJECTION, "only a log in the ARROW format is projected by the server")),
+    };
     let filter = request.filter.as_ref().and_then(|predicate| Filter::new(predicate, &table));
-    Ok(Arc::new(Shape { table, positions, filter }))
+    Ok(Arc::new(Shape { table, layout, filter }))
 }
 
 #[derive(Default)]
@@ -89,7 +103,7 @@ struct Converted {
     filtered_until: Option<i64>,
 }
 
-/// Stops before a batch that Arrow cannot hold, so that a reader fails only once it has come to that one.
+/// Stops before a batch that the layout cannot hold, so that a reader fails only once it has come to that one.
 fn write_batches(shape: &Shape, batches: &[ChangeBatch]) -> Answer<Converted> {
     let (mut out, mut filtered_until) = (Vec::with_capacity(batches.iter().map(|batch| batch.bytes.len()).sum()), None);
     for batch in batches {
@@ -97,14 +111,15 @@ fn write_batches(shape: &Shape, batches: &[ChangeBatch]) -> Answer<Converted> {
             filtered_until = Some(batch.header.end_offset() as i64);
             continue;
         }
-        match write_batch(&mut out, &shape.table, batch, shape.positions.as_deref()) {
+        match write_batch(&mut out, &shape.table, batch, &shape.layout) {
             Ok(()) => filtered_until = None,
             Err(_) if !out.is_empty() => break,
             // Readers retry the usual code for a bad record for ever, and report this one.
             Err(error) if error.code == ErrorCode::InvalidRecord => {
                 let next = batch.header.end_offset();
-                let advice = format!("leave that column out, or go on from offset {next}");
-                return Err(refusal(INVALID_PROJECTION, format_args!("{}; {advice}", error.message)));
+                let project = if matches!(shape.layout, Layout::Arrow(_)) { "leave that column out, or " } else { "" };
+                let message = format_args!("{}; {project}go on from offset {next}", error.message);
+                return Err(refusal(INVALID_PROJECTION, message));
             }
             Err(error) => return Err(refusal::of_fetch(error)),
         }

@@ -49,7 +49,7 @@ use refusal::{Answer, UNKNOWN_BUCKET, UNSUPPORTED_VERSION, refusal};
 use tabletd_format::frame::{Reply, Request};
 
 use super::Doors;
-use crate::model::{BucketId, ErrorCode, Operation, Result, Table, error};
+use crate::model::{BucketId, ErrorCode, Operation, Result, RowFormat, Table, error};
 use crate::proto::{DescribeTableResponse, fluss};
 use crate::runtime::Privilege;
 use crate::service::{self, Caller, Reach};
@@ -66,8 +66,8 @@ struct Call {
     door: Arc<FlussDoor>,
     version: i16,
     caller: Arc<Caller>,
-    /// Whether the client looks for the new leader when a lookup is refused.
-    follows_leaders: bool,
+    /// Whether the client is Fluss's Java one.
+    is_java: bool,
     /// The coordinator's word on the request's table, asked for at most once.
     described: Arc<OnceCell<Result<DescribeTableResponse>>>,
 }
@@ -82,7 +82,8 @@ impl std::ops::Deref for Call {
 
 impl Call {
     fn for_service(&self, method: &'static str) -> service::Call {
-        let reach = if self.follows_leaders { Reach::Here } else { Reach::Leader };
+        // The others do not look for the new leader when a lookup is refused.
+        let reach = if self.is_java { Reach::Here } else { Reach::Leader };
         service::Call { door: "fluss", method, reach }
     }
 
@@ -94,6 +95,11 @@ impl Call {
             .table(id as u64)
             .ok_or_else(|| error!(UnknownTableOrBucket, "there is no table {id}"));
         Ok(routes?.table.clone())
+    }
+
+    /// `None` for Arrow, which is all that the other clients know.
+    fn log_rows(&self, table: &Table) -> Option<RowFormat> {
+        table.options.log_rows.filter(|_| self.is_java)
     }
 
     fn permit_reading(&self, table: i64) -> Result<()> {

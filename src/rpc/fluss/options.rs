@@ -21,11 +21,11 @@ pub fn shown(call: &Call, table: &Table) -> BTreeMap<String, String> {
     options.retain(|key, _| !key.starts_with("fields."));
     for (key, value) in &mut options {
         *value = match key.as_str() {
-            // Clients encode by these, and read snapshots by the second, so they are told what storage has.
-            TableOptions::LOG_FORMAT => "ARROW".into(),
+            TableOptions::LOG_FORMAT if call.log_rows(table).is_none() => "ARROW".into(),
+            // Clients read a snapshot's files by it, with no server in between to convert them.
             TableOptions::KV_FORMAT => "COMPACTED".into(),
             // We take these in any case, and the Rust client in only one.
-            "table.log.arrow.compression.type" => value.trim().to_uppercase(),
+            "table.log.arrow.compression.type" | TableOptions::LOG_FORMAT => value.trim().to_uppercase(),
             "table.datalake.format" => value.trim().to_lowercase(),
             _ => continue,
         };

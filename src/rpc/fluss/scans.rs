@@ -9,7 +9,7 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::fetch::write_batch;
+use super::fetch::{Layout, write_batch};
 use super::refusal::{Answer, INVALID_SCAN, TOO_MANY_SCANNERS, UNKNOWN_SCANNER, refusal, split};
 use super::{Call, bucket_id};
 use crate::model::{BucketId, Result};
@@ -43,7 +43,7 @@ async fn limited(call: &Call, id: BucketId, limit: usize) -> Result<(bool, Bytes
                 client.encoded_changes(id, next).await?.iter().filter(|batch| batch.header.base_offset < log.end)
             {
                 gathering.add(batch.bytes.len()).await?;
-                write_batch(&mut out, &*call.table(id.table as i64)?, batch, None)?;
+                write_batch(&mut out, &*call.table(id.table as i64)?, batch, &Layout::whole(call, &client.table))?;
                 next = batch.header.end_offset();
             }
         }

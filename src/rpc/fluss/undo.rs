@@ -56,7 +56,7 @@ pub async fn check_start(call: &Call, table: &Table) -> Result<()> {
 /// Nothing tells its writes from those of another program with the same client.
 pub fn check_write(call: &Call, address: &Address) -> Result<()> {
     // Only the Java client follows leaders.
-    let routes = call.follows_leaders.then(|| call.service.router.routes.table(address.bucket.table)).flatten();
+    let routes = call.is_java.then(|| call.service.router.routes.table(address.bucket.table)).flatten();
     let Some(routes) = routes.filter(|routes| counts_repeats(&routes.table)) else { return Ok(()) };
     if call.version > CONNECTOR_PUT_VERSION && !is_live_only(&routes.table) {
         return Ok(());

@@ -38,7 +38,7 @@ pub use format_level::FormatLevel;
 pub use ids::{BucketId, NodeId, Offset, PartitionId, TableId, TablePath};
 pub use lake_name::LakeName;
 pub use lost::{LostOffsets, Remains};
-pub use options::{Aggregate, ArrowCompression, DeleteBehavior, MergeEngine, RowTtl, TableOptions, nearest};
+pub use options::{Aggregate, ArrowCompression, DeleteBehavior, MergeEngine, RowFormat, RowTtl, TableOptions, nearest};
 pub use rights::{Account, Acl, Need, Operation, Resource, Rights};
 pub use safeguard::Safeguard;
 pub use schema::{Schema, finder, position};

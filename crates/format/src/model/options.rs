@@ -43,6 +43,13 @@ pub enum ArrowCompression {
     Zstd(i32),
 }
 
+/// How a log's rows travel to and from Fluss's Java client, if not in Arrow.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RowFormat {
+    Compacted,
+    Indexed,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum MergeEngine {
     LastRow,
@@ -115,6 +122,7 @@ pub struct TableOptions {
     pub min_in_sync: u32,
     pub standby: bool,
     pub compression: ArrowCompression,
+    pub log_rows: Option<RowFormat>,
     /// How many auto-increment values a bucket reserves at a time.
     pub id_cache: u32,
     pub auto_partition: Option<AutoPartition>,
@@ -261,8 +269,13 @@ impl TableOptions {
         if historical && !keyed {
             bail!(InvalidConfig, "{}=true is only for tables with a primary key", Self::HISTORICAL);
         }
-        if keyed && options.get(Self::LOG_FORMAT).is_some_and(|format| format.trim().eq_ignore_ascii_case("INDEXED")) {
-            bail!(InvalidConfig, "{}=INDEXED is only for tables without a primary key", Self::LOG_FORMAT);
+        let formats =
+            [("ARROW", None), ("COMPACTED", Some(RowFormat::Compacted)), ("INDEXED", Some(RowFormat::Indexed))];
+        let log_rows = choice(options, Self::LOG_FORMAT, &formats)?.flatten();
+        let has_indexed_rows =
+            choice(options, Self::KV_FORMAT, &[("COMPACTED", false), ("INDEXED", true)])? == Some(true);
+        if keyed && log_rows == Some(RowFormat::Indexed) && !has_indexed_rows {
+            bail!(InvalidConfig, "with a primary key, {}=INDEXED needs {}=INDEXED", Self::LOG_FORMAT, Self::KV_FORMAT);
         }
         let row_ttl = row_ttl(options, schema)?;
         if historical && row_ttl.is_some() {
@@ -301,6 +314,7 @@ impl TableOptions {
             min_in_sync: min_in_sync as u32,
             standby: flag(options, Self::STANDBY)?,
             compression: choice(options, COMPRESSION, &codecs)?.unwrap_or(ArrowCompression::None),
+            log_rows,
             id_cache: number(options, ID_CACHE, 1..=1_000_000_000)?.unwrap_or(100_000) as u32,
             freshness: duration(options, FRESHNESS)?.unwrap_or(Duration::from_secs(180)),
             auto_partition,

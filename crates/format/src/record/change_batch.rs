@@ -35,6 +35,10 @@ pub enum Op {
 }
 
 impl Op {
+    pub fn fluss_change_type(self) -> u8 {
+        if self == Self::Append { log_batch::APPEND_CHANGE } else { self as u8 }
+    }
+
     /// `+I`, `-U`, `+U`, `-D` or `+A`.
     pub fn symbol(self) -> &'static str {
         ["+I", "-U", "+U", "-D", "+A"][self as usize - 1]
@@ -59,6 +63,11 @@ pub struct BatchHeader {
 }
 
 impl BatchHeader {
+    pub fn for_fluss(&self) -> log_batch::Header {
+        let Self { base_offset, time_ms, schema_id, writer, count, .. } = *self;
+        log_batch::Header { base_offset, time_ms, schema_id, writer, count }
+    }
+
     pub const BYTES: usize = 62;
 
     /// A quick test, for searching damaged files.

@@ -18,7 +18,7 @@ const HEADER_BYTES: usize = 48;
 const LENGTH_FROM: usize = 12;
 const CHECKED_FROM: usize = 25;
 const APPEND_ONLY_ATTRIBUTE: u8 = 1;
-const APPEND_CHANGE: u8 = 0;
+pub(super) const APPEND_CHANGE: u8 = 0;
 
 /// A batch from a producer, whose checksum and framing are right. Its payload has not been looked at.
 #[derive(Clone, Debug)]
@@ -33,6 +33,16 @@ pub struct Produced {
 impl Produced {
     /// Reads exactly one batch, which must hold appends only.
     pub fn parse(bytes: Bytes) -> Result<Self> {
+        let (produced, is_append_only) = Self::parse_header(bytes)?;
+        let mut cursor = Cursor::new(&produced.payload);
+        if !is_append_only && cursor.take(produced.count as usize)?.iter().any(|&change| change != APPEND_CHANGE) {
+            bail!(InvalidRecord, "only appends can be written to a log table");
+        }
+        Ok(Self { payload: produced.payload.slice_ref(cursor.rest), ..produced })
+    }
+
+    /// The payload is all that follows the header. Also gives whether the batch says that it has appends only.
+    pub(super) fn parse_header(bytes: Bytes) -> Result<(Self, bool)> {
         let mut cursor = Cursor::new(&bytes);
         let _base_offset = cursor.u64()?;
         let length = cursor.u32()? as usize;
@@ -67,10 +77,7 @@ impl Produced {
             let statistics_bytes = cursor.u32()?;
             cursor.take(statistics_bytes as usize)?;
         }
-        if attributes == 0 && cursor.take(count as usize)?.iter().any(|&change| change != APPEND_CHANGE) {
-            bail!(InvalidRecord, "only appends can be written to a log table");
-        }
-        Ok(Self { schema_id, writer, count, payload: bytes.slice_ref(cursor.rest) })
+        Ok((Self { schema_id, writer, count, payload: bytes.slice_ref(cursor.rest) }, attributes != 0))
     }
 
     /// Decodes the payload and makes sure that each record is a valid row of `fields`. Besides
@@ -179,10 +186,21 @@ fn write_batch(
     change_types: Option<&[u8]>,
     write_message: impl FnOnce(&mut Vec<u8>),
 ) -> Result<()> {
+    frame(out, header, change_types.is_none(), |out| {
+        out.extend_from_slice(change_types.unwrap_or_default());
+        write_message(out);
+    })
+}
+
+pub(super) fn frame(
+    out: &mut Vec<u8>,
+    header: &Header,
+    is_append_only: bool,
+    write_records: impl FnOnce(&mut Vec<u8>),
+) -> Result<()> {
     let start = out.len();
     out.resize(start + HEADER_BYTES, 0);
-    out.extend_from_slice(change_types.unwrap_or_default());
-    write_message(out);
+    write_records(out);
     let batch = &mut out[start..];
     let Ok(size_bytes) = i32::try_from(batch.len()) else {
         out.truncate(start);
@@ -192,7 +210,7 @@ fn write_batch(
     batch[8..12].copy_from_slice(&(size_bytes - LENGTH_FROM as i32).to_le_bytes());
     batch[13..21].copy_from_slice(&header.time_ms.to_le_bytes());
     batch[25..27].copy_from_slice(&header.schema_id.to_le_bytes());
-    batch[27] = if change_types.is_none() { APPEND_ONLY_ATTRIBUTE } else { 0 };
+    batch[27] = if is_append_only { APPEND_ONLY_ATTRIBUTE } else { 0 };
     // A batch without records still uses one offset.
     batch[28..32].copy_from_slice(&header.count.saturating_sub(1).to_le_bytes());
     WriterSequence::write(header.writer, &mut batch[32..]);

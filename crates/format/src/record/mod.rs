@@ -5,6 +5,7 @@ pub mod arrow;
 mod change_batch;
 mod condition;
 mod cursor;
+mod indexed_row;
 mod key;
 mod key_decode;
 mod kv_batch;
@@ -12,6 +13,7 @@ pub mod log_batch;
 mod outcomes;
 mod packing;
 mod row;
+pub mod row_log_batch;
 mod slots;
 #[cfg(test)]
 mod vectors_test;

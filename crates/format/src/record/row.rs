@@ -303,6 +303,6 @@ fn check_size(row: &[u8]) -> Result<()> {
     Ok(())
 }
 
-fn in_column(error: Error, field: &Field) -> Error {
+pub(super) fn in_column(error: Error, field: &Field) -> Error {
     error.context(format_args!("column {}", quote(&field.name)))
 }
