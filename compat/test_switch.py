@@ -128,10 +128,10 @@ def test_a_pushed_filter_loses_no_row(flink, dev, table, condition):
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ("(id INT, n INT)", "'table.log.format' = 'INDEXED'"),
+        ("(id INT, n INT)", "'table.log.format' = 'INDEXED', 'table.statistics.columns' = '*'"),
         ("(id INT, n INT)", "'table.log.format' = 'COMPACTED'"),
         (KEYED, "'table.log.format' = 'COMPACTED'"),
-        (KEYED, "'table.kv.format' = 'INDEXED'"),
+        (KEYED, "'table.kv.format' = 'INDEXED', 'table.log.format' = 'INDEXED'"),
     ],
 )
 def test_a_table_may_be_declared_in_another_format(flink, dev, table, shape, options):
@@ -139,7 +139,8 @@ def test_a_table_may_be_declared_in_another_format(flink, dev, table, shape, opt
     flink.run(f"CREATE TABLE {table} {shape} WITH ({options})")
     flink.run(f"INSERT INTO {table} VALUES (1, 300)")
     assert flink.run(f"SELECT * FROM {table} LIMIT 1") == [(1, 300)]
-    assert flink.follow(flink.start(f"SELECT * FROM {table}"), 1) == [("+I", 1, 300)]
+    assert flink.follow(flink.start(f"SELECT n FROM {table} WHERE n > 5"), 1) == [("+I", 300)]
+    flink.run(f"CREATE TABLE {table}_copy LIKE {table}")
 
 
 def test_bitmaps_are_those_of_java(flink, dev, table):

@@ -118,7 +118,7 @@ def test_every_type_passes_in_every_log_format(client, dev, table, samples, key,
     options = [f"--option=table.{kind}.format={name}" for kind, name in formats.items()]
     dev.cli("table", "create", table, "--columns", columns, "--buckets", 1, *key, *options)
     told = client.call("table_info", table=table)["options"]["table.log.format"]
-    assert told == (formats["log"] if client.name == "java" else "ARROW")
+    assert told == (formats["log"] if client.name == "java" and "kv" not in formats else "ARROW")
 
     copies = [row | {"id": row["id"] + 10} for row in rows]
     (client.upsert if key else client.append)(table, rows)
@@ -139,6 +139,20 @@ def test_a_reader_fails_at_a_char_that_an_indexed_row_cannot_hold(client, dev, t
     dev.put(table, [{"code": "żółw"}])
     with fails_with(saying="the text takes 7 bytes"):
         client.changes(table, 1)
+
+
+@pytest.mark.clients("java")
+def test_short_texts_in_a_wide_char_are_sent_in_bounded_replies(connect, client_name, start_cluster):
+    cluster = start_cluster()
+    cluster.cli("table", "create", "t", "--columns", "code CHAR(1000000)", "--option=table.log.format=INDEXED")
+    for count in (1, 5, 5, 5, 2000):
+        cluster.put("t", [{"code": "a"}] * count)
+    client, before = connect(client_name, cluster.bootstrap), cluster.nodes[1].peak_resident_bytes()
+    scanner = client.subscribe("fluss.t")
+    assert [change["row"] for change in client.take(scanner, 16)] == [{"code": "a"}] * 16
+    with fails_with(saying="grows by more than 64 MiB"):
+        client.take(scanner, 1)
+    assert cluster.nodes[1].peak_resident_bytes() - before < 500 << 20
 
 
 def test_every_scalar_type_can_be_in_a_key(client, dev, table):

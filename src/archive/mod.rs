@@ -9,6 +9,7 @@ mod copy;
 mod object;
 mod reader;
 mod recovery;
+mod runs;
 pub mod segments;
 mod spares;
 mod uploader;

@@ -1,6 +1,5 @@
-//! Reads a bucket's segments, a block at a time. Blocks that compressed well are fetched in runs, since a request costs
-//! more than its bytes. Listings, indexes and the last runs and blocks are cached, and the next block is fetched while one
-//! is being used.
+//! Reads a bucket's segments, a block at a time. Listings, indexes and the last blocks are cached, and the next block
+//! is fetched while one is being used.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,7 +10,8 @@ use quick_cache::sync::Cache;
 use tabletd_core::archive::{ArchiveRead, Recovery};
 use tabletd_core::log::LogSummary;
 
-use super::object::{self, Block};
+use super::object::Block;
+use super::runs::Runs;
 use super::segments::{self, Segment};
 use crate::log::LogRead;
 use crate::model::{Archive, BucketId, BucketState, ErrorCode, Offset, Result, error};
@@ -20,7 +20,6 @@ use crate::remote::Remote;
 use crate::runtime::Background;
 
 const CACHED_BLOCK_BYTES_MAX: usize = 2 << 20;
-const RUN_BYTES_MAX: u64 = 2 << 20;
 const ENDS_CACHED: usize = 4096;
 
 pub struct Reader {
@@ -30,9 +29,7 @@ pub struct Reader {
     indexes: Cache<String, Arc<[Block]>, BySize>,
     /// By path and position.
     blocks: Cache<(String, u64), Bytes, BySize>,
-    /// The same, as they are stored.
-    runs: Cache<(String, u64), Bytes, BySize>,
-    run_bytes: u64,
+    runs: Runs,
     /// By bucket, and the time at which its partition ended.
     ends: Cache<(BucketId, i64), Arc<(Archive, LogSummary)>>,
 }
@@ -67,7 +64,7 @@ where
 pub struct Located {
     path: String,
     block: Block,
-    /// The place of the block and the neighbours that are fetched with it.
+    /// The place of the block and the neighbours that may be fetched with it.
     run: Range<u64>,
     /// How far it belongs to the read.
     end: Offset,
@@ -76,27 +73,21 @@ pub struct Located {
 impl Located {
     /// As it is fetched, and then as it is read.
     pub fn size_bytes(&self) -> usize {
-        self.block.plain_bytes + (self.run.end - self.run.start) as usize
+        self.block.plain_bytes + self.block.range().len()
     }
-}
-
-/// The blocks that begin in one stretch of `run_bytes`, and are no larger than that, make a run.
-fn run_of(block: &Block, blocks: &[Block], run_bytes: u64) -> Range<u64> {
-    let stretch = |block: &Block| (block.range().len() as u64 <= run_bytes).then_some(block.place.start / run_bytes);
-    let neighbours = blocks.iter().filter(|other| stretch(other).is_some() && stretch(other) == stretch(block));
-    neighbours.fold(block.place.clone(), |run, other| run.start.min(other.place.start)..run.end.max(other.place.end))
 }
 
 impl Reader {
     pub fn new(remote: Remote, cache_bytes: usize, threads: Arc<Background>) -> Arc<Self> {
+        let (listings, indexes, blocks) =
+            (cache(cache_bytes / 2), cache(cache_bytes / 4), cache(cache_bytes + (2 << 20)));
         Arc::new(Self {
             remote,
             threads,
-            listings: cache(cache_bytes / 2),
-            indexes: cache(cache_bytes / 4),
-            blocks: cache(cache_bytes / 2 + (3 << 20)),
-            runs: cache(cache_bytes / 2),
-            run_bytes: RUN_BYTES_MAX.min(cache_bytes as u64 / 16),
+            listings,
+            indexes,
+            blocks,
+            runs: Runs::new(cache_bytes),
             ends: Cache::new(ENDS_CACHED),
         })
     }
@@ -146,7 +137,7 @@ impl Reader {
             (segment.path(bucket), async { Ok(segment.index(&self.remote, bucket).await?.blocks.into()) });
         let blocks = self.forgetting(bucket, self.indexes.get_or_insert_async(&path, index).await)?;
         let block = blocks.iter().find(|block| block.span.end > read.from).ok_or_else(missing)?.clone();
-        Ok(Located { path, end: end.min(block.span.end), run: run_of(&block, &blocks, self.run_bytes), block })
+        Ok(Located { path, end: end.min(block.span.end), run: self.runs.around(&block, &blocks), block })
     }
 
     /// A segment that is missing may only have been a repeat, or have expired. Those who retry see which.
@@ -154,19 +145,10 @@ impl Reader {
         outcome.inspect_err(|error| drop((error.code == ErrorCode::Damaged).then(|| self.listings.remove(&bucket))))
     }
 
-    async fn compressed(&self, Located { path, block, run, .. }: &Located) -> Result<Bytes> {
-        let fetch = object::fetch(&self.remote, path, run.clone());
-        if *run == block.place {
-            return fetch.await;
-        }
-        let stored = self.runs.get_or_insert_async(&(path.clone(), run.start), fetch).await?;
-        let own = stored.get((block.place.start - run.start) as usize..(block.place.end - run.start) as usize);
-        Ok(stored.slice_ref(own.unwrap_or_default()))
-    }
-
-    async fn block(&self, at @ Located { path, block, run, .. }: &Located) -> Result<Bytes> {
+    async fn block(&self, Located { path, block, run, .. }: &Located) -> Result<Bytes> {
         let fetch = async {
-            let (compressed, path, block) = (self.compressed(at).await?, path.clone(), block.clone());
+            let (compressed, path, block) =
+                (self.runs.fetch(&self.remote, path, &block.place, run).await?, path.clone(), block.clone());
             let plain = tokio::task::spawn_blocking(move || block.decompress(&path, &compressed)).await;
             plain.map_err(|_| error!(Unavailable, "the server is stopping"))?
         };
@@ -175,7 +157,7 @@ impl Reader {
             false => fetch.await,
         };
         // The damage may have happened on the way.
-        self.forgetting(block.bucket, fetched.inspect_err(|_| drop(self.runs.remove(&(path.clone(), run.start)))))
+        self.forgetting(block.bucket, fetched.inspect_err(|_| self.runs.forget(path)))
     }
 
     /// Gives the batches of one block.

@@ -48,9 +48,11 @@ pub fn write_directly(file: &mut File, mut contents: &[u8]) -> io::Result<()> {
         let mut buffer = vec![0; DIRECT_PIECE_BYTES + DIRECT_ALIGNMENT];
         let start = buffer.as_ptr().align_offset(DIRECT_ALIGNMENT);
         let aligned = &mut buffer[start..start + DIRECT_PIECE_BYTES];
-        while let Some(piece) = contents.split_off(..DIRECT_PIECE_BYTES) {
+        while let Some(piece) = contents.get(..DIRECT_PIECE_BYTES) {
             aligned.copy_from_slice(piece);
-            file.write_all(aligned)?;
+            // Some mounts take the flag and refuse the write. A real fault is met again below.
+            let Ok(written @ 1..) = file.write(aligned) else { break };
+            contents = &contents[written..];
         }
         fcntl_setfl(&file, OFlags::empty())?;
     }

@@ -408,7 +408,8 @@ fn forward(route: &Route, address: Address, records: Records, manner: Manner) ->
                 .put(proto::PutKvRequest { overwrite: mode == WriteMode::Overwrite, ..request(entry) })
                 .boxed()
         }
-        Records::Log(batch) => {
+        Records::Log(_, Some(_)) => future::err(error!(Internal, "only a log batch in Arrow can be passed on")).boxed(),
+        Records::Log(batch, None) => {
             let (mut tablet, request) =
                 (route.connection.tablet(), request(proto::put_kv_request::Bucket { records: batch, ..entry }));
             async move { within(manner.timeout, tablet.produce_log(request)).await }.boxed()

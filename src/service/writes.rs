@@ -9,7 +9,7 @@ use tabletd_core::rows::{self, CheckedAppend, CheckedWrite, Terms, WriteMode};
 
 use super::changes::Wanted;
 use super::hosted::{Address, Hosted, IfExpired, OVERHEAD_BYTES};
-use crate::model::{BucketId, ErrorCode, FormatLevel, Offset, Original, Result, Table, bail, error};
+use crate::model::{BucketId, ErrorCode, FormatLevel, Offset, Original, Result, RowFormat, Table, bail, error};
 use crate::record::{ChangeBatch, WriterSequence};
 use crate::replica::{Acks, Content, Receipt, Request, Sequences, Write};
 use crate::runtime::Permit;
@@ -23,15 +23,15 @@ pub enum Records {
         digest: Option<u64>,
         terms: Option<Terms>,
     },
-    /// One of Fluss's log batches.
-    Log(Bytes),
+    /// One of Fluss's log batches, in Arrow unless a format is given.
+    Log(Bytes, Option<RowFormat>),
 }
 
 impl Records {
     fn size_bytes(&self) -> usize {
         match self {
             Self::Kv { batch, terms: Some(terms), .. } => batch.len() + terms.conditions.len(),
-            Self::Kv { batch, .. } | Self::Log(batch) => batch.len(),
+            Self::Kv { batch, .. } | Self::Log(batch, _) => batch.len(),
         }
     }
 }
@@ -173,10 +173,13 @@ fn check(
 ) -> Result<Content> {
     let with_digest = |writer: Option<WriterSequence>, digest| writer.map(|writer| WriterSequence { digest, ..writer });
     match records {
-        Records::Log(_) if !table.is_log() => {
+        Records::Log(..) if !table.is_log() => {
             bail!(InvalidTable, "table {} has a primary key, so it takes no appends", table.path)
         }
-        Records::Log(batch) => {
+        Records::Log(batch, Some(format)) => {
+            CheckedAppend::of_row_batch(table, (partition, bucket), (batch, format), permit).map(Content::Append)
+        }
+        Records::Log(batch, None) => {
             CheckedAppend::of_log_batch(table, partition, bucket, batch, permit).map(Content::Append)
         }
         Records::Kv { batch, digest, terms, .. } if table.is_log() => {

@@ -16,6 +16,8 @@ use crate::record::{ChangeBatch, row_log_batch};
 use crate::runtime::now_ms;
 use crate::service::{Reach, Wanted};
 
+/// A reply takes no further batch once converting has added this much. Nulls and short texts can grow without bound.
+const GROWTH_BYTES_MAX: usize = 4 << 20;
 const EARLIEST: i64 = -2;
 /// A client's clock may be a little ahead of ours.
 const CLOCK_SLACK_MS: i64 = 1000;
@@ -105,8 +107,12 @@ struct Converted {
 
 /// Stops before a batch that the layout cannot hold, so that a reader fails only once it has come to that one.
 fn write_batches(shape: &Shape, batches: &[ChangeBatch]) -> Answer<Converted> {
-    let (mut out, mut filtered_until) = (Vec::with_capacity(batches.iter().map(|batch| batch.bytes.len()).sum()), None);
+    let stored_bytes = batches.iter().map(|batch| batch.bytes.len()).sum();
+    let (mut out, mut filtered_until) = (Vec::with_capacity(stored_bytes), None);
     for batch in batches {
+        if out.len() > stored_bytes + GROWTH_BYTES_MAX {
+            break;
+        }
         if shape.filter.as_ref().is_some_and(|filter| !filter.may_match(&shape.table, batch)) {
             filtered_until = Some(batch.header.end_offset() as i64);
             continue;

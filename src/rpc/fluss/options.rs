@@ -19,6 +19,10 @@ pub fn drop_copied_options(descriptor: &mut TableDescriptor) {
 pub fn shown(call: &Call, table: &Table) -> BTreeMap<String, String> {
     let mut options = table.descriptor.options.clone();
     options.retain(|key, _| !key.starts_with("fields."));
+    if call.log_rows(table).is_some() {
+        // Flink would push filters down, which its client refuses for these formats.
+        options.remove(TableOptions::STATISTICS);
+    }
     for (key, value) in &mut options {
         *value = match key.as_str() {
             TableOptions::LOG_FORMAT if call.log_rows(table).is_none() => "ARROW".into(),

@@ -42,8 +42,10 @@ async fn limited(call: &Call, id: BucketId, limit: usize) -> Result<(bool, Bytes
             for batch in
                 client.encoded_changes(id, next).await?.iter().filter(|batch| batch.header.base_offset < log.end)
             {
+                let charged_bytes = out.len() + batch.bytes.len();
                 gathering.add(batch.bytes.len()).await?;
                 write_batch(&mut out, &*call.table(id.table as i64)?, batch, &Layout::whole(call, &client.table))?;
+                gathering.add(out.len().saturating_sub(charged_bytes)).await?;
                 next = batch.header.end_offset();
             }
         }

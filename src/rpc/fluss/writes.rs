@@ -12,7 +12,7 @@ use super::refusal::{self, Answer, split};
 use super::{Call, bucket_id, partition_id, undo};
 use crate::model::{Need, Offset, Operation, Result, Table, bail};
 use crate::proto::{self, fluss};
-use crate::record::{WriterSequence, row_log_batch};
+use crate::record::WriterSequence;
 use crate::replica::Sequences;
 use crate::service::{Address, Puts, Records};
 use crate::wire;
@@ -31,7 +31,7 @@ pub async fn init_writer(call: Call, _: fluss::Empty) -> Answer<fluss::WriterId>
 }
 
 /// The writes are in their buckets' mailboxes when this returns.
-fn submit<F: Fn(Bytes) -> Result<Records>>(
+fn submit<F: Fn(Bytes) -> Records>(
     call: &Call,
     api: &'static str,
     (table_id, acks, timeout_ms): (i64, i32, i32),
@@ -42,7 +42,7 @@ fn submit<F: Fn(Bytes) -> Result<Records>>(
     let batch = |entry: &mut fluss::BucketWrite| {
         let address = Address { bucket: id(entry), original_name: entry.original_partition.clone() };
         let records = undo::check_write(call, &address).and(records.as_ref().map_err(Clone::clone));
-        (address, records.and_then(|records| records(std::mem::take(&mut entry.records))))
+        (address, records.map(|records| records(std::mem::take(&mut entry.records))))
     };
     let batches = buckets.iter_mut().map(batch).collect();
     let puts = Puts { batches, acks, sequences: Sequences::Consecutive, timeout_ms: timeout_ms.into() };
@@ -69,7 +69,7 @@ pub fn put_kv(call: Call, request: fluss::PutKv) -> impl Future<Output = Answer<
         let mode = if mode == Some(1) { WriteMode::Overwrite } else { WriteMode::MergeAsFluss };
         // Checked once, so that a long list is not copied for each bucket.
         let targets = table.check_targets(targets.iter().map(|column| *column as u32).collect())?;
-        Ok(move |batch| Ok(Records::Kv { batch, targets: vec![targets.clone()], mode, digest: None, terms: None }))
+        Ok(move |batch| Records::Kv { batch, targets: vec![targets.clone()], mode, digest: None, terms: None })
     };
     submit(&call, "PutKv", (table_id, acks, timeout_ms), buckets, check()).map(|written| {
         let reply = |(fluss::BucketWrite { partition_id, bucket, original_partition, .. }, outcome): (
@@ -84,14 +84,8 @@ pub fn put_kv(call: Call, request: fluss::PutKv) -> impl Future<Output = Answer<
 }
 
 pub fn produce_log(call: Call, request: fluss::ProduceLog) -> impl Future<Output = Answer<fluss::ProduceLogReply>> {
-    let records = call.table(request.table_id).map(|table| {
-        let format = call.log_rows(&table).filter(|_| table.is_log());
-        move |batch| {
-            let Some(format) = format else { return Ok(Records::Log(batch)) };
-            let batch = row_log_batch::to_kv_batch(&table, batch, format)?;
-            Ok(Records::Kv { batch, targets: Vec::new(), mode: WriteMode::MergeAsFluss, digest: None, terms: None })
-        }
-    });
+    let format = call.table(request.table_id).map(|table| call.log_rows(&table));
+    let records = format.map(|format| move |batch| Records::Log(batch, format));
     submit(&call, "ProduceLog", (request.table_id, request.acks, request.timeout_ms), request.buckets, records).map(
         |written| {
             let reply = |(fluss::BucketWrite { partition_id, bucket, original_partition, .. }, outcome): (

@@ -70,7 +70,7 @@ impl TabletDoor {
         let batch = |entry: put_kv_request::Bucket| {
             let targets = entry.target_columns.into_iter().map(|columns| columns.positions).collect();
             let records = match (kind, entry.conditional) {
-                (Batches::Log, _) => Records::Log(entry.records),
+                (Batches::Log, _) => Records::Log(entry.records, None),
                 (Batches::Kv, None) => {
                     Records::Kv { batch: entry.records, targets, mode, digest: entry.digest, terms: None }
                 }

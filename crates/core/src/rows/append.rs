@@ -4,9 +4,9 @@ use bytes::Bytes;
 
 use super::Permit;
 use super::write::RowChecker;
-use crate::model::{BucketId, Result, Table, bail};
+use crate::model::{BucketId, Result, RowFormat, Table, bail};
 use crate::record::log_batch::{self, Produced};
-use crate::record::{ChangeBatchBuilder, KvBatch, Op, WriterSequence, arrow};
+use crate::record::{ChangeBatchBuilder, KvBatch, Op, WriterSequence, arrow, row_log_batch};
 
 /// A batch that only lacks its place in the log.
 pub struct CheckedAppend {
@@ -32,6 +32,20 @@ impl CheckedAppend {
             bail!(InvalidRecord, "the batch has no rows");
         }
         Ok(Self { changes, schema_id: batch.schema_id, writer: batch.writer })
+    }
+
+    /// From one of Fluss's log batches that has rows instead of Arrow.
+    pub fn of_row_batch(
+        table: &Table,
+        (partition, bucket): (&str, BucketId),
+        (records, format): (Bytes, RowFormat),
+        permit: &mut impl Permit,
+    ) -> Result<Self> {
+        let size_bytes = records.len();
+        permit.try_resize(3 * size_bytes)?;
+        let append = Self::of_rows(table, partition, bucket, row_log_batch::to_kv_batch(table, records, format)?)?;
+        permit.try_resize(size_bytes)?;
+        Ok(append)
     }
 
     /// From one of Fluss's log batches, whose Arrow message is stored as it came.

@@ -23,7 +23,6 @@ const ID_CACHE: &str = "table.auto-increment.cache-size";
 
 const ROW_TTL: &str = "table.kv.ttl";
 const ROW_TIME_COLUMN: &str = "table.kv.ttl.time-column";
-const STATISTICS: &str = "table.statistics.columns";
 const LAKE_COMPACTION: &str = "table.datalake.auto-compaction";
 const LAKE_EXPIRY: &str = "table.datalake.auto-expire-snapshot";
 
@@ -144,6 +143,7 @@ impl TableOptions {
     pub const DELETE_BEHAVIOR: &str = "table.delete.behavior";
     pub const LOCAL_LOG_TTL: &str = "table.log.local-ttl";
     pub const LOCAL_SEGMENTS: &str = "table.log.tiered.local-segments";
+    pub const STATISTICS: &str = "table.statistics.columns";
     pub const KV_FORMAT: &str = "table.kv.format";
     pub const LOG_FORMAT: &str = "table.log.format";
     pub const LAKE_DATABASE: &str = "table.datalake.database-name";
@@ -159,7 +159,7 @@ impl TableOptions {
         Self::LAKE_TABLE,
         LAKE_COMPACTION,
         LAKE_EXPIRY,
-        STATISTICS,
+        Self::STATISTICS,
         AutoPartition::TIME_FORMAT,
     ];
     pub const ALTERABLE: [&str; 21] = [
@@ -167,7 +167,7 @@ impl TableOptions {
         Self::LAKE_TABLE,
         LAKE_COMPACTION,
         LAKE_EXPIRY,
-        STATISTICS,
+        Self::STATISTICS,
         AutoPartition::ENABLED,
         Self::REPLICATION_FACTOR,
         Self::MIN_IN_SYNC,
@@ -314,7 +314,8 @@ impl TableOptions {
             min_in_sync: min_in_sync as u32,
             standby: flag(options, Self::STANDBY)?,
             compression: choice(options, COMPRESSION, &codecs)?.unwrap_or(ArrowCompression::None),
-            log_rows,
+            // That format cuts the zeros from the end of a BINARY, so a key would differ between snapshots and changes.
+            log_rows: log_rows.filter(|format| !keyed || *format != RowFormat::Indexed),
             id_cache: number(options, ID_CACHE, 1..=1_000_000_000)?.unwrap_or(100_000) as u32,
             freshness: duration(options, FRESHNESS)?.unwrap_or(Duration::from_secs(180)),
             auto_partition,
@@ -358,14 +359,15 @@ fn row_ttl(options: &Options, schema: &Schema) -> Result<Option<RowTtl>> {
 }
 
 fn check_statistics(options: &Options, schema: &Schema) -> Result<()> {
-    let Some(names) = options.get(STATISTICS) else { return Ok(()) };
+    let key = TableOptions::STATISTICS;
+    let Some(names) = options.get(key) else { return Ok(()) };
     if !schema.primary_key.is_empty() {
-        bail!(InvalidConfig, "{STATISTICS} is only for tables without a primary key");
+        bail!(InvalidConfig, "{key} is only for tables without a primary key");
     }
     for name in names.split(',').map(str::trim).filter(|_| names.trim() != "*") {
-        let data_type = &schema.columns[column_of(schema, STATISTICS, name)?].data_type;
+        let data_type = &schema.columns[column_of(schema, key, name)?].data_type;
         if data_type.is_nested() || matches!(data_type.kind, TypeKind::Bytes | TypeKind::Binary(_)) {
-            bail!(InvalidConfig, "{STATISTICS}: column {} is of type {}, which has none", quote(name), data_type.kind);
+            bail!(InvalidConfig, "{key}: column {} is of type {}, which has none", quote(name), data_type.kind);
         }
     }
     Ok(())

@@ -8,7 +8,7 @@ use super::{ChangeBatch, KvBatchBuilder, KvRecord, indexed_row};
 use crate::model::{Field, Result, RowFormat, Table, bail};
 
 /// A short `CHAR` takes its full width when indexed, so a small batch could otherwise ask for any amount of memory.
-const RECORDS_BYTES_MAX: usize = 256 << 20;
+const GROWTH_BYTES_MAX: usize = 64 << 20;
 
 /// A producer's appends as a KV batch without keys. Its rows have yet to be checked.
 pub fn to_kv_batch(table: &Table, batch: Bytes, format: RowFormat) -> Result<Bytes> {
@@ -35,14 +35,15 @@ pub fn to_kv_batch(table: &Table, batch: Bytes, format: RowFormat) -> Result<Byt
 
 /// Appends one batch, or nothing on an error. `fields` are those of its schema.
 pub fn write(out: &mut Vec<u8>, table: &Table, fields: &[Field], batch: &ChangeBatch, format: RowFormat) -> Result<()> {
+    let stored_bytes = batch.arrow_message().map_or(Ok(batch.bytes.len()), |arrow| log_batch::decoded_bytes(&arrow))?;
     let (mut records, mut indexed) = (Vec::with_capacity(batch.bytes.len()), Vec::new());
     batch.each_row(fields, |op, row| {
         let row = match format {
             RowFormat::Compacted => row,
             RowFormat::Indexed => indexed_row::from_compacted(fields, row, &mut indexed).map(|()| &indexed)?,
         };
-        if records.len() + row.len() > RECORDS_BYTES_MAX {
-            bail!(InvalidRecord, "a batch takes more than 256 MiB in the table's log format");
+        if records.len() + row.len() > stored_bytes + GROWTH_BYTES_MAX {
+            bail!(InvalidRecord, "a batch grows by more than 64 MiB in the table's log format");
         }
         records.extend((1 + row.len() as u32).to_le_bytes());
         records.push(op.fluss_change_type());
