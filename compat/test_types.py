@@ -52,6 +52,9 @@ NANOSECONDS = [
 
 def supported(client_name, samples):
     """pyfluss declares columns in Arrow, which has no CHAR, and its rows hold microseconds at most."""
+    if client_name == "rust":
+        # Its view of a map's values cannot give a row.
+        return [sample for sample in samples if not sample[0].startswith("MAP<INT, ROW")]
     if client_name != "python":
         return samples
     return [sample for sample in samples if "CHAR" not in sample[0] and sample not in NANOSECONDS]
@@ -130,7 +133,9 @@ def test_every_type_passes_in_every_log_format(client, dev, table, samples, key,
     else:
         assert client.call("limit_scan", table=table, bucket=0, limit=100) == rows + copies
     assert ops(client.changes(table, len(expected))) == ops(dev.cli("changes", table)) == expected
-    assert [change["row"] for change in client.changes(table, 2, columns=["id"])] == [{"id": 0}, {"id": 1}]
+    assert ops(client.changes(table, len(expected), columns=["id"])) == [
+        (op, {"id": row["id"]}) for op, row in expected
+    ]
 
 
 @pytest.mark.clients("java")
