@@ -192,11 +192,11 @@ def test_options_are_set_and_reset(java, table):
     assert java.call("custom_properties", table=table) == {"owner": "grace"}
 
 
-@pytest.mark.parametrize(("change", "code"), [({"drop": ["n"]}, 56), ({"rename": {"n": "m"}}, 56), ({"buckets": 2}, 2)])
-def test_other_alterations_are_refused(java, table, change, code):
+@pytest.mark.parametrize("change", [{"drop": ["n"]}, {"rename": {"n": "m"}}, {"buckets": 2}])
+def test_other_alterations_are_refused(java, table, change):
     java.create_table(table, "id INT, n INT", key="id")
     before = java.call("table_info", table=table)
-    with fails_with(code):
+    with fails_with(56):
         java.call("alter_table", table=table, **change)
     assert java.call("table_info", table=table) == before
 
