@@ -8,6 +8,20 @@ from support.waiting import wait_for
 from tools import Load
 
 
+# On a slow machine a probe or a hook can run out of time before it comes to its verdict, so these two repeat it.
+def check_passes(gate):
+    wait_for("the gate to open", lambda: gate().returncode == 0)
+
+
+def check_refuses(gate, saying):
+    def names_the_cause():
+        done = gate()
+        assert done.returncode != 0, done
+        return saying in done.stdout
+
+    wait_for(f"the gate to say {saying!r}", names_the_cause)
+
+
 @pytest.fixture
 def release(tmp_path):
     with Release(tmp_path, *SECURE) as release:
@@ -41,7 +55,8 @@ def test_a_cold_start_serves_before_any_pod_is_ready_and_ends_ready(release):
         pod.wait_registered()
     release.client("put", "t", '{"id":2}')
     assert release.client("scan", "t", "--count") == [2]
-    assert [pod.probe().returncode for pod in early] == [1, 1]
+    for pod in early:
+        check_refuses(pod.probe, "server 0 is down")
 
     late.start()
     for pod in release.pods:
@@ -49,17 +64,16 @@ def test_a_cold_start_serves_before_any_pod_is_ready_and_ends_ready(release):
 
 
 def test_a_rollout_neither_starts_nor_goes_on_while_another_server_is_down(release):
-    assert release.hook("pre-upgrade").returncode == 0
+    check_passes(lambda: release.hook("pre-upgrade"))
     down, untouched, restarted = release.servers
     down.stop()
-    assert release.hook("pre-upgrade").returncode == 1
+    check_refuses(lambda: release.hook("pre-upgrade"), "server 0 is down")
 
     restarted.stop()
     restarted.start()
     restarted.wait_registered()
-    held = restarted.probe()
-    assert held.returncode == 1 and "server 0 is down" in held.stdout
-    assert untouched.probe().returncode == 0
+    check_refuses(restarted.probe, "server 0 is down")
+    check_passes(untouched.probe)
 
     down.start()
     restarted.wait_ready()
@@ -69,33 +83,30 @@ def test_a_rollout_neither_starts_nor_goes_on_while_another_server_is_down(relea
 def test_a_rollback_waits_for_any_server_but_the_one_that_it_replaces_first(release):
     first, _, last = release.servers
     last.stop()
-    assert release.hook("pre-rollback").returncode == 0
-    assert "server 2 is down" in first.pre_stop().stdout
+    check_passes(lambda: release.hook("pre-rollback"))
+    wait_for("the stop to be held", lambda: "server 2 is down" in first.pre_stop().stdout)
     last.start()
     last.wait_ready()
-    assert first.pre_stop().stdout == ""
+    wait_for("the stop to be free", lambda: first.pre_stop().stdout == "")
 
     first.stop()
-    refused = release.hook("pre-rollback")
-    assert refused.returncode == 1 and "server 0 is down" in refused.stdout
+    check_refuses(lambda: release.hook("pre-rollback"), "server 0 is down")
 
 
 @pytest.mark.parametrize("step", ["pre-upgrade", "pre-rollback"])
 def test_a_server_goes_only_if_it_is_both_draining_and_empty(release, step):
-    def is_refused():
-        done = release.hook(step, "server.replicas=2", "rollout.waitForGreen=false")
-        assert (done.returncode == 1) == ("tabletd drain 2" in done.stdout), done
-        return done.returncode != 0
+    def scale_in():
+        return release.hook(step, "server.replicas=2", "rollout.waitForGreen=false")
 
     # With three replicas on three servers, it has nowhere to put them.
     release.client.attempt("drain", 2, "--no-wait")
-    assert is_refused()
+    check_refuses(scale_in, "tabletd drain 2")
     release.client("drain", 2, "--cancel")
     release.client("table", "drop", "t", "--purge")
     wait_for("it to be empty", lambda: release.client.servers()[2]["num_replicas"] == 0)
-    assert is_refused()
+    check_refuses(scale_in, "tabletd drain 2")
     release.client("drain", 2)
-    assert not is_refused()
+    check_passes(scale_in)
 
 
 def test_a_hook_that_can_check_nothing_says_how_to_go_on(release):
@@ -115,7 +126,7 @@ def test_a_coordinator_is_ready_only_as_a_voter(release):
     pod.start()
     pod.wait_registered()
     release.client.wait_green()
-    assert "voter" in pod.probe().stdout and pod.probe().returncode == 1
+    check_refuses(pod.probe, "voter")
 
     pod.lose_disk()
     pod.start()

@@ -7,7 +7,10 @@
 set -eu
 
 # This comes first: until the node has registered, green may still describe the process before it.
-tabletd probe "$GATE_HTTP" --ready
+if ! tabletd probe "$GATE_HTTP" --ready; then
+    echo "this node is not ready; its log says why"
+    exit 1
+fi
 [ ! -e "$GATE_PASSED" ] || exit 0
 
 if [ -n "${GATE_USER:-}" ]; then
