@@ -1,6 +1,7 @@
 """Each feature of the new format level, on the tables that the release made."""
 
 import json
+import re
 import time
 from pathlib import Path
 
@@ -36,10 +37,24 @@ class Features:
             assert cli.run(feed) == [], feed
         ids = [{"id": row["id"]} for row in rows if row["id"] >= 1]
         check_same(f"a filter on {table}", cli.run(f"scan {table} --columns id --where id>=1"), ids)
+        check_same(f"the pages of {table}", self.read_in_pages(table, len(rows) // 3 + 1), rows)
         cli.run(f"export {table} {work / table}.jsonl")
         cli.run(f"load {table}_loaded {work / table}.jsonl")
         check_same(f"the export of {table}", cli.run(f"scan {table}_loaded"), rows)
         cli.run(f"table drop {table}_loaded --purge")
+
+    def read_in_pages(self, table: str, limit: int) -> list[Row]:
+        rows: list[Row] = []
+        resume = ""
+        for _ in range(5):
+            page = self.cli.attempt(f"scan {table} --limit {limit}{resume}")
+            assert page.returncode == 0, page
+            rows += map(json.loads, page.stdout.splitlines())
+            token = re.search(r" --page-token \S+", page.stderr)
+            if not token:
+                return rows
+            resume = token[0]
+        raise AssertionError(f"the pages of {table} do not end")
 
     def undo(self, table: str) -> None:
         cli = self.cli
