@@ -30,7 +30,7 @@ use tabletd_harness::{self as support, usage};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const SCENARIOS: [&str; 11] = [
+const SCENARIOS: [&str; 12] = [
     "one-replica",
     "three-replicas",
     "ten-million",
@@ -40,6 +40,7 @@ const SCENARIOS: [&str; 11] = [
     "appends",
     "changelog",
     "uploads",
+    "remote-log",
     "start",
     "stop",
 ];
@@ -95,7 +96,8 @@ fn main() {
             "slow-disk" => uncached::slow_disk(&mut report),
             "appends" => changelog::appends(&mut report, &with_logs),
             "changelog" => with_logs.iter().for_each(|name| changelog::follow(&mut report, *name)),
-            "uploads" => uploads::run(&mut report),
+            "uploads" => uploads::cost(&mut report),
+            "remote-log" => uploads::remote_log(&mut report),
             "start" => with_logs.iter().for_each(|name| lifecycle::start(&mut report, *name)),
             _ => with_logs.iter().for_each(|name| lifecycle::stop(&mut report, *name)),
         }

@@ -20,11 +20,14 @@ const ENTRANTS: [Name; 2] = [Name::NoUploads, Name::Always];
 /// Two segments of 64 MiB.
 const BOUND_OF_A_BUCKET: u64 = 128 << 20;
 
-pub fn run(report: &mut Report) {
+pub fn cost(report: &mut Report) {
     for setup in WRITTEN.into_iter().filter(|setup| *setup != MINIO_APART) {
         throughput::run(report, setup, &ENTRANTS, &[Verb::Upsert], &[Shape::Uniform]);
     }
     with_minio_apart(report);
+}
+
+pub fn remote_log(report: &mut Report) {
     for setup in [Setup::FOLLOWED, Setup::FOLLOWED.on_minio()] {
         catch_up(report, setup);
     }
