@@ -57,19 +57,27 @@ impl Staged {
     }
 
     /// Writes more than one part's worth of rows, starts a round of tiering, and waits for its second part.
+    /// A round that is under way may take some of the rows and leave too few, so it tries again.
     async fn begin_upload(&self) {
         let second_parts = self.stage.count("PUT", "partNumber=2");
+        let has_begun = || self.stage.count("PUT", "partNumber=2") > second_parts;
         let mut writer = self.cluster.table("blobs").await.writer();
-        for id in 0..40 {
-            let mut blob = vec![0u8; 256 << 10];
-            rand::fill(&mut blob[..]);
-            writer.upsert(&[id.into(), blob.into()]).await.unwrap();
+        for _ in 0..5 {
+            for id in 0..40 {
+                let mut blob = vec![0u8; 256 << 10];
+                rand::fill(&mut blob[..]);
+                writer.upsert(&[id.into(), blob.into()]).await.unwrap();
+            }
+            writer.flush().await.unwrap();
+            wait_until("a second part, or the lake to have every row", || {
+                self.cluster.cli("lake sync blobs --timeout 500ms");
+                has_begun() || self.cluster.cli("lake status blobs").json()["untiered_offsets"] == 0
+            });
+            if has_begun() {
+                return;
+            }
         }
-        writer.flush().await.unwrap();
-        wait_until("a second part", || {
-            self.cluster.cli("lake sync blobs --timeout 500ms");
-            self.stage.count("PUT", "partNumber=2") > second_parts
-        });
+        panic!("no round of tiering has sent a second part");
     }
 
     fn hold_second_parts(&self) -> CancellationToken {
