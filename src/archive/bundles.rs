@@ -31,7 +31,7 @@ impl Bundle {
     }
 
     pub async fn blocks(&self, remote: &Remote) -> Result<Vec<Block>> {
-        Ok(Index::read(remote, &self.path, self.index_at).await?.blocks)
+        Ok(<Index>::read(remote, &self.path, self.index_at).await?.blocks)
     }
 
     pub async fn contents(&self, remote: &Remote) -> Result<bytes::Bytes> {

@@ -1,9 +1,10 @@
 //! Blocks of stored batches, each a zstd frame, and then their index. An object's name says where the index begins.
 
-use std::io::Cursor;
+use std::io::{BufReader, BufWriter, Cursor, IntoInnerError};
 use std::ops::Range;
 
 use bytes::Bytes;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tabletd_core::archive::Span;
 use tabletd_core::log::LogSummary;
@@ -31,11 +32,12 @@ pub struct Block {
     pub plain_bytes: usize,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-pub struct Index {
+/// A summary grows with the log's writers, so its JSON is never held whole, and a reader of blocks passes over it.
+#[derive(Serialize, Deserialize)]
+pub struct Index<S = serde::de::IgnoredAny> {
     pub blocks: Vec<Block>,
     /// Of the log at a segment's end.
-    pub summary: Option<LogSummary>,
+    pub summary: Option<S>,
 }
 
 pub struct Object {
@@ -79,11 +81,12 @@ pub async fn fetch(remote: &Remote, path: &str, place: impl std::ops::RangeBound
     remote.read_part(path, place).await?.ok_or_else(|| error!(Damaged, "remote file {path} is missing"))
 }
 
-impl Index {
+impl<S: DeserializeOwned> Index<S> {
     pub async fn read(remote: &Remote, path: &str, index_at: u64) -> Result<Self> {
         let bytes = fetch(remote, path, index_at..).await?;
         let checked = bytes.split_last_chunk().filter(|(frame, checksum)| **checksum == crc32c(frame).to_le_bytes());
-        let index = checked.and_then(|(frame, _)| serde_json::from_slice(&zstd::decode_all(frame).ok()?).ok());
+        let json = checked.and_then(|(frame, _)| zstd::Decoder::with_buffer(frame).ok());
+        let index = json.and_then(|json| serde_json::from_reader(BufReader::new(json)).ok());
         index.ok_or_else(|| error!(Damaged, "remote file {path} has a damaged index"))
     }
 }
@@ -116,9 +119,13 @@ impl Writer {
 
     pub fn push(&mut self, bucket: BucketId, era: LeaderEpoch, header: &BatchHeader, stored: &[u8]) -> Result<()> {
         let size_bytes = ChangeBatch::size_in_memory(stored);
-        let count = self.unpacked_bytes.as_mut().filter(|_| (stored.len() + 1..=BLOCK_BYTES).contains(&size_bytes));
-        let unpacked = count.map(|count| *count += size_bytes).is_some();
-        let unpacked = unpacked.then(|| ChangeBatch::take(&mut Bytes::copy_from_slice(stored))).transpose()?;
+        let unpacked = match &mut self.unpacked_bytes {
+            Some(unpacked_bytes) if stored.len() < size_bytes && size_bytes <= BLOCK_BYTES => {
+                *unpacked_bytes += size_bytes;
+                Some(ChangeBatch::take(&mut Bytes::copy_from_slice(stored))?)
+            }
+            _ => None,
+        };
         let stored = unpacked.as_ref().map_or(stored, |batch| &batch.bytes);
         let (start, end, epoch) = (header.base_offset, header.end_offset(), header.leader_epoch);
         let has_room = !self.open.is_empty() && self.open.len() + stored.len() <= BLOCK_BYTES;
@@ -176,10 +183,11 @@ impl Writer {
 
     pub fn finish(mut self, summary: Option<LogSummary>) -> Result<Object> {
         self.close_block()?;
-        let json =
-            serde_json::to_vec(&Index { blocks: std::mem::take(&mut self.blocks), summary }).expect("plain data");
         self.compressor.set_compression_level(LEVEL)?;
-        let index_at = self.append_frame(&json)?.start;
+        let index_at = self.bytes.len() as u64;
+        let mut json = BufWriter::new(zstd::Encoder::with_context(&mut self.bytes, self.compressor.context_mut()));
+        serde_json::to_writer(&mut json, &Index { blocks: self.blocks, summary }).map_err(std::io::Error::from)?;
+        json.into_inner().map_err(IntoInnerError::into_error)?.finish()?;
         let checksum = crc32c(&self.bytes[index_at as usize..]);
         self.bytes.extend_from_slice(&checksum.to_le_bytes());
         Ok(Object { bytes: self.spares.lend(self.bytes), index_at })

@@ -48,7 +48,8 @@ impl Segment {
     }
 
     pub async fn summary(&self, remote: &Remote, bucket: BucketId) -> Result<LogSummary> {
-        let summary = self.index(remote, bucket).await?.summary.filter(|summary| summary.end == self.span.end);
+        let index = Index::<LogSummary>::read(remote, &self.path(bucket), self.index_at).await?;
+        let summary = index.summary.filter(|summary| summary.end == self.span.end);
         summary.ok_or_else(|| error!(Damaged, "remote file {} does not sum up its log", self.path(bucket)))
     }
 }

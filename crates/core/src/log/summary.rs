@@ -44,8 +44,9 @@ impl LogSummary {
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let json = serde_json::to_vec(self).expect("plain data");
-        [&crc32c(&json).to_le_bytes()[..], &json].concat()
+        let mut bytes = serde_json::to_vec(self).expect("plain data");
+        bytes.splice(..0, crc32c(&bytes).to_le_bytes());
+        bytes
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,8 +11,9 @@ use crate::record::{BatchHeader, WriterSequence};
 
 const REMEMBERED_BATCHES: usize = 5;
 
+/// Copies share the writers that have not changed, since each upload and snapshot takes one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Writers(BTreeMap<i64, Writer>);
+pub struct Writers(BTreeMap<i64, Arc<Writer>>);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Writer {
@@ -65,7 +67,7 @@ impl Writers {
 
     pub(super) fn record(&mut self, header: &BatchHeader) {
         let Some(WriterSequence { id, sequence, digest }) = header.scoped_writer() else { return };
-        let writer = self.0.entry(id).or_default();
+        let writer = Arc::make_mut(self.0.entry(id).or_default());
         // The leader had forgotten this writer, which then started over.
         if writer.batches.back().is_some_and(|(last, ..)| sequence <= *last && *last != i32::MAX) {
             writer.batches.clear();
@@ -74,6 +76,8 @@ impl Writers {
             writer.batches.pop_front();
         }
         writer.drop_stale_digests();
+        // Most writers send only one batch.
+        writer.batches.reserve_exact(1);
         writer.batches.push_back((sequence, header.base_offset, header.end_offset()));
         writer.digests.extend(digest.map(|digest| (sequence, digest)));
         writer.last_time_ms = header.time_ms;
@@ -94,8 +98,11 @@ impl Writers {
     pub(super) fn before(&self, end: Offset) -> Self {
         let mut earlier = self.clone();
         earlier.0.retain(|_, writer| {
-            writer.batches.retain(|(_, _, batch_end)| *batch_end <= end);
-            writer.drop_stale_digests();
+            if writer.batches.back().is_some_and(|(.., last_end)| *last_end > end) {
+                let writer = Arc::make_mut(writer);
+                writer.batches.retain(|(.., batch_end)| *batch_end <= end);
+                writer.drop_stale_digests();
+            }
             !writer.batches.is_empty()
         });
         earlier
@@ -134,6 +141,16 @@ mod tests {
         assert!(stored.judge(batch(3, Some(1)), true).is_err());
         assert_eq!(stored.judge(batch(4, Some(1)), true), Ok(None), "that batch was cut off");
         assert_eq!(stored.judge(batch(0, Some(1)), true), Ok(Some(0..1)), "that batch was logged without a digest");
+    }
+
+    #[test]
+    fn a_copy_shares_a_writer_until_they_differ() {
+        let mut writers = writers_after(&[0, 1]);
+        let (whole, cut) = (writers.before(2), writers.before(1));
+        assert!(Arc::ptr_eq(&writers.0[&7], &whole.0[&7]));
+        let next = Some(WriterSequence::new(7, 2));
+        writers.record(&ChangeBatchBuilder::with_capacity(0).finish(1, 2, LeaderEpoch(0), 0, next).header);
+        assert_eq!([cut, whole, writers], [&[0][..], &[0, 1], &[0, 1, 2]].map(writers_after));
     }
 
     #[test]
