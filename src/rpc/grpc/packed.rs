@@ -201,11 +201,17 @@ impl Reply {
         rest.encode_raw(&mut self.bytes);
     }
 
-    /// An item that is itself a list, with the fields of the one message in `list`.
-    pub fn push_list(&mut self, list: Self) {
-        let items = list.bytes.get(PREFIX_BYTES..).unwrap_or_default();
-        self.begin_item(items.len());
-        self.bytes.extend_from_slice(items);
+    /// An item that is itself a list, with the fields of the one message in `list`. The longer of the two stays where it
+    /// is, since only one copy has been charged.
+    pub fn push_list(&mut self, mut list: Self) {
+        list.begin_message();
+        self.begin_item(list.bytes.len() - PREFIX_BYTES);
+        if self.bytes.len() < list.bytes.len() {
+            list.bytes.splice(..PREFIX_BYTES, std::mem::take(&mut self.bytes));
+            *self = list;
+        } else {
+            self.bytes.extend_from_slice(&list.bytes[PREFIX_BYTES..]);
+        }
     }
 
     /// Says whether it did, which is unless the item would take a message that has others past `max_bytes`.
@@ -270,6 +276,21 @@ mod tests {
         let rows = super::rows(&encoded).map(|row| decode(row).unwrap()).collect();
         assert_eq!(proto::UpsertRequest { rows, ..head(&encoded).unwrap() }, request);
         assert!(head::<proto::UpsertRequest>(&encoded[..8]).is_err());
+    }
+
+    #[test]
+    fn a_long_list_joins_its_reply_without_a_second_copy() {
+        let lists = [1, 0, 1000, 2].map(|count| vec![row(Kind::IntValue(7)); count]);
+        let mut reply = Reply::default();
+        for rows in &lists {
+            let mut list = Reply { bytes: Vec::with_capacity(1 << 20) };
+            rows.iter().for_each(|row| list.push(row));
+            let place = list.bytes.as_ptr();
+            reply.push_list(list);
+            assert!(rows.len() < 1000 || reply.bytes.as_ptr() == place);
+        }
+        let results = lists.map(|rows| proto::prefix_lookup_response::Result { rows, ..Default::default() });
+        assert_eq!(reply.finish(), framed(&proto::PrefixLookupResponse { results: results.into() }));
     }
 
     #[test]
