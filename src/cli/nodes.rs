@@ -13,7 +13,7 @@ use crate::model::{ErrorCode, Field, FormatLevel, Result, Schema, TableDescripto
 use crate::node::dev::DevCluster;
 use crate::node::{self, CoordinatorNode, ServerNode, Settings, first_admin};
 use crate::quorum::backup::{self, Restored};
-use crate::runtime::{DataDir, Role};
+use crate::runtime::{DataDir, Role, allocator};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -152,43 +152,62 @@ fn switch(on: bool) -> Option<String> {
 }
 
 pub fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Server { id, coordinator, rack, node } => {
+            run_server(&node.start_logging(&[("id", id), ("coordinator", coordinator), ("rack", rack)])?)
+        }
+        Command::Coordinator { id, bootstrap, join, node } => {
+            run_coordinator(&node.start_logging(&[("id", id), ("bootstrap", switch(bootstrap)), ("join", join)])?)
+        }
+        Command::Dev { servers, demo, create_admin, node } => {
+            let mut settings = node.start_logging(&[])?;
+            if create_admin && let Some(password_path) = first_admin::require_logins(&mut settings)? {
+                explain_login(&password_path);
+            }
+            run_dev(&settings, servers, demo)
+        }
+        Command::Restore { id, servers_lost, node } => {
+            let settings = node.start_logging(&[("id", id)])?;
+            node::run(async |_| restore(&settings, servers_lost).await)
+        }
+    }
+}
+
+fn run_server(settings: &Settings) -> Result<()> {
+    allocator::limit_arenas(settings.memory_budget_bytes()?);
     node::run(async |threads| {
         let stop = node::stop_signal()?;
-        match command {
-            Command::Server { id, coordinator, rack, node } => {
-                let settings = node.start_logging(&[("id", id), ("coordinator", coordinator), ("rack", rack)])?;
-                let mut server = ServerNode::start(&settings, &threads, node::secure(&settings)?, false).await?;
-                println!("server {}: {}", settings.text("id"), server.addresses);
-                tokio::select! {
-                    failure = server.run() => Err(failure),
-                    () = stop => node::in_time(server.shutdown(true)).await,
-                }
-            }
-            Command::Coordinator { id, bootstrap, join, node } => {
-                let settings = node.start_logging(&[("id", id), ("bootstrap", switch(bootstrap)), ("join", join)])?;
-                let coordinator = CoordinatorNode::start(&settings, &threads, node::secure(&settings)?).await?;
-                println!("coordinator {}: {}", settings.text("id"), coordinator.addresses);
-                tokio::select! {
-                    failure = coordinator.run() => Err(failure),
-                    () = stop => node::in_time(coordinator.shutdown()).await,
-                }
-            }
-            Command::Dev { servers, demo, create_admin, node } => {
-                let mut settings = node.start_logging(&[])?;
-                if create_admin && let Some(password_path) = first_admin::require_logins(&mut settings)? {
-                    explain_login(&password_path);
-                }
-                let mut cluster = DevCluster::start(&settings, &threads, servers).await?;
-                let greeting = greet(&cluster, demo);
-                tokio::select! {
-                    failure = cluster.run() => Err(failure),
-                    Err(failure) = greeting => Err(failure),
-                    () = stop => node::in_time(cluster.shutdown()).await,
-                }
-            }
-            Command::Restore { id, servers_lost, node } => {
-                restore(&node.start_logging(&[("id", id)])?, servers_lost).await
-            }
+        let mut server = ServerNode::start(settings, &threads, node::secure(settings)?, false).await?;
+        println!("server {}: {}", settings.text("id"), server.addresses);
+        tokio::select! {
+            failure = server.run() => Err(failure),
+            () = stop => node::in_time(server.shutdown(true)).await,
+        }
+    })
+}
+
+fn run_coordinator(settings: &Settings) -> Result<()> {
+    node::run(async |threads| {
+        let stop = node::stop_signal()?;
+        let coordinator = CoordinatorNode::start(settings, &threads, node::secure(settings)?).await?;
+        println!("coordinator {}: {}", settings.text("id"), coordinator.addresses);
+        tokio::select! {
+            failure = coordinator.run() => Err(failure),
+            () = stop => node::in_time(coordinator.shutdown()).await,
+        }
+    })
+}
+
+fn run_dev(settings: &Settings, servers: u16, demo: bool) -> Result<()> {
+    allocator::limit_arenas(settings.memory_budget_bytes()?);
+    node::run(async |threads| {
+        let stop = node::stop_signal()?;
+        let mut cluster = DevCluster::start(settings, &threads, servers).await?;
+        let greeting = greet(&cluster, demo);
+        tokio::select! {
+            failure = cluster.run() => Err(failure),
+            Err(failure) = greeting => Err(failure),
+            () = stop => node::in_time(cluster.shutdown()).await,
         }
     })
 }

@@ -64,7 +64,7 @@ impl DevCluster {
             "default.replication.factor",
             &settings.count::<u32>("default.replication.factor")?.min(server_count.into()).to_string(),
         )?;
-        let budget_each = settings.server()?.memory_budget_bytes / usize::from(server_count);
+        let budget_each = settings.memory_budget_bytes()? / usize::from(server_count);
         let coordinator = CoordinatorNode::start(&coordinator, threads, access.clone()).await?;
         let mut servers = Vec::new();
         for id in 1..=server_count {

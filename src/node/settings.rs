@@ -286,14 +286,16 @@ impl Settings {
         })
     }
 
+    pub fn memory_budget_bytes(&self) -> Result<usize> {
+        match self.text("memory.budget") {
+            "" => Ok(MemoryBudget::default_bytes()),
+            _ => Ok(self.size("memory.budget", 64 << 20)? as usize),
+        }
+    }
+
     pub fn server(&self) -> Result<ServerSettings> {
-        let automatic_budget = self.text("memory.budget").is_empty();
         Ok(ServerSettings {
-            memory_budget_bytes: if automatic_budget {
-                MemoryBudget::default_bytes()
-            } else {
-                self.size("memory.budget", 64 << 20)? as usize
-            },
+            memory_budget_bytes: self.memory_budget_bytes()?,
             disk: DiskSettings {
                 min_free_bytes: self.size("disk.min-free", 1 << 20)?,
                 hang_timeout: self.duration("disk.hang-timeout")?,

@@ -16,6 +16,8 @@ const PURGE_DELAY_MS: libc::c_long = 10;
 /// What is given back must be faulted in again, so a larger budget waits a second longer for each of these.
 const BUDGET_BYTES_PER_SECOND: usize = 256 << 20;
 const TRIM_SECONDS_MAX: usize = 8;
+/// Each of the C library's arenas keeps free memory that only its own threads can use.
+const BUDGET_BYTES_PER_ARENA: usize = 128 << 20;
 
 /// mimalloc, but for large allocations. Those go to the C library, as RocksDB's do.
 pub struct Allocator;
@@ -51,6 +53,12 @@ unsafe impl GlobalAlloc for Allocator {
             moved
         }
     }
+}
+
+/// To be called before threads are started, since glibc settles on a limit once it has a few arenas.
+pub fn limit_arenas(budget_bytes: usize) {
+    // SAFETY: it may be called at any time.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, (budget_bytes / BUDGET_BYTES_PER_ARENA).clamp(2, 1024) as i32) };
 }
 
 /// Has both allocators give back what is freed, for as long as it runs.
