@@ -20,8 +20,8 @@ use crate::store::Disks;
 const PERIOD: Duration = Duration::from_secs(1);
 /// A rate covers between one and two of these.
 const WINDOW: Duration = Duration::from_secs(5);
-/// Flushes and compactions go on after the last write, so rows are measured for so long after it, and then this often.
-const SETTLING: Duration = Duration::from_secs(120);
+/// Flushes and compactions go on after the last write, so rows are still sized then, at pauses that double up to this.
+const SIZING_PAUSE_MAX: Duration = Duration::from_secs(120);
 const STORAGE_PAUSE: Duration = Duration::from_secs(10);
 /// A snapshot is overdue after three intervals, but never sooner than this.
 const OVERDUE_MIN: Duration = Duration::from_secs(20);
@@ -54,8 +54,8 @@ impl Gauge {
         if stored(std::mem::replace(&mut self.counts, counts)) != stored(counts) {
             self.changed_at = now;
         }
-        let pause = if now - self.changed_at < SETTLING { WINDOW } else { SETTLING };
-        if self.sized_at.is_none_or(|at| now - at >= pause) {
+        let pause_after = |at: Instant| at.saturating_duration_since(self.changed_at).clamp(WINDOW, SIZING_PAUSE_MAX);
+        if self.sized_at.is_none_or(|at| now - at >= pause_after(at)) {
             (self.rows_bytes, self.sized_at) = (size_rows(), Some(now));
         }
         if now - self.marks[1].0 >= WINDOW {
@@ -157,6 +157,6 @@ mod tests {
             gauge.read(counts, start + Duration::from_secs(second), size_rows).writes_per_second
         }));
         assert_eq!([rates[3], rates[20], rates[25]], [100.0, 100.0, 0.0]);
-        assert_eq!(sizings[sizings.len() - 4..], [130, 135, 255, 375]);
+        assert_eq!(sizings, [0, 5, 10, 15, 20, 25, 30, 40, 60, 100, 180, 300]);
     }
 }
