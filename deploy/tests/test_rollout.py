@@ -17,7 +17,7 @@ def check_refuses(gate, saying):
     def names_the_cause():
         done = gate()
         assert done.returncode != 0, done
-        return saying in done.stdout
+        return done.returncode == 1 and saying in done.stdout
 
     wait_for(f"the gate to say {saying!r}", names_the_cause)
 

@@ -2,38 +2,12 @@
 //! Nobody can tell its bucket count before that.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
-use super::TableClient;
-use super::lane::{Job, Lane};
-use crate::model::{BucketId, PartitionId, Result, error};
+use super::lane::{Job, Lanes};
+use crate::model::{Result, error};
 use crate::record::{KvBatchBuilder, KvRecord, Spread};
-
-/// What all of a writer's lanes share.
-pub(super) struct Lanes {
-    pub table: TableClient,
-    pub targets: Vec<u32>,
-    pub overwrites: bool,
-    pub acknowledged_rows: Arc<AtomicU64>,
-}
-
-impl Lanes {
-    pub fn open(&self, partition: PartitionId, bucket: u32) -> mpsc::UnboundedSender<Job> {
-        let (sender, jobs) = mpsc::unbounded_channel();
-        let lane = Lane {
-            table: self.table.clone(),
-            targets: self.targets.clone(),
-            overwrites: self.overwrites,
-            acknowledged_rows: self.acknowledged_rows.clone(),
-            jobs,
-        };
-        tokio::spawn(lane.run(BucketId { table: self.table.table.id, partition, bucket }));
-        sender
-    }
-}
 
 /// Records that have no bucket yet.
 #[derive(Default)]

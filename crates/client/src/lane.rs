@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout_at};
 use super::TableClient;
 use super::router::Route;
 use super::transport::Backoff;
-use crate::model::{BucketId, Error, ErrorCode, Result, error};
+use crate::model::{BucketId, Error, ErrorCode, PartitionId, Result, error};
 use crate::proto::{PutKvRequest, PutKvResponse, put_kv_request};
 use crate::record::{KvBatchBuilder, WriterSequence};
 use crate::wire;
@@ -36,12 +36,27 @@ struct Sent {
     in_doubt: bool,
 }
 
-pub(super) struct Lane {
+/// What all of a writer's lanes share.
+#[derive(Clone)]
+pub(super) struct Lanes {
     pub table: TableClient,
     pub targets: Vec<u32>,
     pub overwrites: bool,
     pub acknowledged_rows: Arc<AtomicU64>,
-    pub jobs: mpsc::UnboundedReceiver<Job>,
+}
+
+impl Lanes {
+    pub fn open(&self, partition: PartitionId, bucket: u32) -> mpsc::UnboundedSender<Job> {
+        let (sender, jobs) = mpsc::unbounded_channel();
+        let lane = Lane { shared: self.clone(), jobs };
+        tokio::spawn(lane.run(BucketId { table: self.table.table.id, partition, bucket }));
+        sender
+    }
+}
+
+struct Lane {
+    shared: Lanes,
+    jobs: mpsc::UnboundedReceiver<Job>,
 }
 
 /// Gives the outcomes of a conditional batch.
@@ -52,7 +67,7 @@ pub(super) fn single_result(mut reply: PutKvResponse) -> Result<Bytes> {
 
 impl Lane {
     /// After one batch has failed for good, all later ones fail too: none may overtake it.
-    pub async fn run(mut self, bucket: BucketId) {
+    async fn run(mut self, bucket: BucketId) {
         let mut window = VecDeque::new();
         let Err(failure) = self.send_all(bucket, &mut window).await else { return };
         window.into_iter().for_each(|sent| drop(sent.job.done.send(Err(failure.clone()))));
@@ -62,7 +77,7 @@ impl Lane {
     }
 
     async fn send_all(&mut self, bucket: BucketId, window: &mut VecDeque<Sent>) -> Result<()> {
-        let (router, table) = (self.table.router.clone(), self.table.table.clone());
+        let (router, table) = (self.shared.table.router.clone(), self.shared.table.table.clone());
         let (mut next, mut rows_seen) = (WriterSequence::first(), 0);
         let mut trouble: Option<(Instant, Backoff, Error)> = None;
         loop {
@@ -77,7 +92,7 @@ impl Lane {
                 Err(error) => (false, Some(error)),
             };
             // A server that takes this writer's other batches is busy, not gone, and this lane's turn will come.
-            let rows_before = std::mem::replace(&mut rows_seen, self.acknowledged_rows.load(Relaxed));
+            let rows_before = std::mem::replace(&mut rows_seen, self.shared.acknowledged_rows.load(Relaxed));
             let is_pushed_back = failure.as_ref().is_some_and(|failure| failure.code == ErrorCode::Overloaded);
             let progressed = progressed || (is_pushed_back && rows_seen > rows_before);
             trouble.take_if(|_| progressed && !is_pushed_back);
@@ -117,12 +132,13 @@ impl Lane {
         next: &mut WriterSequence,
         mut deadline: Instant,
     ) -> (bool, Option<Error>) {
-        let (router, table, overwrite) = (self.table.router.clone(), self.table.table.clone(), self.overwrites);
+        let (router, table, overwrite) =
+            (self.shared.table.router.clone(), self.shared.table.table.clone(), self.shared.overwrites);
         let send = |sent: &Sent| -> BoxFuture<'static, Result<()>> {
             let entry = put_kv_request::Bucket {
                 bucket: Some(bucket.into()),
                 records: sent.job.batch.finish(table.schema_id, Some(sent.writer)),
-                target_columns: vec![put_kv_request::Columns { positions: self.targets.clone() }],
+                target_columns: vec![put_kv_request::Columns { positions: self.shared.targets.clone() }],
                 ..Default::default()
             };
             let request =
@@ -149,7 +165,7 @@ impl Lane {
                 return (progressed, Some(error));
             }
             let job = window.pop_front().expect("each reply has its batch").job;
-            self.acknowledged_rows.fetch_add(job.batch.count() as u64, Relaxed);
+            self.shared.acknowledged_rows.fetch_add(job.batch.count() as u64, Relaxed);
             let _ = job.done.send(Ok(()));
             (progressed, deadline) = (true, Instant::now() + router.timeout);
         }

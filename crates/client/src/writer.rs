@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::TableClient;
-use super::dealer::{self, Deal, Lanes, Pile};
-use super::lane::Job;
+use super::dealer::{self, Deal, Pile};
+use super::lane::{Job, Lanes};
 use super::rows::{Encoded, RowEncoder};
 use crate::model::{Error, PartitionId, Result, Value};
 use crate::record::KvBatchBuilder;

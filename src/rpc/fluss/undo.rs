@@ -55,7 +55,6 @@ pub async fn check_start(call: &Call, table: &Table) -> Result<()> {
 /// Holds a sink to its word, and stops one that came from a checkpoint or began before the historical partition did.
 /// Nothing tells its writes from those of another program with the same client.
 pub fn check_write(call: &Call, address: &Address) -> Result<()> {
-    // Only the Java client follows leaders.
     let routes = call.is_java.then(|| call.service.router.routes.table(address.bucket.table)).flatten();
     let Some(routes) = routes.filter(|routes| counts_repeats(&routes.table)) else { return Ok(()) };
     if call.version > CONNECTOR_PUT_VERSION && !is_live_only(&routes.table) {

@@ -26,13 +26,8 @@ const ROW_TIME_COLUMN: &str = "table.kv.ttl.time-column";
 const LAKE_COMPACTION: &str = "table.datalake.auto-compaction";
 const LAKE_EXPIRY: &str = "table.datalake.auto-expire-snapshot";
 
-/// Options that change nothing in storage, each with the values that it takes.
-const FIXED: [(&str, &[&str]); 4] = [
-    (LAKE_FORMAT, &["paimon"]),
-    (KEY_FORMAT, &["2"]),
-    (TableOptions::KV_FORMAT, &["COMPACTED", "INDEXED"]),
-    (TableOptions::LOG_FORMAT, &["ARROW", "COMPACTED", "INDEXED"]),
-];
+/// Options that take only one value.
+const FIXED: [(&str, &str); 2] = [(LAKE_FORMAT, "paimon"), (KEY_FORMAT, "2")];
 
 /// How changelog batches are compressed for Fluss's clients.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -329,10 +324,11 @@ impl TableOptions {
 
 pub(super) fn check_known(key: &str, value: &str) -> Result<()> {
     let permanent = [MERGE_ENGINE, VERSION_COLUMN, CHANGELOG_IMAGE, ROW_TTL, ROW_TIME_COLUMN];
-    let free = permanent.into_iter().chain(AutoPartition::PERMANENT).chain(TableOptions::ALTERABLE);
-    if let Some((_, values)) = FIXED.iter().find(|(fixed, _)| *fixed == key) {
-        if !values.iter().any(|known| value.trim().eq_ignore_ascii_case(known)) {
-            bail!(InvalidConfig, "{key}={} is not supported; only {} is", quote(value), values.join(" or "));
+    let formats = [TableOptions::KV_FORMAT, TableOptions::LOG_FORMAT];
+    let free = permanent.into_iter().chain(formats).chain(AutoPartition::PERMANENT).chain(TableOptions::ALTERABLE);
+    if let Some((_, only)) = FIXED.iter().find(|(fixed, _)| *fixed == key) {
+        if !value.trim().eq_ignore_ascii_case(only) {
+            bail!(InvalidConfig, "{key}={} is not supported; only {only} is", quote(value));
         }
     } else if !key.starts_with("fields.") && !free.clone().any(|known| known == key) {
         bail!(InvalidConfig, "the table option {} is not supported{}", quote(key), nearest(key, free));

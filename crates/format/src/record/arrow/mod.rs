@@ -13,8 +13,8 @@ pub use from_rows::{from_rows, from_rows_clamped};
 pub use to_rows::{stored_to_rows, to_rows};
 pub use types::schema;
 
-use crate::model::text::quote;
-use crate::model::{Error, Field, Result, bail, error};
+use super::row::in_column;
+use crate::model::{Error, Result, bail, error};
 
 /// A null takes a bit in a row but its full width in Arrow, so a few small rows could otherwise
 /// ask for any amount of memory.
@@ -35,8 +35,4 @@ impl NullBudget {
 
 fn invalid(error: arrow_schema::ArrowError) -> Error {
     error!(InvalidRecord, "{error}")
-}
-
-fn in_column(error: Error, field: &Field) -> Error {
-    error.context(format_args!("column {}", quote(&field.name)))
 }
