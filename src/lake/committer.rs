@@ -37,8 +37,6 @@ pub struct Committer {
     columns: Arc<Columns>,
     schema_id: i64,
     epoch: TieringEpoch,
-    /// Tells this committer's snapshots from those of any other.
-    user: String,
     view: View,
     position: Position,
     next_sequence: i64,
@@ -50,9 +48,13 @@ pub struct Committer {
 }
 
 impl Committer {
-    pub(super) async fn open(store: Store, epoch: TieringEpoch, retention: Retention) -> Result<Self> {
+    pub(super) async fn open(store: Store, epoch: TieringEpoch, known: u64, retention: Retention) -> Result<Self> {
         check_table(&store.table)?;
-        let view = View::default().latest(&store).await?;
+        let mut view = View::default().latest(&store, known).await?;
+        // A new epoch may know only an old snapshot. If a file after that were lost, a commit there would fork the chain.
+        if known > 0 && view.snapshot.as_ref().map(snapshots::epoch_of).transpose()? != Some(epoch) {
+            view = view.latest(&store, 0).await?;
+        }
         let mut position = Position::default();
         if let Some(snapshot) = &view.snapshot {
             snapshots::check_epoch(snapshot, epoch)?;
@@ -64,7 +66,6 @@ impl Committer {
             columns: Arc::new(Columns::new(store.table.clone())?),
             schema_id: schema::ensure(&store).await?,
             epoch,
-            user: format!("tabletd-{}", Uuid::new_v4()),
             position,
             next_sequence: view.files().map(|file| file.max_sequence_number + 1).max().unwrap_or(0),
             buffer: Buffer::default(),
@@ -246,7 +247,7 @@ impl Committer {
             .schema_id(self.schema_id)
             .base_manifest_list(base_list)
             .delta_manifest_list(delta_list)
-            .commit_user(self.user.clone())
+            .commit_user(format!("tabletd-{}", self.epoch))
             .commit_identifier(id as i64)
             .commit_kind(kind)
             .time_millis(now_ms() as u64)

@@ -15,7 +15,9 @@ use crate::runtime::clock;
 
 /// Keeps one call short after a long backlog.
 const SNAPSHOTS_PER_RUN: usize = 32;
-/// Besides when the committer changes, orphans are swept once in this many snapshots.
+/// With more snapshots than this, their numbers are not listed.
+const LISTED_MAX: u64 = 100;
+/// Besides when the committer's epoch changes, orphans are swept once in this many snapshots.
 const SWEEP_PERIOD: i64 = 1000;
 
 /// A snapshot expires when it is outside both limits.
@@ -38,7 +40,12 @@ pub struct Expiry {
 
 impl Expiry {
     pub async fn new(store: &Store, retention: Retention, head: u64) -> Result<Self> {
-        let ids = store.list_numbered("snapshot").await?.into_iter().filter(|id| *id <= head).collect();
+        let earliest = snapshots::earliest_hint(store).await?;
+        let ids = match earliest + LISTED_MAX < head && snapshots::read(store, earliest).await?.is_some() {
+            // A crash may have left the one before it.
+            true => (earliest.max(2) - 1..=head).collect(),
+            false => store.list_numbered("snapshot").await?.into_iter().filter(|id| *id <= head).collect(),
+        };
         Ok(Self { retention, ids })
     }
 
@@ -93,7 +100,7 @@ async fn expire(store: &Store, head: &View, oldest: Snapshot, child: Snapshot) -
     store.delete(vec![path.clone()]).await?;
     store.sync_directories(&[path]).await?;
     store.delete(unused).await?;
-    if child.commit_user() != oldest.commit_user() || child.id() % SWEEP_PERIOD == 0 {
+    if snapshots::epoch_of(&child)? != snapshots::epoch_of(&oldest)? || child.id() % SWEEP_PERIOD == 0 {
         sweep(store, &head.at(store, child).await?).await?;
     }
     Ok(())
@@ -107,10 +114,9 @@ async fn sweep(store: &Store, earliest: &View) -> Result<()> {
     let mut used = HashSet::from([&own_name, snapshot.base_manifest_list(), snapshot.delta_manifest_list()]);
     used.extend(earliest.manifests.iter().map(|manifest| manifest.meta.file_name()));
     used.extend(earliest.files().map(|file| file.file_name.as_str()));
-    let mut orphans = store.list_all().await?;
-    orphans.retain(|path| {
+    let is_orphan = |path: &str| {
         let name = path.rsplit('/').next().unwrap_or_default();
         intended_snapshot(name).is_some_and(|id| id <= earliest.id()) && !used.contains(name)
-    });
-    store.delete(orphans).await
+    };
+    store.delete(store.find(is_orphan).await?).await
 }

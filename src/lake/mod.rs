@@ -92,7 +92,8 @@ impl Position {
 
 /// The names of the partitions that have files, for a caller with no [`Lake`].
 pub async fn partition_names(remote: &Remote, table: Arc<Table>) -> Result<Vec<String>> {
-    Ok(view::View::default().latest(&Site::without_rows(remote).store(table)).await.map_err(outward)?.partition_names())
+    let store = Site::without_rows(remote).store(table);
+    Ok(view::View::default().latest(&store, 0).await.map_err(outward)?.partition_names())
 }
 
 /// Those that the main warehouse has.
@@ -128,9 +129,10 @@ impl Lake {
         self
     }
 
-    /// Creates the Paimon table or adds the columns that it lacks, and reads the last position.
-    pub async fn committer(&self, table: Arc<Table>, epoch: TieringEpoch) -> Result<Committer> {
-        Committer::open(self.site.store(table), epoch, self.retention).await.map_err(outward)
+    /// Creates the Paimon table or adds the columns that it lacks, and reads the last position. `known` is any
+    /// snapshot that has been committed, or zero.
+    pub async fn committer(&self, table: Arc<Table>, epoch: TieringEpoch, known: u64) -> Result<Committer> {
+        Committer::open(self.site.store(table), epoch, known, self.retention).await.map_err(outward)
     }
 
     /// For each stored key, the schema id and row.

@@ -60,7 +60,8 @@ impl Reader {
         }
         // The first load may be one that began before that snapshot was made.
         for _ in 0..2 {
-            let view = self.view_loads.share(table.stored_id(), self.clone().load_view(table.clone())).await?;
+            let view =
+                self.view_loads.share(table.stored_id(), self.clone().load_view(table.clone(), at_least)).await?;
             if view.id() >= at_least {
                 return Ok(view);
             }
@@ -68,9 +69,11 @@ impl Reader {
         bail!(Storage, "{} has no snapshot {at_least} or later", super::path(table))
     }
 
-    async fn load_view(self: Arc<Self>, table: Arc<Table>) -> Result<Arc<View>> {
+    async fn load_view(self: Arc<Self>, table: Arc<Table>, at_least: u64) -> Result<Arc<View>> {
         let (id, known) = (table.stored_id(), self.views.read().get(&table.stored_id()).cloned().unwrap_or_default());
-        let view = Arc::new(known.latest(&self.site.store(table)).await?);
+        // A caller who has met a damaged file asks for one that may not have been made yet.
+        let committed = known.id().max(at_least.saturating_sub(1));
+        let view = Arc::new(known.latest(&self.site.store(table), committed).await?);
         if view.id() < known.id() {
             return Ok(known);
         }

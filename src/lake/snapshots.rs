@@ -61,8 +61,12 @@ pub fn position(snapshot: &Snapshot) -> Result<Position> {
     Ok(Position { snapshot: snapshot.id() as u64, offsets, partitions, epochs })
 }
 
+pub fn epoch_of(snapshot: &Snapshot) -> Result<TieringEpoch> {
+    parsed(snapshot, EPOCH)
+}
+
 pub fn check_epoch(snapshot: &Snapshot, epoch: TieringEpoch) -> Result<()> {
-    let found: TieringEpoch = parsed(snapshot, EPOCH)?;
+    let found = epoch_of(snapshot)?;
     if found > epoch {
         bail!(FencedLeaderEpoch, "the committer of epoch {epoch} has been replaced by that of epoch {found}");
     }
@@ -85,6 +89,11 @@ pub async fn none_has_expired(store: &Store) -> Result<bool> {
     Ok(store.read(EARLIEST).await?.is_none())
 }
 
+/// A paused committer can have set it back.
+pub async fn earliest_hint(store: &Store) -> Result<u64> {
+    Ok(store.read(EARLIEST).await?.and_then(|hint| str::from_utf8(&hint).ok()?.parse().ok()).unwrap_or(1))
+}
+
 async fn parent_exists(store: &Store, snapshot: &Snapshot) -> Result<bool> {
     match snapshot.id() {
         ..=1 => none_has_expired(store).await,
@@ -92,8 +101,31 @@ async fn parent_exists(store: &Store, snapshot: &Snapshot) -> Result<bool> {
     }
 }
 
-/// The newest snapshot. A listing is not atomic, so what it shows is checked.
-pub async fn latest(store: &Store) -> Result<Option<Snapshot>> {
+/// The last of the snapshots that follow `id` without a gap, or else that one.
+async fn last_from(store: &Store, mut id: u64) -> Result<Option<Snapshot>> {
+    let (mut last, mut step) = (None, 1);
+    while let Some(later) = read(store, id + step).await? {
+        (last, id, step) = (Some(later), id + step, 2 * step);
+    }
+    while step > 1 {
+        step /= 2;
+        if let Some(later) = read(store, id + step).await? {
+            (last, id) = (Some(later), id + step);
+        }
+    }
+    if last.is_some() { Ok(last) } else { read(store, id).await }
+}
+
+/// The newest snapshot. A lake that keeps days of them is too slow to list, so the search starts at one that is
+/// `known`, unless that is zero or has expired. Neither way is atomic, so what it finds is checked.
+pub async fn latest(store: &Store, known: u64) -> Result<Option<Snapshot>> {
+    // While its parent exists, the next one is missing because it has not been made, and not because it has expired.
+    if known > 0
+        && let Some(snapshot) = last_from(store, known).await?
+        && parent_exists(store, &snapshot).await?
+    {
+        return Ok(Some(snapshot));
+    }
     for _ in 0..ATTEMPTS {
         let Some(&id) = store.list_numbered("snapshot").await?.last() else {
             if none_has_expired(store).await? {
@@ -133,6 +165,7 @@ pub async fn append(store: &Store, snapshot: &Snapshot, epoch: TieringEpoch) -> 
 }
 
 async fn overtaken(store: &Store, epoch: TieringEpoch) -> Error {
-    let fenced = latest(store).await.and_then(|latest| latest.iter().try_for_each(|found| check_epoch(found, epoch)));
+    let fenced =
+        latest(store, 0).await.and_then(|latest| latest.iter().try_for_each(|found| check_epoch(found, epoch)));
     fenced.err().unwrap_or_else(|| error!(Storage, "the table has changed since this committer read it"))
 }

@@ -151,8 +151,8 @@ impl Store {
         Ok(numbers)
     }
 
-    pub async fn list_all(&self) -> Result<Vec<String>> {
-        let paths = self.site.remote.list_all(&self.request("list", "").await).await?;
+    pub async fn find(&self, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<String>> {
+        let paths = self.site.remote.find(&self.request("list", "").await, is_wanted).await?;
         Ok(paths.iter().filter_map(|path| path.strip_prefix(&self.root)).map(String::from).collect())
     }
 

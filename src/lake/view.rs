@@ -53,10 +53,13 @@ impl View {
         self.bucket_counts.keys().filter(|name| !name.is_empty()).cloned().collect()
     }
 
-    pub async fn latest(&self, store: &Store) -> Result<Self> {
+    /// `known` is any snapshot that has been committed, or zero.
+    pub async fn latest(&self, store: &Store, known: u64) -> Result<Self> {
         let mut attempts = 1..snapshots::ATTEMPTS;
         loop {
-            let Some(snapshot) = snapshots::latest(store).await? else { return Ok(Self::default()) };
+            let Some(snapshot) = snapshots::latest(store, known).await? else {
+                return Ok(Self::default());
+            };
             match self.at(store, snapshot).await {
                 Err(error) if error.code == ErrorCode::Damaged && attempts.next().is_some() => {}
                 outcome => return outcome,

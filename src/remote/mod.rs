@@ -254,7 +254,10 @@ impl Remote {
 
     /// The paths directly under a prefix, sorted. Those of directories end with `/`.
     pub async fn list(&self, prefix: &str) -> Result<Vec<String>> {
-        self.list_to_depth(prefix, false).await
+        let entries = self.operator.list(prefix).await.map_err(|e| failure(prefix, &e))?;
+        let mut paths: Vec<_> = entries.iter().map(|entry| entry.path().to_owned()).filter(|p| p != prefix).collect();
+        paths.sort();
+        Ok(paths)
     }
 
     /// The first few of [`Self::list`] whose names come after this one.
@@ -268,15 +271,13 @@ impl Remote {
         paths.try_collect().await.map_err(|e| failure(prefix, &e))
     }
 
-    /// Like [`Self::list`], at every depth.
-    pub async fn list_all(&self, prefix: &str) -> Result<Vec<String>> {
-        self.list_to_depth(prefix, true).await
-    }
-
-    async fn list_to_depth(&self, prefix: &str, recursive: bool) -> Result<Vec<String>> {
-        let entries = self.operator.list_with(prefix).recursive(recursive).await.map_err(|e| failure(prefix, &e))?;
-        let mut paths: Vec<_> = entries.iter().map(|entry| entry.path().to_owned()).filter(|p| p != prefix).collect();
-        paths.sort();
+    /// The wanted paths at every depth under a prefix. The others are never held together.
+    pub async fn find(&self, prefix: &str, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<String>> {
+        let mut entries = self.operator.lister_with(prefix).recursive(true).await.map_err(|e| failure(prefix, &e))?;
+        let mut paths = Vec::new();
+        while let Some(entry) = entries.try_next().await.map_err(|e| failure(prefix, &e))? {
+            paths.extend(is_wanted(entry.path()).then(|| entry.path().to_owned()));
+        }
         Ok(paths)
     }
 

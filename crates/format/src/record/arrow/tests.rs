@@ -14,7 +14,7 @@ use rand::rngs::StdRng;
 
 use super::samples::{borrowed, every_type, mangle, random_rows, row_of};
 use super::*;
-use crate::model::{ErrorCode, Value, limits, text};
+use crate::model::{ErrorCode, Field, Value, limits, text};
 use crate::record::{Cells, decode_row};
 
 fn rows_of(fields: &[Field], batch: &RecordBatch) -> Result<Vec<Vec<u8>>> {
