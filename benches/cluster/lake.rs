@@ -129,9 +129,7 @@ pub async fn historical() {
 }
 
 pub async fn commits() {
-    let cluster =
-        Cluster::empty(false, &["memory.budget=2GiB", "default.replication.factor=1", "lake.snapshot-grace=5s"])
-            .with_nodes(1, 1);
+    let cluster = Cluster::empty(false, &["memory.budget=2GiB", "default.replication.factor=1"]).with_nodes(1, 1);
     cluster.create("sums", COLUMNS, HISTORICAL);
     let (table, day) = (cluster.table("sums").await, days_ago(100));
     fill(&table, &day, 0..10_000).await;

@@ -10,7 +10,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{Lake, Slice};
 use crate::model::{BucketId, Result, Table, TableId, error};
-use crate::runtime::Background;
+use crate::runtime::{Background, cores};
 
 #[derive(Clone)]
 pub struct LakeSettings {
@@ -42,7 +42,7 @@ pub struct Place {
 
 impl LakeAccess {
     pub fn new(store: Lake, settings: &LakeSettings) -> Result<Self> {
-        let threads = std::thread::available_parallelism().map_or(2, usize::from).div_ceil(2).max(2);
+        let threads = cores().div_ceil(2).max(2);
         Ok(Self {
             store: Arc::new(store),
             floors: DashMap::new(),

@@ -48,13 +48,14 @@ pub struct Committer {
 }
 
 impl Committer {
-    pub(super) async fn open(store: Store, epoch: TieringEpoch, known: u64, retention: Retention) -> Result<Self> {
+    pub(super) async fn open(
+        store: Store,
+        epoch: TieringEpoch,
+        known: Option<u64>,
+        retention: Retention,
+    ) -> Result<Self> {
         check_table(&store.table)?;
-        let mut view = View::default().latest(&store, known).await?;
-        // A new epoch may know only an old snapshot. If a file after that were lost, a commit there would fork the chain.
-        if known > 0 && view.snapshot.as_ref().map(snapshots::epoch_of).transpose()? != Some(epoch) {
-            view = view.latest(&store, 0).await?;
-        }
+        let view = View::default().latest(&store, known).await?;
         let mut position = Position::default();
         if let Some(snapshot) = &view.snapshot {
             snapshots::check_epoch(snapshot, epoch)?;

@@ -25,13 +25,13 @@ pub enum Wanted {
 pub async fn copy(remote: &Remote, source: Arc<Table>, wanted: Wanted, table: Arc<Table>) -> Result<Position> {
     let site = Site::without_rows(remote);
     let (source, store) = (site.store(source), site.store(table));
-    if let Some(copied) = snapshots::latest(&store, 0).await? {
+    if let Some(copied) = snapshots::latest(&store, None).await? {
         return snapshots::position(&copied);
     }
     let snapshot = match &wanted {
         Wanted::AllAsOf(time_ms) => last_until(&source, *time_ms).await?,
         Wanted::Partitions(names) if names.is_empty() => None,
-        Wanted::Partitions(_) => snapshots::latest(&source, 0).await?,
+        Wanted::Partitions(_) => snapshots::latest(&source, None).await?,
     };
     let Some(snapshot) = snapshot else { return Ok(Position::default()) };
     let Position { offsets, partitions, .. } = match wanted {
@@ -52,7 +52,7 @@ pub async fn copy(remote: &Remote, source: Arc<Table>, wanted: Wanted, table: Ar
     }
     let copies = Vec::from_iter(paths.iter().map(|path| store.copy_from(&source, path)));
     stream::iter(copies).buffer_unordered(PARALLEL_REQUESTS).try_collect::<()>().await?;
-    let mut committer = Committer::open(store, TieringEpoch::ZERO, 0, Retention::DEFAULT).await?;
+    let mut committer = Committer::open(store, TieringEpoch::ZERO, None, Retention::DEFAULT).await?;
     committer.add_files(entries.into_iter());
     committer.commit(offsets, partitions).await.cloned()
 }

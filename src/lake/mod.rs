@@ -37,6 +37,7 @@ pub use access::{LakeAccess, LakeSettings, Place};
 use bytes::Bytes;
 pub use committer::Committer;
 pub use copy::{Wanted, copy};
+use dashmap::DashMap;
 pub use round::{Rest, Round};
 pub use schema::check_table;
 
@@ -55,6 +56,8 @@ pub struct Lake {
     site: Arc<Site>,
     reader: Arc<Reader>,
     retention: Retention,
+    /// The epoch of each table's last committer, and the newest snapshot that it found.
+    heads: DashMap<TableId, (TieringEpoch, u64)>,
 }
 
 /// One bucket of one partition.
@@ -93,7 +96,7 @@ impl Position {
 /// The names of the partitions that have files, for a caller with no [`Lake`].
 pub async fn partition_names(remote: &Remote, table: Arc<Table>) -> Result<Vec<String>> {
     let store = Site::without_rows(remote).store(table);
-    Ok(view::View::default().latest(&store, 0).await.map_err(outward)?.partition_names())
+    Ok(view::View::default().latest(&store, None).await.map_err(outward)?.partition_names())
 }
 
 /// Those that the main warehouse has.
@@ -120,7 +123,7 @@ impl Lake {
     ) -> Self {
         let site = Arc::new(Site { remote, local: cache_dir, memory_bytes, writers: Arc::new(()) });
         let reader = Arc::new(Reader::new(site.clone(), engine, cache_disk_bytes));
-        Self { site, reader, retention: Retention::DEFAULT }
+        Self { site, reader, retention: Retention::DEFAULT, heads: DashMap::new() }
     }
 
     /// How long a replaced snapshot stays, for outside readers who have begun on it.
@@ -129,10 +132,15 @@ impl Lake {
         self
     }
 
-    /// Creates the Paimon table or adds the columns that it lacks, and reads the last position. `known` is any
-    /// snapshot that has been committed, or zero.
-    pub async fn committer(&self, table: Arc<Table>, epoch: TieringEpoch, known: u64) -> Result<Committer> {
-        Committer::open(self.site.store(table), epoch, known, self.retention).await.map_err(outward)
+    /// Creates the Paimon table or adds the columns that it lacks, and reads the last position.
+    pub async fn committer(&self, table: Arc<Table>, epoch: TieringEpoch) -> Result<Committer> {
+        // An epoch begins with a listing. A search from an old snapshot would stop at a lost file, and a commit there
+        // would fork the chain.
+        let id = table.stored_id();
+        let known = self.heads.get(&id).and_then(|head| (head.0 == epoch).then_some(head.1));
+        let committer = Committer::open(self.site.store(table), epoch, known, self.retention).await.map_err(outward)?;
+        self.heads.insert(id, (epoch, committer.position().snapshot));
+        Ok(committer)
     }
 
     /// For each stored key, the schema id and row.
@@ -165,6 +173,7 @@ impl Lake {
     }
 
     pub fn forget(&self, table: TableId) {
+        self.heads.remove(&table);
         self.reader.forget(table);
     }
 

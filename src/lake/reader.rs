@@ -73,7 +73,7 @@ impl Reader {
         let (id, known) = (table.stored_id(), self.views.read().get(&table.stored_id()).cloned().unwrap_or_default());
         // A caller who has met a damaged file asks for one that may not have been made yet.
         let committed = known.id().max(at_least.saturating_sub(1));
-        let view = Arc::new(known.latest(&self.site.store(table), committed).await?);
+        let view = Arc::new(known.latest(&self.site.store(table), (committed > 0).then_some(committed)).await?);
         if view.id() < known.id() {
             return Ok(known);
         }

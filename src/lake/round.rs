@@ -90,7 +90,7 @@ impl Round {
             .map(|state| (wire::bucket_id(state.bucket), state.lifecycle.unwrap_or_default().into()))
             .collect();
 
-        let mut committer = self.lake.committer(table.clone(), self.epoch, lake.snapshot).await?;
+        let mut committer = self.lake.committer(table.clone(), self.epoch).await?;
         committer.keep_snapshots_for(Duration::from_millis(lake.restorable_ms));
         let (before, source) = (committer.position().clone(), TableClient::new(self.router.clone(), table.clone()));
         if before.snapshot < lake.snapshot {

@@ -117,10 +117,10 @@ async fn last_from(store: &Store, mut id: u64) -> Result<Option<Snapshot>> {
 }
 
 /// The newest snapshot. A lake that keeps days of them is too slow to list, so the search starts at one that is
-/// `known`, unless that is zero or has expired. Neither way is atomic, so what it finds is checked.
-pub async fn latest(store: &Store, known: u64) -> Result<Option<Snapshot>> {
+/// `known`, unless that has expired. Neither way is atomic, so what it finds is checked.
+pub async fn latest(store: &Store, known: Option<u64>) -> Result<Option<Snapshot>> {
     // While its parent exists, the next one is missing because it has not been made, and not because it has expired.
-    if known > 0
+    if let Some(known) = known
         && let Some(snapshot) = last_from(store, known).await?
         && parent_exists(store, &snapshot).await?
     {
@@ -166,6 +166,6 @@ pub async fn append(store: &Store, snapshot: &Snapshot, epoch: TieringEpoch) -> 
 
 async fn overtaken(store: &Store, epoch: TieringEpoch) -> Error {
     let fenced =
-        latest(store, 0).await.and_then(|latest| latest.iter().try_for_each(|found| check_epoch(found, epoch)));
+        latest(store, None).await.and_then(|latest| latest.iter().try_for_each(|found| check_epoch(found, epoch)));
     fenced.err().unwrap_or_else(|| error!(Storage, "the table has changed since this committer read it"))
 }

@@ -53,8 +53,8 @@ impl View {
         self.bucket_counts.keys().filter(|name| !name.is_empty()).cloned().collect()
     }
 
-    /// `known` is any snapshot that has been committed, or zero.
-    pub async fn latest(&self, store: &Store, known: u64) -> Result<Self> {
+    /// `known` is any snapshot that has been committed.
+    pub async fn latest(&self, store: &Store, known: Option<u64>) -> Result<Self> {
         let mut attempts = 1..snapshots::ATTEMPTS;
         loop {
             let Some(snapshot) = snapshots::latest(store, known).await? else {

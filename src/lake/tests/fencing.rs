@@ -8,7 +8,7 @@ async fn pause_commit(
     before: &'static str,
 ) -> (oneshot::Sender<()>, tokio::task::JoinHandle<Result<u64>>, Requests) {
     let (lake, requests) = fixture.watched_lake(0, 1 << 20);
-    let mut committer = lake.committer(notes(), TieringEpoch(1), 0).await.unwrap();
+    let mut committer = lake.committer(notes(), TieringEpoch(1)).await.unwrap();
     note(1, "stale").write(&mut committer, false).await;
     let held = requests.hold_next(before);
     let commit = tokio::spawn(async move { Ok(committer.commit(offsets(999), BTreeMap::new()).await?.snapshot) });
@@ -16,7 +16,7 @@ async fn pause_commit(
 }
 
 async fn commit_times(fixture: &Fixture, epoch: u64, times: u64) -> Committer {
-    let mut committer = fixture.lake().committer(notes(), TieringEpoch(epoch), 0).await.unwrap();
+    let mut committer = fixture.lake().committer(notes(), TieringEpoch(epoch)).await.unwrap();
     for end in 1..=times {
         round(&mut committer, &[note(1, "fresh")], end).await;
     }
@@ -25,10 +25,10 @@ async fn commit_times(fixture: &Fixture, epoch: u64, times: u64) -> Committer {
 
 async fn assert_fresh(fixture: &Fixture, committer: &Committer) {
     let lake = fixture.lake();
-    assert_eq!(lake.committer(notes(), TieringEpoch(9), 0).await.unwrap().position(), committer.position());
+    assert_eq!(lake.committer(notes(), TieringEpoch(9)).await.unwrap().position(), committer.position());
     let (store, head) = (lake.site.store(notes()), committer.position().snapshot);
     for known in 1..=head + 1 {
-        assert_eq!(crate::lake::snapshots::latest(&store, known).await.unwrap().unwrap().id() as u64, head);
+        assert_eq!(crate::lake::snapshots::latest(&store, Some(known)).await.unwrap().unwrap().id() as u64, head);
     }
     assert_eq!(note(1, "").look_up(&lake, &notes(), 0).await.unwrap(), Some(note(1, "fresh").value));
     assert_eq!(model::read_with_paimon(fixture, &notes()).await, [note(1, "fresh").encoded]);
@@ -58,13 +58,13 @@ async fn a_paused_committer_is_fenced_even_if_its_snapshot_number_has_expired() 
 #[tokio::test]
 async fn an_older_epoch_cannot_start_and_a_lost_race_is_retried_from_the_new_position() {
     let fixture = Fixture::new();
-    let mut newer = fixture.lake().committer(notes(), TieringEpoch(2), 0).await.unwrap();
+    let mut newer = fixture.lake().committer(notes(), TieringEpoch(2)).await.unwrap();
     commit_times(&fixture, 1, 1).await;
     assert_eq!(newer.commit(offsets(5), BTreeMap::new()).await.unwrap_err().code, ErrorCode::Storage);
-    let mut newer = fixture.lake().committer(notes(), TieringEpoch(2), 0).await.unwrap();
+    let mut newer = fixture.lake().committer(notes(), TieringEpoch(2)).await.unwrap();
     assert_eq!(newer.position().offsets, offsets(1));
     assert_eq!(round(&mut newer, &[], 5).await, 2);
-    let refused = fixture.lake().committer(notes(), TieringEpoch(1), 0).await.err().unwrap();
+    let refused = fixture.lake().committer(notes(), TieringEpoch(1)).await.err().unwrap();
     assert_eq!(refused.code, ErrorCode::FencedLeaderEpoch);
     assert_fresh(&fixture, &newer).await;
 }
@@ -72,12 +72,16 @@ async fn an_older_epoch_cannot_start_and_a_lost_race_is_retried_from_the_new_pos
 #[tokio::test]
 async fn a_new_epoch_that_knows_an_old_snapshot_does_not_commit_into_a_gap() {
     let fixture = Fixture::new();
-    let mut committer = fixture.lake().committer(notes(), TieringEpoch(1), 0).await.unwrap();
+    let lake = fixture.lake();
+    let mut committer = lake.committer(notes(), TieringEpoch(1)).await.unwrap();
     for end in 1..=6 {
+        if end == 3 {
+            committer = lake.committer(notes(), TieringEpoch(1)).await.unwrap();
+        }
         committer.commit(offsets(end), BTreeMap::new()).await.unwrap();
     }
     std::fs::remove_file(fixture.table_dir().join("snapshot/snapshot-3")).unwrap();
-    assert_eq!(fixture.lake().committer(notes(), TieringEpoch(2), 2).await.unwrap().position().snapshot, 6);
+    assert_eq!(lake.committer(notes(), TieringEpoch(2)).await.unwrap().position().snapshot, 6);
 }
 
 #[tokio::test]
@@ -119,7 +123,7 @@ async fn a_replaced_committer_that_resumes_expiry_deletes_nothing_in_use() {
     for before in ["download", "replace snapshot/EARLIEST", "delete"] {
         let fixture = Fixture::new();
         let (lake, requests) = fixture.watched_lake(0, 1 << 20);
-        let mut committer = lake.committer(notes(), TieringEpoch(1), 0).await.unwrap();
+        let mut committer = lake.committer(notes(), TieringEpoch(1)).await.unwrap();
         for end in 1..=5 {
             note(1, "stale").write(&mut committer, false).await;
             committer.commit(offsets(end), BTreeMap::new()).await.unwrap();

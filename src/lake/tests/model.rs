@@ -69,7 +69,7 @@ async fn the_lake_holds_the_live_rows_through_deletes_compaction_expiry_and_adde
     let (writer, reader) = (fixture.watched_lake(0, 12 << 10).0, fixture.watched_lake(20 << 10, 12 << 10).0);
     let columns = "day STRING, shop INT, item STRING, amount BIGINT NOT NULL";
     let mut table = define(columns, &["day", "shop", "item"], &["day"], &["shop"], BUCKETS);
-    let mut committer = writer.committer(table.clone(), TieringEpoch(1), 0).await.unwrap();
+    let mut committer = writer.committer(table.clone(), TieringEpoch(1)).await.unwrap();
     let mut live = BTreeMap::new();
     for step in 1..=40 {
         if step % 12 == 0 {
@@ -77,7 +77,7 @@ async fn the_lake_holds_the_live_rows_through_deletes_compaction_expiry_and_adde
         }
         if step % 6 == 0 {
             let position = committer.position().clone();
-            committer = writer.committer(table.clone(), TieringEpoch(step), 0).await.unwrap();
+            committer = writer.committer(table.clone(), TieringEpoch(step)).await.unwrap();
             assert_eq!(committer.position(), &position);
         }
         let mut gone = Vec::new();
@@ -121,7 +121,7 @@ async fn a_server_that_lacks_a_column_neither_writes_nor_reads_without_it() {
     let (fixture, wider) = (Fixture::new(), with_columns(&notes(), "extra INT"));
     let lake = fixture.lake();
     let row = Row::new(&wider, &[1.into(), "a".into(), 2.into()]);
-    round(&mut lake.committer(wider, TieringEpoch(1), 0).await.unwrap(), &[row], 1).await;
-    assert!(lake.committer(notes(), TieringEpoch(2), 0).await.is_err());
+    round(&mut lake.committer(wider, TieringEpoch(1)).await.unwrap(), &[row], 1).await;
+    assert!(lake.committer(notes(), TieringEpoch(2)).await.is_err());
     assert!(note(1, "").look_up(&lake, &notes(), 1).await.is_err());
 }

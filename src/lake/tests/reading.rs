@@ -19,7 +19,7 @@ async fn warm_reads_make_no_requests_and_stay_warm_across_commits() {
     assert_eq!(day(1, 1).look_up(&lake, &table, 0).await.unwrap(), None);
     assert_eq!(requests.take_count(""), 0, "a missing table is remembered");
 
-    let mut committer = fixture.lake().committer(table.clone(), TieringEpoch(1), 0).await.unwrap();
+    let mut committer = fixture.lake().committer(table.clone(), TieringEpoch(1)).await.unwrap();
     round(&mut committer, &[day(1, 1)], 1).await;
     assert!(day(1, 1).look_up(&lake, &table, 1).await.unwrap().is_some());
     requests.take_count("");
@@ -38,7 +38,7 @@ async fn warm_reads_make_no_requests_and_stay_warm_across_commits() {
 #[tokio::test]
 async fn misses_share_a_load_that_outlives_a_cancelled_caller() {
     let fixture = Fixture::new();
-    round(&mut fixture.lake().committer(notes(), TieringEpoch(1), 0).await.unwrap(), &[note(1, "a")], 1).await;
+    round(&mut fixture.lake().committer(notes(), TieringEpoch(1)).await.unwrap(), &[note(1, "a")], 1).await;
     let (lake, requests) = fixture.watched_lake(1 << 30, 1 << 20);
     let (lake, held) = (Arc::new(lake), requests.hold_next("download"));
     let look_up = |lake: Arc<Lake>| tokio::spawn(async move { note(1, "").look_up(&lake, &notes(), 1).await });
@@ -57,7 +57,7 @@ async fn misses_share_a_load_that_outlives_a_cancelled_caller() {
 #[tokio::test]
 async fn a_read_moves_on_from_an_expired_snapshot() {
     let (fixture, table) = (Fixture::new(), notes());
-    let (lake, mut committer) = (fixture.lake(), fixture.lake().committer(notes(), TieringEpoch(1), 0).await.unwrap());
+    let (lake, mut committer) = (fixture.lake(), fixture.lake().committer(notes(), TieringEpoch(1)).await.unwrap());
     round(&mut committer, &[note(1, "old")], 1).await;
     lake.partitions(&table, 1).await.unwrap();
     for end in 2..=8 {
@@ -69,7 +69,7 @@ async fn a_read_moves_on_from_an_expired_snapshot() {
 #[tokio::test]
 async fn a_missing_or_damaged_lake_is_an_error_until_it_is_back() {
     let (fixture, table) = (Fixture::new(), notes());
-    round(&mut fixture.lake().committer(notes(), TieringEpoch(1), 0).await.unwrap(), &[note(1, "a")], 1).await;
+    round(&mut fixture.lake().committer(notes(), TieringEpoch(1)).await.unwrap(), &[note(1, "a")], 1).await;
     let code = async |lake: &Lake, at_least| note(1, "").look_up(lake, &table, at_least).await.unwrap_err().code;
     assert_eq!(code(&fixture.lake(), 2).await, ErrorCode::Storage);
     for file in ["bucket-0/", "manifest/", "snapshot/"].into_iter().flat_map(|prefix| fixture.files(prefix)) {
@@ -89,7 +89,7 @@ async fn the_least_recently_used_file_is_evicted_from_disk() {
     let (fixture, table) = (Fixture::new(), daily());
     let writer = fixture.lake();
     let rows: Vec<_> = (1..=9).map(|number| day(number, 1)).collect();
-    round(&mut writer.committer(table.clone(), TieringEpoch(1), 0).await.unwrap(), &rows, 1).await;
+    round(&mut writer.committer(table.clone(), TieringEpoch(1)).await.unwrap(), &rows, 1).await;
     rows[0].look_up(&writer, &table, 1).await.unwrap();
     let limit = writer.cache_bytes() * 5 / 2;
     let (lake, requests) = fixture.watched_lake(limit, 1 << 20);
@@ -115,7 +115,7 @@ async fn every_call_can_move_between_threads() {
     let fixture = Fixture::new();
     let calls = async move {
         let (lake, table) = (fixture.lake(), notes());
-        round(&mut lake.committer(table.clone(), TieringEpoch(1), 0).await.unwrap(), &[note(1, "a")], 1).await;
+        round(&mut lake.committer(table.clone(), TieringEpoch(1)).await.unwrap(), &[note(1, "a")], 1).await;
         assert!(lake.partitions(&table, 1).await.unwrap().is_empty());
         lake.page(Slice { table: &table, at_least: 1, partition: "", bucket: 0 }, &[], &[], 1, 1).await
     };
@@ -131,7 +131,7 @@ fn large_notes() -> Vec<Row> {
 async fn a_large_file_is_read_by_row_group_until_that_has_cost_as_much_as_copying_it() {
     let (fixture, table, rows) = (Fixture::new(), notes(), large_notes());
     let (writer, _) = fixture.watched_lake(1 << 30, 64 << 20);
-    let mut committer = writer.committer(notes(), TieringEpoch(1), 0).await.unwrap();
+    let mut committer = writer.committer(notes(), TieringEpoch(1)).await.unwrap();
     round(&mut committer, &rows, 1).await;
     rows[1].write(&mut committer, true).await;
     round(&mut committer, &[note(-3996, "new")], 2).await;
@@ -163,7 +163,7 @@ async fn a_large_file_is_read_by_row_group_until_that_has_cost_as_much_as_copyin
 async fn every_key_is_in_the_row_group_that_is_read_for_it_and_damage_there_is_an_error() {
     let (fixture, table, rows) = (Fixture::new(), notes(), large_notes());
     let (writer, _) = fixture.watched_lake(1 << 30, 64 << 20);
-    round(&mut writer.committer(notes(), TieringEpoch(1), 0).await.unwrap(), &rows, 1).await;
+    round(&mut writer.committer(notes(), TieringEpoch(1)).await.unwrap(), &rows, 1).await;
     let slice = Slice { table: &table, at_least: 1, partition: "", bucket: 0 };
     for rows in rows.chunks(1000) {
         let (lake, keys) = (fixture.lake(), Vec::from_iter(rows.iter().map(|row| row.key.clone())));

@@ -53,7 +53,7 @@ fn samples(data_type: &str, values: &str) -> Vec<Value> {
 async fn assert_held(table: Arc<Table>, rows: Vec<Vec<Value>>) {
     let fixture = Fixture::new();
     let (lake, rows): (_, Vec<_>) = (fixture.lake(), rows.iter().map(|values| Row::new(&table, values)).collect());
-    let mut committer = lake.committer(table.clone(), TieringEpoch(1), 0).await.unwrap();
+    let mut committer = lake.committer(table.clone(), TieringEpoch(1)).await.unwrap();
     let mut expected: Vec<_> = rows.iter().map(|row| row.encoded.clone()).collect();
     expected.sort();
     for _ in 0..2 {
@@ -96,7 +96,7 @@ async fn timestamps_that_parquet_cannot_hold_are_looked_up_exactly() {
     let time = |millis, nanos| Value::Timestamp { millis, nanos };
     let values = [1.into(), time(0, 999_999), time(i64::MAX, 0)];
     let lake = fixture.lake();
-    round(&mut lake.committer(table.clone(), TieringEpoch(1), 0).await.unwrap(), &[Row::new(&unrounded, &values)], 1)
+    round(&mut lake.committer(table.clone(), TieringEpoch(1)).await.unwrap(), &[Row::new(&unrounded, &values)], 1)
         .await;
     let row = Row::new(&with_columns(&unrounded, "added INT"), &values);
     assert_eq!(row.look_up(&lake, &with_columns(&table, "added INT"), 1).await.unwrap(), Some(row.value));
@@ -108,7 +108,7 @@ async fn files_are_as_paimons_java_reader_expects() {
     let table = define("k BYTES, d DECIMAL(1, 0), nested MAP<INT, ARRAY<ROW<d DECIMAL(1, 1)>>>", &["k"], &[], &[], 1);
     let rows = [0x01, 0x80].map(|byte| Row::new(&table, &[vec![byte].into(), 7.into()]));
     let lake = fixture.lake();
-    let mut committer = lake.committer(table.clone(), TieringEpoch(1), 0).await.unwrap();
+    let mut committer = lake.committer(table.clone(), TieringEpoch(1)).await.unwrap();
     let snapshot = round(&mut committer, &rows, 1).await;
     assert!(snapshot == 1 && !committer.needs_repair());
 
