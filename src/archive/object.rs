@@ -164,21 +164,17 @@ impl Writer {
 
     fn compress_as_last_block(&mut self, plain: &[u8]) -> Result<()> {
         self.compressor.set_compression_level(if self.hasty_blocks > 0 { HASTY_LEVEL } else { LEVEL })?;
-        let place = self.append_frame(plain)?;
-        let was_futile = plain.len() > BLOCK_BYTES / 2 && place.end - place.start > plain.len() as u64 / 4 * 3;
-        self.hasty_blocks = self.hasty_blocks.checked_sub(1).unwrap_or(if was_futile { HASTY_BLOCKS } else { 0 });
-        let last = self.blocks.last_mut().expect("a block has been begun");
-        (last.place, last.plain_bytes) = (place, plain.len());
-        Ok(())
-    }
-
-    fn append_frame(&mut self, plain: &[u8]) -> Result<Range<u64>> {
         let start = self.bytes.len() as u64;
         self.bytes.reserve(zstd::zstd_safe::compress_bound(plain.len()));
         let mut end = Cursor::new(&mut self.bytes);
         end.set_position(start);
         self.compressor.compress_to_buffer(plain, &mut end)?;
-        Ok(start..self.bytes.len() as u64)
+        let place = start..self.bytes.len() as u64;
+        let was_futile = plain.len() > BLOCK_BYTES / 2 && place.end - place.start > plain.len() as u64 / 4 * 3;
+        self.hasty_blocks = self.hasty_blocks.checked_sub(1).unwrap_or(if was_futile { HASTY_BLOCKS } else { 0 });
+        let last = self.blocks.last_mut().expect("a block has been begun");
+        (last.place, last.plain_bytes) = (place, plain.len());
+        Ok(())
     }
 
     pub fn finish(mut self, summary: Option<LogSummary>) -> Result<Object> {

@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 
 use super::row_cache::RowCaches;
 use super::write_buffer::Room;
-use crate::runtime::{MemoryBudget, Pool, Workers};
+use crate::runtime::{MemoryBudget, Pool, Workers, cores};
 
 /// Small spills gather in the memtable up to this. It adds to the log that a restart replays.
 const MEMTABLE_BYTES: usize = 32 << 20;
@@ -35,7 +35,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(budget: &MemoryBudget) -> Self {
-        let cores = std::thread::available_parallelism().map_or(2, usize::from) as i32;
+        let cores = cores() as i32;
         if let Ok(mut shared_threads) = Env::new() {
             shared_threads.set_high_priority_background_threads((cores / 2).max(2));
             shared_threads.set_low_priority_background_threads((cores / 2).max(2));

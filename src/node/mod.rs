@@ -24,7 +24,7 @@ pub use settings::Settings;
 
 use crate::model::{ErrorCode, Result, bail};
 use crate::remote::Remote;
-use crate::runtime::OpenFiles;
+use crate::runtime::{OpenFiles, cores};
 
 /// However stuck a disk or a peer is, the process ends this long after it was told to.
 const SHUTDOWN_LIMIT: Duration = Duration::from_secs(19);
@@ -48,10 +48,9 @@ pub fn run(node: impl AsyncFnOnce(Threads) -> Result<()>) -> Result<()> {
     let doors: Runtime = tokio::runtime::Builder::new_multi_thread().thread_name("door").enable_all().build()?;
     let system = actix::System::new();
     let outcome = system.block_on(async {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         node(Threads {
             doors: doors.handle().clone(),
-            arbiters: (0..cores).map(|_| actix::Arbiter::new().handle()).collect(),
+            arbiters: (0..cores()).map(|_| actix::Arbiter::new().handle()).collect(),
         })
         .await
     });

@@ -57,7 +57,7 @@ unsafe impl GlobalAlloc for Allocator {
 
 /// To be called before threads are started, since glibc settles on a limit once it has a few arenas.
 pub fn limit_arenas(budget_bytes: usize) {
-    let glibc_default = 8 * std::thread::available_parallelism().map_or(1, usize::from);
+    let glibc_default = 8 * super::cores();
     // SAFETY: it may be called at any time.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, (budget_bytes / BUDGET_BYTES_PER_ARENA).clamp(2, glibc_default) as i32) };
 }

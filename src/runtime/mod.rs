@@ -28,4 +28,4 @@ pub use open_files::{FilesFor, OpenFiles};
 pub use pool::{Permit, Pool, keep_with};
 pub use tls::{Tls, TlsConfigs, TlsSettings};
 pub use users::{Login, Privilege, Users};
-pub use workers::Workers;
+pub use workers::{Workers, cores};

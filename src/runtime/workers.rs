@@ -5,6 +5,10 @@ use tokio::sync::Semaphore;
 
 const NICENESS: i32 = 7;
 
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
 /// A bounded set of threads for blocking work, so that it never runs on an arbiter.
 #[derive(Clone)]
 pub struct Workers {
