@@ -252,7 +252,7 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Resu
             client.purge_table(&name, if_exists).await?
         }
         Command::Table(TableCommand::Drop { name, if_exists, purge: false }) => {
-            Trash::tell_of_drop(client, client.drop_table(&name, if_exists), None).await?
+            Trash::tell_of_drop(client, client.drop_table(&name, if_exists)).await?
         }
         Command::Table(TableCommand::Undrop { name, new_name }) => {
             client.undrop_table(&name, new_name.as_deref()).await?;
@@ -286,20 +286,21 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Resu
             client.table(&name).await?.create_partition(&partition, false).await?
         }
         Command::Partition(PartitionCommand::Drop { name, partition, from_lake: true }) => {
-            Trash::tell_of_drop(
+            let table = client.table(&name).await?;
+            let drop = table.drop_partition_from_lake(&partition, false);
+            Trash::tell_of_partition_drop(
                 client,
-                client.table(&name).await?.drop_partition_from_lake(&partition, false),
-                Some("Only the lake had that partition, so this cannot be undone."),
+                &table,
+                drop,
+                "Only the lake had that partition, so this cannot be undone.",
             )
             .await?
         }
         Command::Partition(PartitionCommand::Drop { name, partition, from_lake: false }) => {
-            Trash::tell_of_drop(
-                client,
-                client.table(&name).await?.drop_partition(&partition, false),
-                Some("It takes no more writes, and moves to the lake."),
-            )
-            .await?
+            let table = client.table(&name).await?;
+            let drop = table.drop_partition(&partition, false);
+            Trash::tell_of_partition_drop(client, &table, drop, "It takes no more writes, and moves to the lake.")
+                .await?
         }
         Command::Database(DatabaseCommand::List) => output.records(named(client.list_databases().await?)),
         Command::Database(DatabaseCommand::Create { name }) => client.create_database(&name, false).await?,
@@ -307,7 +308,7 @@ pub async fn run(command: Command, client: &Client, output: &mut Output) -> Resu
             client.drop_database(&name, false, false).await?
         }
         Command::Database(DatabaseCommand::Drop { name, cascade: true }) => {
-            Trash::tell_of_drop(client, client.drop_database(&name, false, true), None).await?
+            Trash::tell_of_drop(client, client.drop_database(&name, false, true)).await?
         }
     }
     Ok(())

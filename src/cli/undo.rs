@@ -9,9 +9,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
 use super::Output;
-use crate::client::{Client, TableClient, admin};
+use crate::client::{Client, TableClient, TableRoutes, admin};
 use crate::model::text::utc;
-use crate::model::{AutoPartition, ErrorCode, Result, TablePath};
+use crate::model::{AutoPartition, ErrorCode, HISTORICAL, Result, TablePath};
 use crate::proto::list_dropped_response::Dropped;
 use crate::runtime::now_ms;
 use crate::{proto, wire};
@@ -40,38 +40,49 @@ impl Trash {
         }
     }
 
-    /// `otherwise` is said if nothing has gone to the trash.
-    pub async fn tell_of_drop(
-        client: &Client,
-        drop: impl Future<Output = Result<()>>,
-        otherwise: Option<&str>,
-    ) -> Result<()> {
-        let before = Self::look(client).await?;
-        drop.await?;
-        if before.0.as_ref().is_none_or(|before| before.retention_ms == 0) {
-            eprintln!("This cluster keeps nothing that is dropped, so that cannot be undone.");
-        } else if let (false, Some(note)) = (before.tell_what_went(client).await?, otherwise) {
-            eprintln!("{note}");
+    /// For tables and databases.
+    pub async fn tell_of_drop(client: &Client, drop: impl Future<Output = Result<()>>) -> Result<()> {
+        for Dropped { table, partition, kept_until_ms, .. } in Self::gained_by(client, drop).await?.unwrap_or_default()
+        {
+            if partition.is_empty() {
+                eprintln!("Dropped {table}. {}, `tabletd table undrop {table}` brings it back.", until(kept_until_ms));
+            }
         }
         Ok(())
     }
 
-    /// Says whether anything did.
-    async fn tell_what_went(&self, client: &Client) -> Result<bool> {
-        let Some(before) = &self.0 else { return Ok(false) };
+    /// `otherwise` is said if nothing has gone to the trash.
+    pub async fn tell_of_partition_drop(
+        client: &Client,
+        table: &TableClient,
+        drop: impl Future<Output = Result<()>>,
+        otherwise: &str,
+    ) -> Result<()> {
+        if let Some(gained) = Self::gained_by(client, drop).await?
+            && !tell_of_partitions(&*client.router.fresh(&table.table).await?, &gained)
+        {
+            eprintln!("{otherwise}");
+        }
+        Ok(())
+    }
+
+    /// In a cluster that keeps nothing, it says so and gives `None`.
+    async fn gained_by(client: &Client, drop: impl Future<Output = Result<()>>) -> Result<Option<Vec<Dropped>>> {
+        let before = Self::look(client).await?;
+        drop.await?;
+        if before.0.as_ref().is_none_or(|before| before.retention_ms == 0) {
+            eprintln!("This cluster keeps nothing that is dropped, so that cannot be undone.");
+            return Ok(None);
+        }
+        before.gained(client).await.map(Some)
+    }
+
+    async fn gained(&self, client: &Client) -> Result<Vec<Dropped>> {
+        let Some(before) = &self.0 else { return Ok(Vec::new()) };
         let identity = |dropped: &Dropped| (dropped.table.clone(), dropped.partition.clone(), dropped.dropped_ms);
         let mut new = BTreeMap::from_iter(list(client).await?.dropped.into_iter().map(|each| (identity(&each), each)));
         before.dropped.iter().for_each(|known| drop(new.remove(&identity(known))));
-        for Dropped { table, partition, kept_until_ms, .. } in new.values() {
-            let until = until(*kept_until_ms);
-            match partition.as_str() {
-                "" => eprintln!("Dropped {table}. {until}, `tabletd table undrop {table}` brings it back."),
-                _ => eprintln!(
-                    "Partition {partition} of {table} is gone. {until}, `tabletd partition undrop {table} {partition}` brings it back."
-                ),
-            }
-        }
-        Ok(!new.is_empty())
+        Ok(new.into_values().collect())
     }
 
     pub async fn tell_of_alter(self, client: &Client, before: &TableClient) -> Result<()> {
@@ -89,11 +100,13 @@ impl Trash {
         }
         let horizon = |rule: &Option<AutoPartition>| rule.as_ref().map(|rule| rule.horizon(now_ms()));
         if horizon(&new.auto_partition) > horizon(&old.auto_partition) {
-            self.tell_what_went(client).await?;
+            let gained = self.gained(client).await?;
+            tell_of_partitions(&routes, &gained);
             for (name, _) in routes.partitions.iter().filter(|(_, id)| routes.expiry.frozen.contains(id)) {
                 eprintln!("Partition {name} of {} takes no more writes, and moves to the lake.", routes.table.path);
             }
             match self.0 {
+                _ if routes.partitions.contains_key(HISTORICAL) => {}
                 Some(_) => {
                     eprintln!("To bring back a partition that is too old, first raise {}.", AutoPartition::RETENTION)
                 }
@@ -102,6 +115,24 @@ impl Trash {
         }
         Ok(())
     }
+}
+
+/// Says whether any of these was the table's.
+fn tell_of_partitions(routes: &TableRoutes, dropped: &[Dropped]) -> bool {
+    let table = routes.table.path.to_string();
+    let own = Vec::from_iter(dropped.iter().filter(|each| each.table == table && !each.partition.is_empty()));
+    for Dropped { partition, kept_until_ms, .. } in &own {
+        let undo = format!("{}, `tabletd partition undrop {table} {partition}` brings it back", until(*kept_until_ms));
+        let fate = if routes.partitions.contains_key(HISTORICAL) && routes.table.is_expired(&routes.expiry, partition) {
+            "has moved to the lake, where its rows can still be read and written".into()
+        } else if routes.expiry.retired.contains_key(partition) {
+            format!("is left to the lake. {undo}")
+        } else {
+            format!("is gone. {undo}")
+        };
+        eprintln!("Partition {partition} of {table} {fate}.");
+    }
+    !own.is_empty()
 }
 
 pub async fn list_tables(client: &Client, database: Option<String>, output: &mut Output) -> Result<()> {

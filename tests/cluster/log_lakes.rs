@@ -60,7 +60,8 @@ fn a_partition_is_retired_undropped_and_dropped_from_it() {
     cluster.create("t", "id INT, day STRING", &format!("{LAKE} --partition-by day --buckets 2"));
     let put = |id: i32, day: &str| drop(cluster.cli(&format!("put t {}", json!({"id": id, "day": day}))).ok());
     [(1, "a"), (2, "a"), (3, "b")].into_iter().for_each(|(id, day)| put(id, day));
-    cluster.cli("partition drop t a").ok();
+    let said = cluster.cli("partition drop t a").ok().stderr;
+    assert!(said.contains("is left to the lake") && said.contains("tabletd partition undrop fluss.t a"), "{said}");
     assert_eq!((ids(&cluster), cluster.cli("scan t --count").json()), (vec![1, 2, 3], json!(1)));
     cluster.cli("partition undrop t a").ok();
     put(4, "a");
