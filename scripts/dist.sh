@@ -28,6 +28,7 @@ install -D -m 644 -t "$root/lib/systemd/system" deploy/systemd/tabletd@.service
 install -D -m 644 deploy/systemd/sysusers.conf "$root/lib/sysusers.d/tabletd.conf"
 install -D -m 644 -t "$root/share/tabletd" deploy/systemd/*.toml
 cp -r README.md CHANGELOG.md LICENSE docs proto "$root/share/doc/tabletd"
+cp --parents deploy/make-certificates.sh deploy/prometheus/alerts.yml "$root/share/doc/tabletd"
 
 tar --create --gzip --sort=name --owner=0 --group=0 --numeric-owner --mode=go=u-w \
     --file "$root.tar.gz" --directory "$target/dist" "$name"

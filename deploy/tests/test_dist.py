@@ -55,3 +55,11 @@ def test_the_units_command_runs_both_roles_with_the_sample_settings():
         tabletd table create t --columns 'id INT' --key id && tabletd put t '{{"id":1}}' && tabletd scan t --count
     }}""")
     assert done.stdout.split()[-1:] == ["1"], done.stderr
+
+
+def test_it_has_the_files_that_the_manual_asks_for():
+    done = in_bare_container("""
+        cd /usr/local/share/doc/tabletd
+        test -x deploy/make-certificates.sh && cat deploy/prometheus/alerts.yml
+    """)
+    assert done.stdout == (DEPLOY / "prometheus/alerts.yml").read_text(), done.stderr
