@@ -175,8 +175,18 @@ class Session:
         """A lookuper serves one key at a time, so each key gets its own, and the client can batch them."""
         opened = await self._open(table)
         fields, key_fields = opened.fields(), opened.key_fields()
-        lookups = [opened.handle.new_lookup().create_lookuper().lookup(to_row(key, key_fields)) for key in keys]
-        return [row and from_row(row, fields) for row in await asyncio.gather(*lookups)]
+
+        async def look_up(key: Row) -> Row | None:
+            row = await opened.handle.new_lookup().create_lookuper().lookup(to_row(key, key_fields))
+            return from_row(row, fields) if row else None
+
+        # The client can forget a partition that it learns of at the same time as another, and then finds no row.
+        partition_by = opened.handle.get_table_info().get_partition_keys()
+        one_of_each = {repr([key[name] for name in partition_by]): key for key in keys}
+        if len(one_of_each) > 1:
+            for key in one_of_each.values():
+                await look_up(key)
+        return await asyncio.gather(*map(look_up, keys))
 
     async def prefix_lookup(self, table: str, prefix: Row) -> list[Row]:
         opened = await self._open(table)

@@ -1,7 +1,7 @@
 //! One connection, and the operations on it.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -273,6 +273,15 @@ impl Table {
             let found = lookuper.lookup(&to_row(key, &key_type)?).await?;
             found.get_single_row()?.map_or(Ok(Json::Null), |row| from_row(&row, self.row_type()))
         };
+        // The client can forget a partition that it learns of at the same time as another, and then finds no row.
+        let partition_by = self.handle.get_table_info().get_partition_keys();
+        let partition_of = |key: &Json| Vec::from_iter(partition_by.iter().map(|name| key[name].to_string()));
+        let one_of_each = BTreeMap::from_iter(keys.iter().map(|key| (partition_of(key), key)));
+        if one_of_each.len() > 1 {
+            for key in one_of_each.into_values() {
+                look_up(key).await?;
+            }
+        }
         Ok(try_join_all(keys.iter().map(look_up)).await?.into())
     }
 
