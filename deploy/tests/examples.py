@@ -38,7 +38,10 @@ def script(page: Path, start: str, prepare: str = "") -> str:
     """`start` runs a cluster in the background, unless the page starts its own."""
     lines = ["set -e", "exec </dev/null"]
     if start:
-        lines += [f"{start} >node.log 2>&1 &", "tabletd status --wait-green 60s >/dev/null", f"{{ :; {prepare}\n}} >&2"]
+        # The cluster is green before it has its demo table, and prints its addresses after.
+        greeted = "timeout 60 sh -c 'until grep -qs \"^coordinator 1:\" node.log; do sleep 0.05; done'"
+        lines += [f"{start} >node.log 2>&1 &", greeted, "tabletd status --wait-green 60s >/dev/null"]
+        lines += [f"{{ :; {prepare}\n}} >&2"]
     for step in steps_of(page):
         if step.runs:
             lines += [f"echo {MARK}", step.command]
