@@ -121,7 +121,13 @@ async fn a_request_with_the_wrong_name_is_refused() {
     cluster.cli(&format!("partition retire sums {}", days_ago(-1))).fails_with("not in the past");
     cluster.cli(r#"put sums {"id":1,"day":"2013-1-1"}"#).fails_with("yyyyMMdd");
     assert_eq!(get(&cluster, "sums", 1, &future), None);
+}
 
+#[test]
+fn dropping_a_past_day_says_that_its_rows_stay() {
+    let cluster = Cluster::dev(&[]);
+    cluster.create("sums", COLUMNS, HISTORICAL);
+    cluster.wait_green();
     let day = days_ago(1);
     put(&cluster, "sums", 1, 7, &day);
     let said = cluster.cli(&format!("partition drop sums {day} --timeout 90s")).ok().stderr;
