@@ -102,7 +102,7 @@ pub async fn all_at_once() {
         sleep(Duration::from_secs(seconds / 2)).await;
         let (_turn, ()) = tokio::join!(biased; turns.write(), async { interruption.notify_waiters() });
         let began = Instant::now();
-        while let Err(error) = caller.append_to_list(1).await {
+        while let Err(error) = caller.append_to_list(1, None).await {
             assert!(began.elapsed() < 3 * HOLD, "the append finds no room: {error}");
         }
         println!("the append took {:.1?}", began.elapsed());
@@ -120,8 +120,8 @@ pub async fn all_at_once() {
         large!("21 MiB of small rows", told(caller.upsert_small_rows("small").await)),
         large!("a prefix of 2M rows", told(caller.look_up_group().await)),
         large!("three wide scans", told(join_all((0..3).map(|_| caller.scan("wide"))).await.remove(0))),
-        large!("fourteen appends", told(caller.append_to_list(14).await)),
-        large!("one append", told(caller.append_to_list(1).await)),
+        large!("fourteen appends", told(caller.append_to_list(14, None).await)),
+        large!("one append", told(caller.append_to_list(1, None).await)),
         act!("idle followers", hold(Box::new(join_all((0..20).map(|_| caller.follow("idle"))).await)).await),
         large!("stalled scans", hold(Box::new(join_all((0..8).map(|_| caller.begin_scan("blobs"))).await)).await),
         large!("a slow upload", told(caller.upload_slowly(0).await)),

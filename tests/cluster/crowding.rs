@@ -79,7 +79,8 @@ async fn a_large_upsert_of_small_rows_is_written() {
     let _turn = heavy_turn();
     let cluster = start(&[]);
     cluster.create("small", "id INT, text STRING", "--key id --buckets 4");
-    assert_eq!(within(256.0, &cluster, caller(&cluster).upsert_small_rows("small")).await, Ok(400_000));
+    let upsert = persist(async || caller(&cluster).upsert_small_rows("small").await);
+    assert_eq!(within(256.0, &cluster, upsert).await, Ok(400_000));
     assert_eq!(cluster.cli("scan small --count").json(), 400_000);
 }
 
@@ -141,19 +142,12 @@ async fn appends_to_a_huge_row_are_refused_together_and_taken_one_by_one() {
     let cluster = ready(Cluster::empty(false, &["default.replication.factor=2"]).with_nodes(1, 2));
     crowd::create_lists(&cluster).await;
     let caller = caller(&cluster);
-    let refusal = within(256.0, &cluster, caller.append_to_list(14)).await.unwrap_err();
+    let refusal = within(256.0, &cluster, caller.append_to_list(14, None)).await.unwrap_err();
     assert!(refusal.code == ErrorCode::TooLarge && refusal.message.contains("memory.budget"), "{refusal}");
-    // On a slow machine, the last in line may be told to come again.
-    let append = async |_| {
-        for _ in 0..3 {
-            match caller.append_to_list(1).await {
-                Err(error) if error.code == ErrorCode::Overloaded => {}
-                outcome => return outcome,
-            }
-        }
-        caller.append_to_list(1).await
-    };
-    let appends = join_all((0..4).map(append));
+    // On a slow machine the last in line must come again, and a writer of its own makes that safe.
+    let append =
+        async |id| persist(async || caller.append_to_list(1, Some(proto::Writer { id, sequence: 0 })).await).await;
+    let appends = join_all((1..=4).map(append));
     assert_eq!(within(320.0, &cluster, appends).await, vec![Ok(1); 4]);
     let found = cluster.table("lists").await.lookup(&[[1.into()]]).await.unwrap().remove(0).unwrap();
     assert!(found[1] == ("x".repeat(15 << 20) + ",y,y,y,y").into());
@@ -262,7 +256,7 @@ async fn a_load_outlasts_its_timeout_while_some_of_its_buckets_are_taking_rows()
         ready(Cluster::empty(false, &["memory.budget=64MiB", "default.replication.factor=1"]).with_nodes(1, 1));
     cluster.create("many", "id INT, blob BYTES", "--key id --buckets 400");
     cluster.wait_green();
-    let mut writer = cluster.client(std::time::Duration::from_secs(20)).await.table("many").await.unwrap().writer();
+    let mut writer = cluster.impatient("many", std::time::Duration::from_secs(20)).await.writer();
     let load = async {
         for id in 0..100_000 {
             writer.upsert(&[id.into(), Value::Bytes(vec![7; 1000])]).await.unwrap();

@@ -12,7 +12,7 @@ use crate::support::*;
 async fn it_is_red_for_as_long_as_a_bucket_refuses_writes() {
     let mut cluster = Cluster::start(3, &[]);
     let table = cluster.create_sums("--option table.min-in-sync-replicas=3").await;
-    let impatient = cluster.client(Duration::from_secs(2)).await.table("sums").await.unwrap();
+    let impatient = cluster.impatient("sums", Duration::from_secs(2)).await;
     cluster.cli("table alter sums --replicas 2").fails_with("more than the replica count, 2");
     cluster.node(3).terminate();
     cluster.wait_for_reason("writes are refused, because too few replicas are in sync: server 3 is down");
@@ -20,8 +20,7 @@ async fn it_is_red_for_as_long_as_a_bucket_refuses_writes() {
     assert_eq!(counts(&cluster, "refusing_leader_replicas"), [1, 0, 0]);
     assert_eq!(counts(&cluster, "green"), [false, true, false]);
     wait_until("the leader's own view to agree", || cluster.nodes[&1].metric("refusing_leader_replicas") == 1);
-    let refusal = add(&impatient, 1, 1).await.unwrap_err();
-    assert!(matches!(refusal.code, ErrorCode::NotEnoughReplicas | ErrorCode::RequestTimedOut), "{refusal}");
+    assert_eq!(refusal_of_add(&impatient).await, ErrorCode::NotEnoughReplicas);
 
     cluster.cli("table alter sums --reset table.min-in-sync-replicas").ok();
     add(&table, 2, 1).await.unwrap();

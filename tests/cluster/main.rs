@@ -16,6 +16,7 @@ mod faults;
 mod feed;
 mod feed_snapshot;
 mod founding;
+mod giving_up;
 mod grpc;
 mod healing;
 mod health;

@@ -289,8 +289,8 @@ async fn slow_followers_push_back_within_the_budget() {
             assert!(accepted < 100_000, "there is no push-back");
         }
     }
-    let impatient = cluster.client(Duration::from_millis(500)).await.table("sums").await.unwrap();
-    assert_eq!(add(&impatient, 99, 1).await.unwrap_err().code, ErrorCode::Overloaded);
+    let impatient = cluster.impatient("sums", Duration::from_millis(500)).await;
+    assert_eq!(refusal_of_add(&impatient).await, ErrorCode::Overloaded);
     assert!(cluster.nodes[&1].metric("memory_write_bytes") < 2 << 20);
     cluster
         .run(&[

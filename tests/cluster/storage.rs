@@ -141,7 +141,7 @@ async fn a_full_disk_refuses_writes_and_recovers_by_itself() {
 
     cluster.create("doomed", "id INT", "--key id --replicas 1");
     let table = cluster.create_sums("--replicas 1").await;
-    let impatient = cluster.client(Duration::from_secs(2)).await.table("sums").await.unwrap();
+    let impatient = cluster.impatient("sums", Duration::from_secs(2)).await;
     let workload = Workload::start(&table);
     // Again and again, so that appends, flushes and checkpoints meet a disk with nothing left.
     let fill = || {
@@ -149,7 +149,7 @@ async fn a_full_disk_refuses_writes_and_recovers_by_itself() {
         while std::io::Write::write_all(&mut file, &[1; 1 << 16]).is_ok() {}
     };
     wait_until("the server to notice", || (fill(), cluster.nodes[&1].metric("disk_free_bytes") < 8 << 20).1);
-    assert_eq!(add(&impatient, 99, 1).await.unwrap_err().code, ErrorCode::DiskFull);
+    assert_eq!(refusal_of_add(&impatient).await, ErrorCode::DiskFull);
     assert!(total(&table, 0).await.unwrap() > 0);
     cluster.wait_for_reason("the leader's disk is full: server 1");
     let status = cluster.cli("status").lines().remove(0);
@@ -189,10 +189,10 @@ async fn flushes_that_fail_do_not_hold_up_a_shutdown() {
 async fn running_out_of_space_in_an_append_a_flush_or_a_checkpoint_needs_no_restart() {
     let cluster = Cluster::dev(&["snapshot.interval=200ms"]);
     let table = cluster.create_sums("").await;
-    let impatient = cluster.client(Duration::from_secs(1)).await.table("sums").await.unwrap();
+    let impatient = cluster.impatient("sums", Duration::from_secs(1)).await;
     let (workload, node) = (Workload::start(&table), &cluster.nodes[&1]);
     fs::write(node.home.join("full"), ".segment").unwrap();
-    assert_eq!(add(&impatient, 99, 1).await.unwrap_err().code, ErrorCode::DiskFull);
+    assert_eq!(refusal_of_add(&impatient).await, ErrorCode::DiskFull);
     for place in ["/scratch/", ".sst"] {
         let seen = node.output().len();
         fs::write(node.home.join("full"), place).unwrap();

@@ -14,6 +14,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
 use super::TableClient;
+use super::doubt::{leaves_doubt, with_doubt};
 use super::router::Route;
 use super::transport::Backoff;
 use crate::model::{BucketId, Error, ErrorCode, PartitionId, Result, error};
@@ -70,6 +71,7 @@ impl Lane {
     async fn run(mut self, bucket: BucketId) {
         let mut window = VecDeque::new();
         let Err(failure) = self.send_all(bucket, &mut window).await else { return };
+        let failure = if window.iter().any(|sent| sent.in_doubt) { with_doubt(failure) } else { failure };
         window.into_iter().for_each(|sent| drop(sent.job.done.send(Err(failure.clone()))));
         while let Some(job) = self.jobs.recv().await {
             let _ = job.done.send(Err(failure.clone()));
@@ -96,7 +98,7 @@ impl Lane {
             let is_pushed_back = failure.as_ref().is_some_and(|failure| failure.code == ErrorCode::Overloaded);
             let progressed = progressed || (is_pushed_back && rows_seen > rows_before);
             trouble.take_if(|_| progressed && !is_pushed_back);
-            let Some(mut failure) = failure else { continue };
+            let Some(failure) = failure else { continue };
             if failure.code == ErrorCode::OutOfOrderSequence && !window[0].in_doubt && window[0].writer.sequence > 0 {
                 // The bucket has forgotten this idle writer. Nothing in the window was applied.
                 next = WriterSequence::first();
@@ -114,11 +116,13 @@ impl Lane {
             if failure.code != ErrorCode::RequestTimedOut {
                 last.clone_from(&failure);
             }
-            if Instant::now() >= deadline {
-                failure = last.clone();
-                return Err(router.gave_up(Some(failure)));
+            if Instant::now() < deadline {
+                router.recover(&table, (bucket, tried), crate::Needs::Rows, &failure, backoff).await?;
             }
-            router.recover(&table, (bucket, tried), crate::Needs::Rows, &failure, backoff).await?;
+            // An attempt with no time left could only put the outcome in doubt.
+            if Instant::now() >= deadline {
+                return Err(router.gave_up(Some(last.clone())));
+            }
         }
     }
 
@@ -158,8 +162,7 @@ impl Lane {
             if let Err(error) =
                 answer.unwrap_or_else(|_| Err(error!(RequestTimedOut, "the write was not acknowledged")))
             {
-                use ErrorCode::{NotEnoughReplicasAfterAppend, RequestTimedOut, Unavailable};
-                if matches!(error.code, NotEnoughReplicasAfterAppend | RequestTimedOut | Unavailable) {
+                if leaves_doubt(&error) {
                     window.iter_mut().for_each(|sent| sent.in_doubt = true);
                 }
                 return (progressed, Some(error));

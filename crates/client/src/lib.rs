@@ -26,6 +26,7 @@ mod connection;
 mod consumers;
 mod coordinators;
 mod dealer;
+mod doubt;
 mod encoded;
 mod lake;
 mod lane;

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 
 use super::TableClient;
+use super::doubt::{leaves_doubt, with_doubt};
 use super::lane::single_result;
 use super::mutation::{Action, Mutation, Outcome, Outcomes, WriteOptions};
 use super::router::{Needs, Route};
@@ -125,6 +126,8 @@ impl TableClient {
             let records = std::mem::take(&mut entry.records);
             put_kv_request::Conditional { records, conditions: conditions.into(), atomic, return_rows, sharers }
         });
+        // An attempt counts from when it is sent, since it may be abandoned with no answer.
+        let unrefused = &AtomicUsize::new(0);
         let send = |route: Route| {
             let request = PutKvRequest {
                 buckets: vec![entry.clone()],
@@ -132,13 +135,18 @@ impl TableClient {
                 forward: route.forward,
                 ..Default::default()
             };
-            async move { single_result(route.connection.put(request).await?) }
+            async move {
+                unrefused.fetch_add(1, Relaxed);
+                let outcome = route.connection.put(request).await.and_then(single_result);
+                outcome.inspect_err(|error| _ = unrefused.fetch_sub(usize::from(!leaves_doubt(error)), Relaxed))
+            }
         };
         loop {
             let answered_before = answered.load(Relaxed);
             match self.router.on_leader(&self.table, (bucket, Needs::Rows), &send).await {
                 // A server that takes the other groups is busy, not gone, and this one's turn will come.
                 Err(error) if error.code == ErrorCode::Overloaded && answered.load(Relaxed) > answered_before => {}
+                Err(error) if unrefused.load(Relaxed) > 0 => return Err(with_doubt(error)),
                 outcome => return outcome.inspect(|_| _ = answered.fetch_add(1, Relaxed)),
             }
         }
@@ -258,7 +266,7 @@ impl WriteOnce<'_> {
             of_group[number as usize] = outcome;
         }
         client.router.idle_writers.lock().extend(Some(writer.next()).filter(|next| is_lent && next.sequence > 0));
-        let knowing = client.knowing_all(of_group.iter().flatten()).await?;
+        let knowing = client.knowing_all(of_group.iter().flatten()).await.map_err(with_doubt)?;
         Ok(Outcomes { knowing, table: client.clone(), of_group, group_of_row })
     }
 }

@@ -170,7 +170,8 @@ impl Writer {
         self.collect_acknowledgements()
     }
 
-    /// Returns once every earlier write is acknowledged, or has failed.
+    /// Returns once every earlier write is acknowledged, or has failed. An error is about one batch, so whatever its
+    /// code, others may have been written.
     pub async fn flush(&mut self) -> Result<()> {
         if self.failure.is_none() {
             let _ = self.send().await;

@@ -73,7 +73,7 @@ impl Subject {
 
     /// Half of the writers outlast any failover, so they retry; the others give up, leaving outcomes unknown.
     pub async fn start_clients(self: &Arc<Self>, cluster: &Cluster, random: &mut StdRng, tasks: &mut JoinSet<()>) {
-        let connect = async |timeout| cluster.client(timeout).await.table(&self.name).await.unwrap();
+        let connect = async |timeout| cluster.impatient(&self.name, timeout).await;
         for timeout in [Duration::from_secs(2), PATIENCE] {
             match self.kind {
                 Kind::Swaps => tasks.spawn(self.clone().swap(connect(timeout).await, StdRng::from_rng(random))),

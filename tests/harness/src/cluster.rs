@@ -11,7 +11,7 @@ use serde_json::Value as Json;
 use tabletd_client::{Client, TableClient};
 
 use super::network::{Link, Network};
-use super::{Node, Outcome, PATIENCE, binary, check_table, wait_for, wait_until};
+use super::{Node, Outcome, PATIENCE, binary, check_table, persist, wait_for, wait_until};
 
 /// Coordinators 1 to 3. Servers go by their own ids.
 pub const C1: u32 = 101;
@@ -183,9 +183,18 @@ impl Cluster {
     }
 
     pub async fn client(&self, timeout: Duration) -> Client {
+        self.connect(timeout).await.unwrap()
+    }
+
+    async fn connect(&self, timeout: Duration) -> tabletd_client::Result<Client> {
         let mut options = tabletd_client::ClientOptions::default();
         options.timeout = timeout;
-        Client::connect_with(self.endpoints(), &options).await.unwrap()
+        Client::connect_with(self.endpoints(), &options).await
+    }
+
+    /// Its calls give up after `timeout`. Opening it may take longer.
+    pub async fn impatient(&self, name: &str, timeout: Duration) -> TableClient {
+        persist(async || self.connect(timeout).await?.table(name).await).await.unwrap()
     }
 
     pub async fn table(&self, name: &str) -> TableClient {

@@ -101,7 +101,10 @@ impl Caller {
 
     /// Gives how many rows were written, or the first refusal.
     pub async fn upsert(&self, table: &str, rows: Vec<proto::Row>) -> Result<usize, tabletd_client::Error> {
-        let request = proto::UpsertRequest { table: table.into(), rows, ..Default::default() };
+        self.send(proto::UpsertRequest { table: table.into(), rows, ..Default::default() }).await
+    }
+
+    async fn send(&self, request: proto::UpsertRequest) -> Result<usize, tabletd_client::Error> {
         let outcomes = self.tables().await?.upsert(request).await?.into_inner().outcomes;
         outcomes.iter().try_for_each(|outcome| tabletd_client::wire::outcome(outcome.error.clone()))?;
         Ok(outcomes.iter().filter(|outcome| outcome.ok).count())
@@ -149,8 +152,13 @@ impl Caller {
         Ok(self.tables().await?.prefix_lookup(request).await?.into_inner().results[0].rows.len())
     }
 
-    pub async fn append_to_list(&self, times: usize) -> Result<usize, tabletd_client::Error> {
-        self.upsert("lists", vec![row([("id", IntValue(1)), ("items", StringValue("y".into()))]); times]).await
+    pub async fn append_to_list(
+        &self,
+        times: usize,
+        writer: Option<proto::Writer>,
+    ) -> Result<usize, tabletd_client::Error> {
+        let rows = vec![row([("id", IntValue(1)), ("items", StringValue("y".into()))]); times];
+        self.send(proto::UpsertRequest { table: "lists".into(), rows, writer, partial: false }).await
     }
 
     pub async fn begin_scan(&self, table: &str) -> Result<Streaming<proto::ScanResponse>, Status> {

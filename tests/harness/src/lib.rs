@@ -21,12 +21,13 @@ pub use mirror::Mirror;
 pub use network::{CLIENT, Link};
 pub use node::{Node, Outcome, binary};
 pub use s3::{MINIO, Minio, S3, S3_DOMAIN};
-pub use workload::{KEYS, Workload, add, check_table, number, total};
+pub use workload::{KEYS, Workload, add, check_table, number, refusal_of_add, total};
 
 pub use tabletd_client::proto;
 
 /// Only so that a broken test ends. Nothing is expected to take this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
+const LOOK_INTERVAL: Duration = Duration::from_millis(40);
 
 #[track_caller]
 pub fn wait_for<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
@@ -41,13 +42,25 @@ pub fn wait_within<T>(patience: Duration, what: &str, mut look: impl FnMut() -> 
             return found;
         }
         assert!(Instant::now() < deadline, "timed out waiting for {what}");
-        std::thread::sleep(Duration::from_millis(40));
+        std::thread::sleep(LOOK_INTERVAL);
     }
 }
 
 #[track_caller]
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     wait_for(what, || holds().then_some(()));
+}
+
+/// Repeats a call for as long as its error is retriable, so that a slow machine fails no test.
+pub async fn persist<T>(call: impl AsyncFn() -> tabletd_client::Result<T>) -> tabletd_client::Result<T> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match call().await {
+            Err(error) if error.code.is_retriable() && Instant::now() < deadline => {}
+            outcome => return outcome,
+        }
+        tokio::time::sleep(LOOK_INTERVAL).await;
+    }
 }
 
 /// A command that also finds the tools which `make test` installs.

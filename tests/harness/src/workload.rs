@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tabletd_client::{ChangesFrom, ErrorCode, Op, TableClient, Value};
 use tokio::task::JoinHandle;
 
-use super::{Cluster, PATIENCE, wait_until};
+use super::{Cluster, PATIENCE, persist, wait_until};
 
 pub const KEYS: i32 = 16;
 
@@ -29,6 +29,15 @@ pub async fn add(table: &TableClient, id: i32, amount: i64) -> tabletd_client::R
     let mut writer = table.writer();
     writer.upsert(&[id.into(), amount.into()]).await?;
     writer.flush().await
+}
+
+/// A write whose timeout falls within an attempt is in doubt instead, so it is made again.
+pub async fn refusal_of_add(impatient: &TableClient) -> ErrorCode {
+    let attempt = async || match add(impatient, 99, 1).await.unwrap_err() {
+        error if error.code == ErrorCode::RequestTimedOut => Err(error),
+        error => Ok(error.code),
+    };
+    persist(attempt).await.unwrap()
 }
 
 pub async fn total(table: &TableClient, id: i32) -> tabletd_client::Result<i64> {
