@@ -6,16 +6,9 @@ use std::net::TcpStream;
 use futures::future::join_all;
 use proto::value::Kind::{IntValue, NullValue};
 use tabletd::{ErrorCode, Value};
-use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::support::crowd::{self, Caller, fill, row};
 use crate::support::*;
-
-/// Taken by the tests that keep a core busy. All of them at once would slow their servers past real deadlines.
-fn heavy_turn() -> SemaphorePermit<'static> {
-    static TURNS: Semaphore = Semaphore::const_new(2);
-    futures::executor::block_on(TURNS.acquire()).unwrap()
-}
 
 fn start(settings: &[&str]) -> Cluster {
     ready(Cluster::dev(settings))

@@ -134,6 +134,7 @@ impl Run {
 /// Every kind of fault comes once in each round. There is one round, and more until `FAULTS_DURATION` has passed.
 #[tokio::test(flavor = "multi_thread")]
 async fn promises_hold_under_random_faults() {
+    let _turn = heavy_turn();
     let seed = std::env::var("FAULTS_SEED").map_or(1, |seed| seed.parse().expect("FAULTS_SEED is a number"));
     let duration = std::env::var("FAULTS_DURATION").map_or(Ok(Duration::ZERO), |time| humantime::parse_duration(&time));
     let (duration, mut random) = (duration.expect("FAULTS_DURATION is like 30m"), StdRng::seed_from_u64(seed));

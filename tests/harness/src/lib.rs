@@ -15,6 +15,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use tokio::sync::{Semaphore, SemaphorePermit};
+
 pub use cluster::{C1, C2, C3, Cluster};
 pub use http::{HttpRequest, HttpStage, http_reply};
 pub use mirror::Mirror;
@@ -61,6 +63,12 @@ pub async fn persist<T>(call: impl AsyncFn() -> tabletd_client::Result<T>) -> ta
         }
         tokio::time::sleep(LOOK_INTERVAL).await;
     }
+}
+
+/// Taken by the tests that keep a core busy. All of them at once would slow their servers past real deadlines.
+pub fn heavy_turn() -> SemaphorePermit<'static> {
+    static TURNS: Semaphore = Semaphore::const_new(2);
+    futures::executor::block_on(TURNS.acquire()).unwrap()
 }
 
 /// A command that also finds the tools which `make test` installs.
