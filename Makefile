@@ -5,13 +5,16 @@ export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin
 # Through env, because make before 4.4 looks commands up in the PATH it was started with.
 CARGO := env cargo
 CARGO_TEST := $(CARGO) test --locked --workspace --features sabotage
+# Unit tests compile the server a second time, and are too short to repay optimising it.
+UNIT_TESTS := $(CARGO_TEST) --lib --config profile.dev.package.tabletd.opt-level=0
+OTHER_TESTS := $(CARGO_TEST) --bins --test '*'
 
 # Only when TABLETD_BIN does not name the server for the tests in Python.
 BUILD_DEBUG := $(if $(TABLETD_BIN),,$(CARGO) build --locked)
 COMPAT_PYTHON = scripts/compat.sh -m 'not java and not rust' $(PYTEST_ARGS)
 
 .PHONY: build run test compat compat-python lint faults upgrade-test bench bench-cluster setup deploy-test image image-test
-.PHONY: kubernetes-test dist dist-test suite-rust suite-compat suite-deploy
+.PHONY: kubernetes-test dist dist-test suite-unit suite-cluster suite-compat suite-deploy
 
 build:
 	@scripts/setup.sh build
@@ -29,11 +32,16 @@ run: build
 # The suites mostly wait for timeouts, so they run side by side, with more threads than cores.
 test:
 	@scripts/setup.sh test
-	$(CARGO_TEST) --no-run
-	@$(MAKE) --no-print-directory --jobs --keep-going --output-sync=target suite-rust suite-compat suite-deploy
+	$(UNIT_TESTS) --no-run
+	$(OTHER_TESTS) --no-run
+	@$(MAKE) --no-print-directory --jobs --keep-going --output-sync=target suite-unit suite-cluster suite-compat suite-deploy
 
-suite-rust:
-	$(CARGO_TEST) --no-fail-fast -- --test-threads=$$(($$(nproc) + 3))
+suite-unit:
+	$(UNIT_TESTS) --no-fail-fast
+	$(CARGO_TEST) --doc
+
+suite-cluster:
+	$(OTHER_TESTS) --no-fail-fast -- --test-threads=$$(($$(nproc) + 3))
 
 suite-compat:
 	$(COMPAT_PYTHON)
