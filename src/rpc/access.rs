@@ -9,7 +9,7 @@ use subtle::ConstantTimeEq;
 
 use super::Doors;
 use super::listener::{Certificate, Peer};
-use crate::model::{Result, bail};
+use crate::model::{Error, Result, bail};
 use crate::runtime::{Login, Privilege, Tls, Users};
 use crate::service::{Caller, Service};
 
@@ -97,21 +97,27 @@ impl Pass {
     pub async fn while_valid<T>(&mut self, work: impl Future<Output = T>) -> Result<T> {
         let (mut work, mut rights) = (std::pin::pin!(work), self.service.router.routes.rights());
         loop {
-            self.service.permit_again(&self.caller).map_err(|e| e.context("an ACL was removed during the call"))?;
+            if let Err(refusal) = self.service.permit_again(&self.caller) {
+                // A user's ACLs go with the user, and that is then the cause to name.
+                self.renew().await?;
+                return Err(refusal.context("an ACL was removed during the call"));
+            }
             tokio::select! {
                 biased;
                 () = self.users.until_changed(&self.login, rights.clone()) => {}
                 Ok(()) = rights.changed() => continue,
                 done = &mut work => return Ok(done),
             }
-            let renewed = self.renew().await.map_err(|e| e.context("the user was changed or removed during the call"));
-            renewed.map_err(|error| self.caller.refused(error))?;
+            self.renew().await?;
         }
     }
 
     /// A new hash may be of the same password, as after a change of role.
     async fn renew(&mut self) -> Result<()> {
-        self.login = self.users.log_in(&self.login.name, &self.password, self.service.router.routes.rights()).await?;
-        self.login.privilege.check(self.caller.suffices.min(self.caller.role))
+        let login = self.users.log_in(&self.login.name, &self.password, self.service.router.routes.rights()).await;
+        let needed = self.caller.suffices.min(self.caller.role);
+        let refused = |e: Error| self.caller.refused(e.context("the user was changed or removed during the call"));
+        self.login = login.and_then(|login| login.privilege.check(needed).map(|()| login)).map_err(refused)?;
+        Ok(())
     }
 }
