@@ -67,6 +67,14 @@ fn file_path(dir: &Path, base: Offset, extension: &str) -> PathBuf {
     dir.join(format!("{base:020}.{extension}"))
 }
 
+fn stored_summary(dir: &Path, base: Offset) -> Option<LogSummary> {
+    LogSummary::decode(&std::fs::read(file_path(dir, base, "summary")).ok()?).ok()
+}
+
+fn bases_among(file_names: &[String]) -> Vec<Offset> {
+    file_names.iter().filter_map(|name| name.strip_suffix(".segment")?.parse().ok()).collect()
+}
+
 impl Log {
     fn plan(&self, segment: usize, seek: Seek, end: Offset) -> LogRead {
         let (base, size_bytes, active) = match self.sealed.get(segment) {
@@ -209,9 +217,8 @@ impl LogOps for Log {
 
     fn plan_trim(&mut self, start: Offset) -> LogTrim {
         let count = self.sealed.partition_point(|segment| segment.extent.end <= start);
-        let trimmed = Vec::from_iter(self.sealed.drain(..count));
-        self.time_before_start_ms = trimmed.last().map_or(self.time_before_start_ms, |last| last.extent.last_time_ms);
-        let bases = trimmed.iter().map(|segment| segment.base).collect();
-        LogTrim { syncs: self.syncs.clone(), dir: self.dir.clone(), bases, start: self.start() }
+        let last = self.sealed.drain(..count).next_back();
+        self.time_before_start_ms = last.map_or(self.time_before_start_ms, |last| last.extent.last_time_ms);
+        LogTrim { syncs: self.syncs.clone(), dir: self.dir.clone(), summary: self.summary_at_start() }
     }
 }

@@ -16,7 +16,7 @@ use super::reader::Batches;
 use super::syncs::{self, Syncs};
 use super::trimmed::recorded_time;
 use super::work::LogTrim;
-use super::{Log, Sealed, file_path};
+use super::{Log, Sealed, bases_among, file_path, stored_summary};
 use crate::model::{Error, ErrorCode, IoContext, Offset, Result, bail};
 use crate::runtime::files;
 
@@ -93,12 +93,10 @@ impl Log {
             Err(error) if error.code == ErrorCode::Damaged && syncs::check_not_poisoned(dir).is_ok() => error,
             opened => return opened,
         };
-        let mut bases = segment_bases(dir)?;
-        let can_start = |base: &Offset| *base <= archived_end && stored_summary(dir, *base).is_some();
-        let Some(count) = bases.iter().rposition(can_start).filter(|count| *count > 0) else { return Err(damage) };
-        let start = bases.split_off(count)[0];
-        tracing::warn!("the log is damaged, so remote storage serves it below offset {start}: {damage}");
-        LogTrim { syncs: Syncs::new(dir), dir: dir.into(), bases, start }.run()?;
+        let mut starts = segment_bases(dir)?.into_iter().skip(1).rev().filter(|base| *base <= archived_end);
+        let Some(summary) = starts.find_map(|base| stored_summary(dir, base)) else { return Err(damage) };
+        tracing::warn!("the log is damaged, so remote storage serves it below offset {}: {damage}", summary.end);
+        LogTrim { syncs: Syncs::new(dir), dir: dir.into(), summary }.run()?;
         Self::open(dir, segment_bytes, high_watermark)
     }
 
@@ -160,14 +158,10 @@ fn create(dir: &Path, summary: &LogSummary) -> Result<()> {
     files::sync(dir)
 }
 
-pub(super) fn stored_summary(dir: &Path, base: Offset) -> Option<LogSummary> {
-    LogSummary::decode(&fs::read(file_path(dir, base, "summary")).ok()?).ok()
-}
-
 /// Also removes what a crash left beside no segment.
 pub(super) fn segment_bases(dir: &Path) -> Result<Vec<Offset>> {
     let names = files::list(dir)?;
-    let bases: Vec<Offset> = names.iter().filter_map(|name| name.strip_suffix(".segment")?.parse().ok()).collect();
+    let bases = bases_among(&names);
     for name in &names {
         let base = name.split_once('.').and_then(|(base, _)| base.parse().ok());
         if base.is_some_and(|base| bases.binary_search(&base).is_err()) {

@@ -11,8 +11,8 @@ use std::path::Path;
 use bytes::Bytes;
 use tabletd_core::log::salvage::{Mender, Sifted};
 
-use super::recovery::{segment_bases, stored_summary};
-use super::{Log, file_path, syncs};
+use super::recovery::segment_bases;
+use super::{Log, file_path, stored_summary, syncs};
 use crate::model::{IoContext, Offset, Remains, Result};
 use crate::runtime::files;
 

@@ -142,6 +142,32 @@ fn reads_seek_by_offset_and_by_time() {
 }
 
 #[test]
+fn a_trim_restores_a_summary_that_a_power_cut_has_emptied() {
+    for start in [10, 12] {
+        let fixture = Fixture::new(12, 5);
+        let mut log = fixture.open(0).unwrap();
+        roll(&mut log);
+        let before = log.summary().clone();
+        for base in [10, 12] {
+            fs::write(fixture.file(base, "summary"), "").unwrap();
+        }
+        fixture.open(12).unwrap().plan_trim(start).run().unwrap();
+        let log = fixture.open(12).unwrap();
+        assert_eq!((log.start(), log.time_before_start_ms()), (start, 10 * (start as i64 - 1)));
+        assert_eq!(log.summary(), &before);
+    }
+}
+
+#[test]
+fn a_trim_also_deletes_what_an_earlier_one_has_failed_to() {
+    let fixture = Fixture::new(12, 5);
+    let mut log = fixture.open(0).unwrap();
+    drop(log.plan_trim(5));
+    log.plan_trim(10).run().unwrap();
+    assert_eq!(fixture.open(12).unwrap().start(), 10);
+}
+
+#[test]
 fn a_wholly_trimmed_log_still_knows_its_end_and_writers() {
     let fixture = Fixture::new(12, 5);
     let mut log = fixture.open(0).unwrap();

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use tabletd_core::log::LogSummary;
 
 use super::active_file::ActiveFile;
-use super::file_path;
 use super::index::{Extent, Index};
 use super::syncs::Syncs;
+use super::{bases_among, file_path, stored_summary};
 use crate::model::{IoContext, Offset, Result};
 use crate::runtime::files;
 
@@ -72,18 +72,23 @@ impl LogRoll {
 pub struct LogTrim {
     pub(super) syncs: Arc<Syncs>,
     pub(super) dir: PathBuf,
-    pub(super) bases: Vec<Offset>,
-    pub(super) start: Offset,
+    /// Of all that is to go.
+    pub(super) summary: LogSummary,
 }
 
 impl LogTrim {
     /// Deletes the segments, oldest first, once what replaces them is durable.
     pub fn run(self) -> Result<()> {
-        let summary = file_path(&self.dir, self.start, "summary");
-        if summary.exists() {
-            self.syncs.path(&summary)?;
+        let start = self.summary.end;
+        let path = file_path(&self.dir, start, "summary");
+        // A power cut may have torn it. That went unnoticed for as long as an older one could stand in.
+        if stored_summary(&self.dir, start).is_some() {
+            self.syncs.path(&path)?;
+        } else if start > 0 {
+            files::replace(&path, &self.summary.encode())?;
         }
-        for base in self.bases {
+        // Also those that a failed trim has left, or there would be a gap behind them.
+        for base in bases_among(&files::list(&self.dir)?).into_iter().take_while(|base| *base < start) {
             self.syncs.path(&self.dir)?;
             for extension in ["segment", "index", "summary"] {
                 files::remove(&file_path(&self.dir, base, extension))?;
