@@ -5,7 +5,7 @@ export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin
 # Through env, because make before 4.4 looks commands up in the PATH it was started with.
 CARGO := env cargo
 CARGO_TEST := $(CARGO) test --locked --workspace --features sabotage
-# Unit tests compile the server a second time, and are too short to repay optimising it.
+# Unit tests compile the server a second time, and optimising that copy takes longer than they run.
 UNIT_TESTS := $(CARGO_TEST) --lib --config profile.dev.package.tabletd.opt-level=0
 OTHER_TESTS := $(CARGO_TEST) --bins --test '*'
 
@@ -29,7 +29,7 @@ dist-test: dist
 run: build
 	target/release/tabletd dev --demo
 
-# The suites mostly wait for timeouts, so they run side by side, with more threads than cores.
+# Many tests wait for timeouts, so the suites run side by side, with more threads than cores.
 test:
 	@scripts/setup.sh test
 	$(UNIT_TESTS) --no-run

@@ -68,7 +68,11 @@ fn file_path(dir: &Path, base: Offset, extension: &str) -> PathBuf {
 }
 
 fn stored_summary(dir: &Path, base: Offset) -> Option<LogSummary> {
-    LogSummary::decode(&std::fs::read(file_path(dir, base, "summary")).ok()?).ok()
+    summary_in(&file_path(dir, base, "summary"))
+}
+
+fn summary_in(file: &Path) -> Option<LogSummary> {
+    LogSummary::decode(&std::fs::read(file).ok()?).ok()
 }
 
 fn bases_among(file_names: &[String]) -> Vec<Offset> {

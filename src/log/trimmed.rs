@@ -4,9 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
-use tabletd_core::log::LogSummary;
-
 use super::reader::LogRead;
+use super::summary_in;
 use crate::model::{IoContext, Result};
 
 impl LogRead {
@@ -23,6 +22,5 @@ impl LogRead {
 }
 
 pub(super) fn recorded_time(summary: &Path) -> Option<i64> {
-    let summary = LogSummary::decode(&fs::read(summary).ok()?).ok()?;
-    Some(summary.last_time_ms).filter(|time_ms| *time_ms > 0)
+    Some(summary_in(summary)?.last_time_ms).filter(|time_ms| *time_ms > 0)
 }

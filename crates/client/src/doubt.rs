@@ -17,3 +17,8 @@ pub(super) fn with_doubt(last: Error) -> Error {
     let code = if last.code.is_retriable() { ErrorCode::RequestTimedOut } else { last.code };
     Error::new(code, format!("{}; another attempt may have been written", last.message))
 }
+
+/// A failure after the write was decided. Any other code would tell the caller that nothing was written.
+pub fn unanswered(cause: Error) -> Error {
+    Error::new(ErrorCode::RequestTimedOut, format!("the write was decided, but cannot be answered: {cause}"))
+}

@@ -68,6 +68,8 @@ pub use consumers::ConsumerLag;
 #[doc(hidden)]
 pub use coordinators::Coordinators;
 #[doc(hidden)]
+pub use doubt::unanswered;
+#[doc(hidden)]
 pub use mutation::Outcomes;
 pub use mutation::{Mutation, Outcome, WriteOptions};
 pub use options::ClientOptions;

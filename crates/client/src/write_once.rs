@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 
 use super::TableClient;
-use super::doubt::{leaves_doubt, with_doubt};
+use super::doubt::{leaves_doubt, unanswered, with_doubt};
 use super::lane::single_result;
 use super::mutation::{Action, Mutation, Outcome, Outcomes, WriteOptions};
 use super::router::{Needs, Route};
@@ -266,7 +266,7 @@ impl WriteOnce<'_> {
             of_group[number as usize] = outcome;
         }
         client.router.idle_writers.lock().extend(Some(writer.next()).filter(|next| is_lent && next.sequence > 0));
-        let knowing = client.knowing_all(of_group.iter().flatten()).await.map_err(with_doubt)?;
+        let knowing = client.knowing_all(of_group.iter().flatten()).await.map_err(unanswered)?;
         Ok(Outcomes { knowing, table: client.clone(), of_group, group_of_row })
     }
 }

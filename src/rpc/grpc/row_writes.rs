@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::packed::{self, Part, Reply, TURN_BYTES};
 use super::values::{from_row, to_cells, to_comparisons, to_key};
-use crate::client::{Condition, Mutation, Outcome, Outcomes, TableClient, WriteOptions};
+use crate::client::{Condition, Mutation, Outcome, Outcomes, TableClient, WriteOptions, unanswered};
 use crate::model::{Result, Table, bail, error};
 use crate::proto::{self, mutation::Kind, write_response};
 use crate::record::WriterSequence;
@@ -78,8 +78,6 @@ pub async fn write(
     permit.cover(2 * once.size_bytes()).await?;
     let digest = hasher.and_then(|hasher| hasher.finalize().first_chunk().copied().map(u64::from_le_bytes));
     let outcomes = once.send(digest).await?;
-    // Any other code would tell the caller that nothing was written.
-    let unanswered = |cause| error!(RequestTimedOut, "the write was decided, but cannot be answered: {cause}");
     permit.cover(2 * outcomes.size_bytes()).await.map_err(unanswered)?;
     reply(&outcomes)
 }
